@@ -1,0 +1,51 @@
+"""The command line: a file for each command. Heavy imports wait until a command runs."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from ampdoctor import __version__
+from ampdoctor.cli import demo, explain, report, run, trace
+from ampdoctor.cli.targets import TargetCommand
+from ampdoctor.errors import AmpdoctorError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.command(cls=TargetCommand)(run.run)
+app.command()(trace.trace)
+app.command()(report.report)
+app.command()(explain.explain)
+app.command()(demo.demo)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ampdoctor {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _ampdoctor(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Find out why fp16 or bf16 is not faster than fp32. Start with: ampdoctor run train.py"""
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")
+    try:
+        app(prog_name="ampdoctor")
+    except AmpdoctorError as error:
+        from ampdoctor.report.blocks import printable
+
+        print(f"ampdoctor: {printable(str(error))}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,68 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ampdoctor.cli.output import Html, Json, Source, check_writable, deliver, progress
+from ampdoctor.cli.targets import Python, Timeout
+
+INTERRUPTED = 130
+
+
+def run(
+    context: typer.Context,
+    budget: Annotated[
+        float | None,
+        typer.Option(
+            min=1,
+            metavar="SECONDS",
+            help="Time to spend, the script's start-up aside. [default: 30, more for slow steps]",
+        ),
+    ] = None,
+    python: Python = None,
+    env: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Compare the script without and with this variable. NAME= unsets it."),
+    ] = None,
+    prove: Annotated[bool, typer.Option(help="Whether to try each finding's remedy.")] = True,
+    fail_under: Annotated[
+        float | None, typer.Option(min=0, metavar="RATIO", help="Exit with 1 unless half precision gains this much.")
+    ] = None,
+    against: Annotated[
+        Path | None,
+        typer.Option(metavar="RECORD", help="Exit with 1 if the step is slower than in this stored record."),
+    ] = None,
+    timeout: Timeout = 300,
+    json: Json = None,
+    html: Html = None,
+    source: Source = True,
+) -> None:
+    """Is half precision faster here? If not, why, where, and what cures it?
+
+    Runs your unmodified script in every precision. With two --python, or with --env, it compares the two set-ups.
+    """
+    from ampdoctor.diagnosis import gates
+    from ampdoctor.diagnosis.alternatives import alternatives_of, compare_live
+    from ampdoctor.diagnosis.live import diagnose_script
+    from ampdoctor.measure.session import Options
+    from ampdoctor.measure.workspace import new_run_folder
+    from ampdoctor.record.run import load
+
+    targets = alternatives_of(context.obj, python or [], env or [])
+    check_writable(json, html, keep=context.obj)
+    stored = load(against) if against else None
+    folder = new_run_folder(context.obj)
+    with progress() as show:
+        options = Options(budget, timeout, prove, show)
+        record = (
+            diagnose_script(targets[0][1], folder, options)
+            if len(targets) == 1
+            else compare_live(targets, folder, options)
+        )
+    if record is None:
+        print("This node has done its part. The report is on the node of rank 0.")
+        return
+    deliver(record, json, html, source, folder)
+    if record.interrupted:
+        raise typer.Exit(INTERRUPTED)
+    gates.enforce(record, fail_under, stored)

@@ -1,0 +1,1 @@
+"""Brings measurements and rules together into a record: one file for each kind of input."""

@@ -1,0 +1,89 @@
+"""From a record's measurements to its findings, notes, operator table and ceiling."""
+
+from dataclasses import replace
+
+from ampdoctor.diagnosis.rates import rates_for
+from ampdoctor.record.environment import Environment
+from ampdoctor.record.profile import Operator, Profile
+from ampdoctor.record.results import OperatorChange
+from ampdoctor.record.run import Record
+from ampdoctor.rules import apply_rules
+from ampdoctor.rules.ceiling import ceiling_of
+from ampdoctor.rules.evidence import Evidence
+from ampdoctor.rules.notes import notes_on
+from ampdoctor.rules.wording import main_kernels
+from ampdoctor.traces.pairing import pair_operators
+
+_OPERATORS_KEPT = 200
+
+
+def evidence_of(record: Record) -> Evidence | None:
+    profile = record.main_profile()
+    if profile is None:
+        return None
+    environment = record.environment or Environment()
+    fp32 = record.variant("fp32")
+    baseline = fp32.profile if fp32 else record.traces[0].profile if len(record.traces) > 1 else None
+    variants = {
+        variant.name: own for variant in record.variants if (own := record.variant(variant.name)) and not own.error
+    }
+    return Evidence(
+        profile,
+        None if baseline is profile else baseline,
+        rates_for(environment.device or profile.device, environment),
+        environment,
+        record.script,
+        record.variant(record.subject),
+        variants,
+    )
+
+
+def judge(record: Record) -> None:
+    evidence = evidence_of(record)
+    if evidence is None:
+        return
+    # Host times alone say nothing about a job whose kernels were not recorded.
+    if "kernels" not in evidence.profile.missing:
+        record.findings = apply_rules(evidence)
+        record.operators = operator_changes(evidence.baseline, evidence.profile)
+        is_fp32 = evidence.profile.main_dtype() in ("fp32", "tf32")
+        fp32 = evidence.baseline or (evidence.profile if is_fp32 else None)
+        record.ceiling = ceiling_of(fp32, evidence.rates) if fp32 else None
+
+
+def add_notes(record: Record) -> None:
+    """After the proofs, since a refuted finding explains nothing."""
+    evidence = evidence_of(record)
+    if evidence is not None:
+        record.notes += notes_on(replace(evidence, fired=frozenset(finding.rule for finding in record.findings)))
+
+
+def operator_changes(baseline: Profile | None, profile: Profile) -> list[OperatorChange]:
+    """Largest difference first; with no baseline, largest time first."""
+    if baseline is None:
+        changes = [_change([], [operator]) for operator in profile.operators[:_OPERATORS_KEPT]]
+    else:
+        changes = [_change(pair.baseline, pair.half) for pair in pair_operators(baseline, profile)]
+    return sorted(changes, key=lambda change: -abs(change.ms - change.baseline_ms))[:_OPERATORS_KEPT]
+
+
+def _change(before: list[Operator], after: list[Operator]) -> OperatorChange:
+    first = (after or before)[0]
+    modules = {operator.module for operator in after or before}
+    shapes = {str(operator.shapes) for operator in after or before}
+    return OperatorChange(
+        f"{first.kind} kernels" if first.name in first.kernels else first.name,
+        first.kind,
+        first.backward,
+        first.module if len(modules) == 1 else None,
+        first.shapes[:3] if len(shapes) == 1 else [],
+        sum(operator.ms for operator in before),
+        sum(operator.ms for operator in after),
+        main_kernels(before, 1) or _implementation(before),
+        main_kernels(after, 1) or _implementation(after),
+    )
+
+
+def _implementation(operators: list[Operator]) -> str | None:
+    """On the CPU, the backend's operator is the nearest thing to a kernel."""
+    return next((name for op in operators for name in op.inner if not name.endswith("::_convolution")), None)

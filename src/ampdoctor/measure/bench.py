@@ -1,0 +1,247 @@
+"""Measures arms in a session: warms them up, times their blocks, and survives their crashes."""
+
+import math
+import time
+from collections.abc import Collection
+
+from ampdoctor.measure import schedule
+from ampdoctor.measure.arms import Arm
+from ampdoctor.measure.launch import Ended, Message
+from ampdoctor.measure.schedule import FEWEST_ROUNDS, SLOW_STEP_S, Rounds
+from ampdoctor.measure.session import NoRestart, Session
+from ampdoctor.record.profile import Device
+from ampdoctor.record.results import Block
+
+_MB = 2**20
+_MOST_LAUNCHES_PER_ARM = 4
+# CUDA graphs are captured, and weights stored in half, only after a few ordinary calls.
+_REMEDY_WARM_UP_STEPS = 6
+_SHORTEST_WARM_UP_STEPS = 2
+
+
+class Interrupted(Exception):
+    """The launch is gone. What was learned from that is on the arm or the session."""
+
+
+class Bench:
+    def __init__(self, session: Session, device: Device, workers: int) -> None:
+        self.session = session
+        self._workers = workers
+        # A script that leaks is restarted before it reaches this.
+        self._memory_mb = (device.memory_mb or math.inf) * (0.25 if device.kind == "cpu" else 0.7)
+        self._round = 0
+        self._poisonings = 0
+        self._growth: dict[Arm, float] = {}
+        self._most_steps = 1 << 30
+
+    def measure(self, arms: list[Arm], reference: Arm, seconds: float, minor: Collection[Arm] = ()) -> str:
+        """Times `arms` against `reference`, which may have been timed earlier. Gives the reason for stopping."""
+        session = self.session
+        deadline = session.clock() + seconds
+        strict = session.options.budget is not None
+        rounds = Rounds(reference, self._time_round, session.clock, deadline, strict, minor, self._has_room)
+        reason, pending = "", list(arms)
+        tries = dict.fromkeys(arms, 0)
+        while pending := [arm for arm in pending if arm.error is None and tries[arm] < _MOST_LAUNCHES_PER_ARM]:
+            batch = self._next_batch(pending)
+            try:
+                for arm in batch:
+                    tries[arm] += 1
+                    self._prepare(arm, batch)
+                reason = rounds.run(batch, self._round)
+                enough = 1 if strict and session.clock() > deadline else FEWEST_ROUNDS
+                pending = [arm for arm in pending if arm not in batch or len(arm.blocks) < enough]
+                if any(arm in batch for arm in pending):
+                    session.stop()
+            except Interrupted:
+                reason = "the script ended"
+                for arm in batch:
+                    tries[arm] -= any(other.error for other in batch)  # it was not this arm's fault
+        for arm in arms:
+            if not arm.blocks and arm.error is None:
+                arm.error = "the script ends before a warm step can be timed"
+        return reason
+
+    def ask(self, arm: Arm, order: Message, steps: int) -> list[Message] | None:
+        """An order for a warm arm that takes this many steps. None if the arm cannot run."""
+        session = self.session
+        for _ in range(3):
+            if arm.error is not None:
+                break
+            try:
+                cold = arm.setting.key not in session.warm or not session.serves(arm)
+                if session.steps_left() < steps + cold * self._warm_up_steps(arm):
+                    session.stop()
+                    cold = True
+                if cold:
+                    self._warm_up(arm, min(self._warm_up_steps(arm), max(1, self._steps_left(arm) - steps)))
+                return self.send(arm, order, steps)
+            except Interrupted:
+                continue
+        return None
+
+    def send(self, arm: Arm, order: Message, steps: int) -> list[Message]:
+        try:
+            return self.session.request(arm, order, steps)
+        except Ended as ended:
+            self._blame(arm, ended)
+        except NoRestart:
+            arm.error = "it needs a restart, which a job on several nodes does not allow"
+        raise Interrupted
+
+    def _blame(self, arm: Arm, ended: Ended) -> None:
+        session = self.session
+        reached = ended.status.get("steps") or (session.launch.step if session.launch else 0)
+        was_warm = arm.setting.key in session.warm
+        was_first = not session.warm - {arm.setting.key}
+        session.stop()
+        if ended.is_clean:
+            # Estimates only ever fall, so that a script whose length varies is not retried for ever.
+            known = session.lifetime
+            session.note_end(reached)
+            session.lifetime = min(session.lifetime or reached, known or 1 << 60)
+            return
+        arm.crashes += 1
+        out_of_memory = "out of memory" in ended.reason.lower()
+        if was_warm and arm.crashes == 1 and not ended.hung:
+            # It ran well for a while, so the script may fail at this step in any precision.
+            session.lifetime = max(3, int(0.8 * reached) if out_of_memory else reached)
+        elif arm.crashes == 1 and not was_first and not arm.setting.remedies and not ended.hung:
+            arm.alone = True  # state that another variant left behind may be to blame
+        else:
+            detail = ended.reason.strip().splitlines()[0][:300]
+            arm.error = "out of memory" if out_of_memory else detail
+
+    def _steps_left(self, arm: Arm) -> int:
+        session = self.session
+        return session.steps_left() if session.serves(arm) or session.lifetime is None else session.lifetime - 1
+
+    def _warm_up_steps(self, arm: Arm) -> int:
+        return _REMEDY_WARM_UP_STEPS if arm.setting.remedies else _SHORTEST_WARM_UP_STEPS
+
+    def _next_batch(self, pending: list[Arm]) -> list[Arm]:
+        """The arms that can share a launch. A short script is shared out so that each gets its fewest rounds."""
+        session = self.session
+        first = next((arm for arm in pending if session.serves(arm) and not session.profiled), pending[0])
+        batch = [arm for arm in pending if arm.process_key == first.process_key]
+        if session.profiled and not session.several_nodes:
+            session.stop()
+        self._most_steps = 1 << 30
+        if session.lifetime is None:
+            return batch
+
+        def needs(arm: Arm) -> int:
+            return self._warm_up_steps(arm) + FEWEST_ROUNDS * min(2, schedule.block_steps(arm.step_s or 1))
+
+        if session.steps_left() < sum(map(needs, batch[:2])):
+            session.stop()
+        left = self._steps_left(first)
+        while len(batch) > 1 and sum(map(needs, batch)) > left:
+            batch.pop()
+        spare = left - sum(self._warm_up_steps(arm) + 1 for arm in batch)
+        self._most_steps = max(1, spare // (len(batch) * (FEWEST_ROUNDS + 2)) - 1)
+        return batch
+
+    def _prepare(self, arm: Arm, batch: list[Arm]) -> None:
+        session = self.session
+        if arm.setting.key in session.warm and session.serves(arm) and arm.step_s is not None:
+            return
+        fewest = self._warm_up_steps(arm)
+        if session.lifetime is None:
+            self._warm_up(arm, 1 << 30)
+        else:
+            self._warm_up(arm, max(1, min(self._steps_left(arm) - 1, max(fewest, self._most_steps))))
+
+    def _warm_up(self, arm: Arm, most_steps: int) -> None:
+        session = self.session
+        if not session.serves(arm):
+            self.send(arm, {"do": "observe", "steps": 0}, 0)
+        session.options.progress(f"Warming up {arm.name}")
+        began = time.monotonic()
+        replies = self.send(arm, {"do": "inspect", "deep": False}, 1)
+        first_s = time.monotonic() - began
+        arm.finite = arm.finite and all(reply["finite"] for reply in replies)
+        excess_s = 0.0
+        if most_steps > 1:
+            fewest = self._warm_up_steps(arm) - 1
+            arm.step_s, excess_s = schedule.warm_up(lambda steps: self._block(arm, steps, 0)[0], fewest, most_steps - 1)
+        arm.step_s = arm.step_s or first_s
+        if arm.warm_up_ms is None:
+            arm.warm_up_ms = 1000 * (excess_s + max(0.0, first_s - arm.step_s))
+        session.warm.add(arm.setting.key)
+
+    def _steps_for(self, arm: Arm) -> tuple[int, int]:
+        """The steps to time, and the untimed ones before them in which the last variant's effects fade."""
+        step_s = arm.step_s or 1.0
+        steps = min(schedule.block_steps(step_s), self._most_steps)
+        waits = arm.blocks and arm.blocks[-1].loader_ms > 0.2 * arm.blocks[-1].step_ms
+        if self._workers > 1 and waits and self._most_steps > self._workers:
+            # Workers deliver their batches in bursts.
+            steps = -(-steps // self._workers) * self._workers
+        return steps, int(step_s < SLOW_STEP_S and self._most_steps > 1)
+
+    def _has_room(self, arms: list[Arm]) -> bool:
+        return self.session.steps_left() >= sum(sum(self._steps_for(arm)) for arm in arms)
+
+    def _time_round(self, arm: Arm, number: int) -> None:
+        self._round = number + 1
+        self.session.options.progress(f"Timing {arm.name}, round {len(arm.blocks) + 1}")
+        steps, settle = self._steps_for(arm)
+        for attempt in range(5):
+            block, is_sound = self._block(arm, steps, settle)
+            if is_sound or attempt == 4 or self.session.steps_left() < steps + settle:
+                break
+            settle = int(self._workers == 0)
+        block.round = number
+        arm.blocks.append(block)
+        arm.step_s = sum(block.step_ms for block in arm.blocks) / len(arm.blocks) / 1000
+
+    def _block(self, arm: Arm, steps: int, settle: int) -> tuple[Block, bool]:
+        replies = self.send(arm, {"do": "block", "steps": steps, "settle": settle}, steps + settle)
+        self._check_health(arm, replies)
+        waits = [1000 * reply["loader_seconds"] / steps for reply in replies]
+        block = Block(
+            self.session.launches,
+            -1,
+            steps,
+            max(1e-6, 1000 * max(reply["seconds"] for reply in replies) / steps),
+            max(waits),
+            max(reply["peak_bytes"] for reply in replies) / _MB,
+            max(reply["bytes_in_use"][1] - reply["bytes_in_use"][0] for reply in replies) / _MB / steps,
+            replies[0]["skipped"],
+            replies[0]["new_shapes"],
+            waits if len(replies) > 1 else [],
+        )
+        self._watch_growth(arm, block, replies[0]["bytes_in_use"][1] / _MB)
+        return block, not any(reply["disturbed"] or _drained_queue(reply, steps) for reply in replies)
+
+    def _check_health(self, arm: Arm, replies: list[Message]) -> None:
+        problem = next((reply["problem"] for reply in replies if reply["problem"]), None)
+        if problem:
+            arm.error = problem
+            raise Interrupted
+        if all(reply["weights_finite"] for reply in replies):
+            return
+        # NaN weights would spoil every other variant, and run faster too. Alone, an arm shows if it was the cause.
+        if arm.alone or self._poisonings >= 2 or self.session.several_nodes:
+            arm.finite = False
+            return
+        self._poisonings += 1
+        arm.alone = True
+        self.session.stop()
+        raise Interrupted
+
+    def _watch_growth(self, arm: Arm, block: Block, in_use_mb: float) -> None:
+        growth, self._growth[arm] = min(block.growth_mb, self._growth.get(arm, 0.0)), block.growth_mb
+        session = self.session
+        # Steady growth is the same in two blocks running; shapes that vary make it jump about.
+        if growth > 1 and growth > 0.8 * block.growth_mb and session.launch is not None:
+            reach = session.launch.step + max(1, int((self._memory_mb - in_use_mb) / growth))
+            session.lifetime = min(session.lifetime or 1 << 60, max(reach, 12))
+            self._most_steps = min(self._most_steps, max(1, session.lifetime // 40))
+
+
+def _drained_queue(reply: Message, steps: int) -> bool:
+    """Whether the block lived off batches that loader workers had prepared before it."""
+    before, after = reply["queued"]
+    return before is not None and after is not None and before - after > max(1, 0.05 * steps)

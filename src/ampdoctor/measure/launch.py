@@ -1,0 +1,224 @@
+"""One start of the user's command, and the conversation with the probe inside it."""
+
+import contextlib
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ampdoctor.errors import BadInput
+from ampdoctor.measure import tidy
+from ampdoctor.measure.target import Target
+
+Message = dict[str, Any]
+
+_LOG_TAIL_LINES = 25
+
+
+@dataclass
+class Ended(Exception):
+    """The script stopped answering. `code` is None when it is still running."""
+
+    code: int | None
+    error: str | None = None
+    hung: bool = False
+    statuses: list[Message] = field(default_factory=list)  # one for each Python process, busiest first
+    output: str = ""
+
+    @property
+    def status(self) -> Message:
+        return self.statuses[0] if self.statuses else {}
+
+    @property
+    def is_clean(self) -> bool:
+        return self.code == 0 and self.error is None
+
+    @property
+    def reason(self) -> str:
+        if self.error:
+            return self.error
+        if self.hung:
+            return "it hung"
+        if self.code is not None and (self.code < 0 or self.code == 128 + signal.SIGKILL):
+            number = -self.code if self.code < 0 else signal.SIGKILL
+            hint = ", which the system does when memory runs out" if number == signal.SIGKILL else ""
+            return f"it was killed by signal {int(number)}{hint}"
+        return f"it exited with code {self.code}"
+
+
+class Outgrown(Exception):
+    """What was taken for the step has turned out to be only a prelude to training."""
+
+    def __init__(self, level: int) -> None:
+        self.level = level
+
+
+class Follower(Exception):
+    """This node is one of several, and another one leads."""
+
+
+class Launch:
+    def __init__(self, target: Target, run_folder: Path, plan: Message, env: Mapping[str, str | None]) -> None:
+        self.step = 0
+        self.readings: list[Message] = []
+        self.phases: list[Message] = []
+        self.several_nodes = False
+        self._log = run_folder / "script.log"
+        self._connection: socket.socket | None = None
+        self._received = bytearray()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._cleanup = contextlib.ExitStack()
+        try:
+            self._start(target, run_folder, plan, env)
+        except OSError as error:
+            self.close()
+            raise BadInput(
+                f"Cannot start {target.command[0]}: {error}. Check that it runs, and that {run_folder} has space."
+            ) from error
+
+    def _start(self, target: Target, run_folder: Path, plan: Message, env: Mapping[str, str | None]) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="launch-", dir=run_folder))
+        self._cleanup.callback(shutil.rmtree, self.folder, ignore_errors=True)
+        self._cleanup.callback(tidy.remove_outputs, self.folder / "made.log")
+        # A socket's path holds about 100 bytes.
+        short = tempfile.TemporaryDirectory(
+            prefix="ampdoctor-", dir=None if len(tempfile.gettempdir()) < 60 else "/tmp"
+        )
+        address = os.path.join(self._cleanup.enter_context(short), "socket")
+        self._listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
+        self._listener.bind(address)
+        self._listener.listen()
+        self._plan = self.folder / "plan.json"
+        paths = {"socket": address, "folder": str(self.folder), "scratch": str(self.folder / "scratch")}
+        self._plan.write_text(json.dumps(plan | paths))
+        environment = target.environment(self._plan, env) | {"PYTHONUNBUFFERED": "1"}
+        # Bytecode of the user's modules would otherwise appear, or be replaced, beside them.
+        environment.setdefault("PYTHONDONTWRITEBYTECODE", "1")
+        with self._log.open("ab") as log:
+            self._log_start = log.tell()
+            self._process = subprocess.Popen(
+                target.command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def greeting(self, timeout: float) -> list[Message]:
+        """Waits for the first step boundary."""
+        self._wait(self._listener, time.monotonic() + timeout)
+        self._connection = self._cleanup.enter_context(self._listener.accept()[0])
+        return self._reply(timeout, stop_on_error=False)
+
+    def request(self, order: Message, timeout: float, stop_on_error: bool = False) -> list[Message]:
+        """One reply for each rank. `stop_on_error` gives up on an exception in the model that the script might catch."""
+        assert self._connection is not None
+        with contextlib.suppress(OSError):
+            self._connection.sendall(json.dumps(order).encode() + b"\n")
+        return self._reply(timeout, stop_on_error)
+
+    def follow(self) -> None:
+        """Waits until the leading node has finished."""
+        self._reply(float("inf"), stop_on_error=False)
+
+    def close(self) -> None:
+        if self._process is not None:
+            if self.several_nodes and self._connection is not None:
+                with contextlib.suppress(OSError):
+                    self._connection.sendall(b'{"do": "stop"}\n')
+                    time.sleep(2)  # for the other nodes to read it from this one's store
+            tidy.kill_job(self._process.pid, self._plan)
+            self._process.wait()
+            self._process = None
+        self._cleanup.close()
+
+    def _reply(self, timeout: float, stop_on_error: bool) -> list[Message]:
+        deadline = time.monotonic() + timeout
+        while True:
+            message = self._message(deadline)
+            if "ranks" in message:
+                first = message["ranks"][0]
+                self.step, self.phases = first["step"], first["phases"]
+                self.readings += first["readings"]
+                self.several_nodes = message.get("several_nodes", False)
+                return list(message["ranks"])
+            if "finished" in message:
+                return []
+            if "follows" in message:
+                raise Follower
+            if "outgrown" in message:
+                raise Outgrown(message["outgrown"])
+            if "error" in message or stop_on_error:
+                raise Ended(None, message.get("error") or message["raised"])
+
+    def _message(self, deadline: float) -> Message:
+        assert self._connection is not None and self._process is not None
+        while b"\n" not in self._received:
+            self._wait(self._connection, deadline)
+            try:
+                data = self._connection.recv(1 << 20)
+            except OSError:
+                data = b""
+            if not data:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(30)
+                raise self._ended(self._process.poll())
+            self._received += data
+        line, _, self._received = self._received.partition(b"\n")
+        return dict(json.loads(line))
+
+    def _wait(self, source: socket.socket, deadline: float) -> None:
+        assert self._process is not None
+        while not select.select([source], [], [], 0.1)[0]:
+            if self._process.poll() is not None:
+                raise self._ended(self._process.returncode)
+            if time.monotonic() > deadline:
+                raise self._hung()
+
+    def _ended(self, code: int | None) -> Ended:
+        statuses = []
+        for path in sorted(self.folder.glob("status.*.json"), key=lambda path: path.stat().st_mtime):
+            with contextlib.suppress(OSError, ValueError):
+                statuses.append(json.loads(path.read_bytes()))
+        # The first process to fail has the cause; the others, and the launcher, report its consequences.
+        failed = sorted((status for status in statuses if "error" in status), key=lambda status: status["failed_at"])
+        statuses.sort(key=lambda status: (-status.get("steps", 0), -status.get("calls", 0), "torch" not in status))
+        ended = Ended(
+            code, failed[0]["error"] if failed and code != 0 else None, statuses=statuses, output=self._output()
+        )
+        self.readings += ended.status.get("readings", [])
+        self.phases = ended.status.get("phases", self.phases)
+        return ended
+
+    def _hung(self) -> Ended:
+        assert self._process is not None
+        for process in tidy.job_processes(self._process.pid, self._plan):
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signal.SIGURG)
+        time.sleep(0.3)
+        ended = self._ended(None)
+        ended.hung = True
+        with contextlib.suppress(OSError):
+            stack = (self.folder / "stacks.txt").read_text(errors="replace").splitlines()
+            ended.output = "\n".join([line for line in stack if f"{os.sep}probe{os.sep}" not in line][:_LOG_TAIL_LINES])
+        return ended
+
+    def _output(self) -> str:
+        try:
+            with self._log.open("rb") as log:
+                log.seek(max(self._log_start, self._log.stat().st_size - 20_000))
+                return "\n".join(log.read().decode(errors="replace").splitlines()[-_LOG_TAIL_LINES:])
+        except OSError:
+            return ""

@@ -1,0 +1,56 @@
+"""Profiles an arm, after all timing is done, and fits the result to its timed step."""
+
+import contextlib
+import gzip
+import shutil
+from pathlib import Path
+from statistics import fmean
+
+from ampdoctor.errors import BadInput
+from ampdoctor.measure import stats
+from ampdoctor.measure.arms import Arm
+from ampdoctor.measure.bench import Bench
+from ampdoctor.measure.schedule import SLOW_STEP_S
+from ampdoctor.record.profile import Profile
+from ampdoctor.traces.ledger import scaled_to
+from ampdoctor.traces.readers import read_timeline
+from ampdoctor.traces.summary import summarise
+
+_PROFILED_S = 0.1
+_MOST_STEPS, _STEPS_WITH_NEW_SHAPES = 3, 4
+
+
+def profile_ranks(bench: Bench, arm: Arm, on_gpu: bool, briefly: bool) -> list[Profile]:
+    """One profile for each rank, as recorded; none if that failed."""
+    session, step_s = bench.session, arm.step_s or 1.0
+    steps = 1 if briefly else max(1, min(_MOST_STEPS, int(_PROFILED_S / step_s)))
+    if not briefly and any(block.new_shapes for block in arm.blocks) and step_s < 1:
+        steps = _STEPS_WITH_NEW_SHAPES
+    settle = int(step_s < SLOW_STEP_S)
+    if session.lifetime is not None and session.lifetime < steps + settle + 4:
+        steps, settle = 1, 0
+    session.options.progress(f"Profiling {arm.name}")
+    # A failure under the profiler says nothing against the timings.
+    stand_in = Arm(arm.name, arm.setting, step_s=arm.step_s, is_as_written=arm.is_as_written)
+    replies = bench.ask(
+        arm if arm.alone else stand_in, {"do": "profile", "steps": steps, "settle": settle}, steps + settle
+    )
+    session.profiled = True
+    profiles = []
+    for rank, reply in enumerate(replies or []):
+        path = Path(reply["trace"])
+        try:
+            profiles.append(summarise(read_timeline(path), on_gpu))
+        except BadInput:
+            return []
+        suffix = f".rank{rank}" if rank else ""
+        with contextlib.suppress(OSError), path.open("rb") as raw:
+            with gzip.open(session.folder / f"{arm.name}{suffix}.json.gz", "wb", compresslevel=1) as packed:
+                shutil.copyfileobj(raw, packed)
+            path.unlink()
+    return profiles
+
+
+def fitted(profile: Profile, arm: Arm, rank: int) -> Profile:
+    loader_ms = fmean(block.rank_loader_ms[rank] if block.rank_loader_ms else block.loader_ms for block in arm.blocks)
+    return scaled_to(profile, stats.mean_ms(arm.blocks), loader_ms)

@@ -1,0 +1,82 @@
+"""Tries each finding's cheap remedy, and marks the finding proven, refuted or untested."""
+
+from statistics import median
+
+from ampdoctor.measure import stats
+from ampdoctor.measure.arms import Arm
+from ampdoctor.measure.bench import Bench
+from ampdoctor.record.results import Comparison, Finding, Proof, Trial
+from ampdoctor.remedies import describe
+
+_MOST_FINDINGS = 4
+_WORTHWHILE = 1.05
+
+
+def prove(findings: list[Finding], bench: Bench, subject: Arm, measured: list[Arm], seconds: float) -> None:
+    """`measured` holds arms that are timed already, which a change of dtype alone can reuse."""
+    session = bench.session
+    deadline = session.clock() + seconds
+    known = {arm.setting.key: arm for arm in measured}
+    queues = [(finding, list(finding.trials)) for finding in findings[:_MOST_FINDINGS]]
+    while turn := [(finding, trials.pop(0)) for finding, trials in queues if trials and finding.status == "untested"]:
+        arms = []
+        for _, trial in turn:
+            setting = subject.setting.changed(trial.change)
+            arms.append(known.setdefault(setting.key, Arm(describe(trial.change), setting)))
+        new = [arm for arm in dict.fromkeys(arms) if not arm.blocks and not arm.error]
+        # The subject is timed again beside them, so that both see the same process.
+        again = Arm(subject.name, subject.setting, step_s=subject.step_s, is_as_written=subject.is_as_written)
+        beside = [arm for arm in new if arm.process_key == again.process_key]
+        for group, reference in (
+            ([again, *beside] if beside else [], again),
+            ([a for a in new if a not in beside], subject),
+        ):
+            if group and (
+                session.clock() < deadline or session.options.budget is None and not any(f.proof for f in findings)
+            ):
+                bench.measure(group, reference, min(3.0 + len(group), max(0.0, deadline - session.clock())))
+        for (finding, trial), arm in zip(turn, arms, strict=True):
+            _judge(
+                finding, trial, arm, again if arm in beside and again.blocks else subject, stats.mean_ms(subject.blocks)
+            )
+
+
+def _judge(finding: Finding, trial: Trial, arm: Arm, reference: Arm, step_ms: float) -> None:
+    remedy = describe(trial.change)
+    if arm.error or not arm.blocks:
+        finding.untested_because = (
+            finding.untested_because or f"{remedy}: {arm.error or 'no budget was left to try it'}"
+        )
+        return
+    if not arm.finite and (reference.finite or finding.severity == "wrong"):
+        finding.untested_because = f"{remedy}: the outputs are not finite"
+        return
+    comparison = stats.compare(reference.blocks, arm.blocks)
+    saving = step_ms * (1 - 1 / comparison.speedup)
+    if _cures(finding, arm, reference, comparison):
+        finding.status, finding.untested_because = "proven", None
+        finding.proof = Proof(
+            comparison.speedup, comparison.interval, step_ms / comparison.speedup, trial.change, remedy
+        )
+        # A broad remedy may also gain what belongs to other findings, and a partial one only some of this one's.
+        if trial.decisive or finding.severity == "wrong":
+            finding.cost_ms = max(0.0, saving)
+        elif saving >= finding.cost_ms / 2:
+            finding.cost_ms = min(saving, finding.cost_ms)
+    elif finding.severity == "wrong":
+        finding.untested_because = f"{remedy}: it did not cure this"
+    elif comparison.interval is None or comparison.interval[1] > 1.1 * _WORTHWHILE:
+        finding.untested_because = f"{remedy}: the timings were too noisy to tell"
+    elif trial.decisive:
+        finding.status, finding.untested_because = "refuted", f"{remedy} gained under 5%"
+    else:
+        finding.untested_because = f"{remedy}: it gained under 5%"
+
+
+def _cures(finding: Finding, arm: Arm, reference: Arm, comparison: Comparison) -> bool:
+    if finding.rule == "overflow":
+        return sum(block.skipped for block in arm.blocks) < sum(block.steps for block in arm.blocks) / 2
+    if finding.rule == "memory-growth":
+        before, after = (median(block.growth_mb for block in each.blocks) for each in (reference, arm))
+        return after < 0.1 * before
+    return comparison.verdict == "faster" and comparison.speedup >= _WORTHWHILE

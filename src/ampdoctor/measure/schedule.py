@@ -1,0 +1,82 @@
+"""Warm-up, interleaving and the stopping rule. Nothing here touches a process or a real clock."""
+
+import random
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from ampdoctor.measure import stats
+from ampdoctor.measure.arms import Arm
+from ampdoctor.record.results import Block
+
+BLOCK_S = 0.2
+SLOW_STEP_S = 0.3
+FEWEST_ROUNDS = 3
+_USUAL_ROUNDS = 5
+_MOST_ROUNDS = 60
+_SLOW_ROUND_S = 2.5
+_WARM_UP_BLOCK_S = 0.03
+_LONGEST_WARM_UP_S = 3.0
+
+
+def block_steps(step_s: float) -> int:
+    """Two steps at least, so that the synchronisation at the edges weighs little, unless steps are slow."""
+    return max(1 if step_s > SLOW_STEP_S else 2, round(BLOCK_S / step_s))
+
+
+def warm_up(time_block: Callable[[int], Block], fewest_steps: int, most_steps: int) -> tuple[float, float]:
+    """Runs until steps stop getting faster and the loss scale has settled. Gives the steady step and the excess, in s."""
+    blocks = [time_block(1)]
+    while (done := sum(block.steps for block in blocks)) < most_steps:
+        step_s = blocks[-1].step_ms / 1000
+        # Time that went into compiling or autotuning does not count against the limit.
+        patient = done * step_s < _LONGEST_WARM_UP_S and len(blocks) < 30
+        falling = len(blocks) > 1 and blocks[-1].step_ms < 0.85 * blocks[-2].step_ms
+        early = len(blocks) == 1 and step_s < SLOW_STEP_S
+        if done >= fewest_steps and not (patient and (early or falling or blocks[-1].skipped)):
+            break
+        blocks.append(time_block(max(1, min(most_steps - done, round(_WARM_UP_BLOCK_S / step_s)))))
+    steady_s = blocks[-1].step_ms / 1000
+    return steady_s, max(0.0, sum(block.steps * (block.step_ms / 1000 - steady_s) for block in blocks))
+
+
+@dataclass
+class Rounds:
+    """Each round times every arm once, in a random order, until each comparison with `reference` is settled."""
+
+    reference: Arm
+    time_block: Callable[[Arm, int], None]  # times one block of an arm in a round, and adds it to the arm
+    clock: Callable[[], float]
+    deadline: float
+    strict: bool = False  # the deadline holds even before the fewest rounds are done
+    minor: Collection[Arm] = ()  # these stop after the usual rounds, settled or not
+    has_room: Callable[[list[Arm]], bool] = lambda _: True
+
+    def run(self, arms: list[Arm], first_round: int = 0) -> str:
+        """Gives the reason for stopping."""
+        shuffler = random.Random(first_round)
+        for number in range(first_round, first_round + _MOST_ROUNDS):
+            active = [arm for arm in arms if arm.error is None]
+            round_s = sum((arm.step_s or 0) * (1 + block_steps(arm.step_s or 1)) for arm in active)
+            usual = FEWEST_ROUNDS if round_s > _SLOW_ROUND_S else _USUAL_ROUNDS
+            fewest = min((len(arm.blocks) for arm in active), default=usual)
+            wanted = [arm for arm in active if len(arm.blocks) < usual or self._is_open(arm)]
+            if not wanted:
+                return "every comparison was settled"
+            if self.clock() > self.deadline and fewest >= (1 if self.strict else FEWEST_ROUNDS):
+                return "the budget ran out"
+            if self.reference in active and self.reference not in wanted:
+                wanted.append(self.reference)
+            if not self.has_room(wanted):
+                return "the script ends after too few steps"
+            shuffler.shuffle(wanted)
+            for arm in wanted:
+                self.time_block(arm, number)
+        return f"{_MOST_ROUNDS} rounds did not settle every comparison"
+
+    def _is_open(self, arm: Arm) -> bool:
+        if arm is self.reference or arm in self.minor or len(self.reference.blocks) < 2:
+            return False
+        comparison = stats.compare(self.reference.blocks, arm.blocks)
+        # More blocks cannot narrow a comparison between two processes by much.
+        paired = self.reference.blocks[-1].launch == arm.blocks[-1].launch
+        return not stats.is_settled(comparison) and (paired or len(arm.blocks) < 2 * _USUAL_ROUNDS)

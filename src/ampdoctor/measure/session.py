@@ -1,0 +1,177 @@
+"""Keeps the user's command running for as long as there is something to measure, restarting it as needed."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from ampdoctor.measure import failures
+from ampdoctor.measure.arms import Arm
+from ampdoctor.measure.launch import Ended, Launch, Message, Outgrown
+from ampdoctor.measure.target import Target
+from ampdoctor.record.setting import Setting
+
+# Observation goes on for this long after the step is found.
+_OBSERVED_STEPS, _OBSERVED_S = 4, 0.5
+_STEPS_TO_FIND = 2
+
+
+@dataclass(frozen=True)
+class Options:
+    budget: float | None = None
+    timeout: float = 300.0
+    prove: bool = True
+    progress: Callable[[str], None] = lambda _: None
+
+
+class NoRestart(Exception):
+    """A job on several nodes cannot be started again from one of them."""
+
+
+class Session:
+    def __init__(self, target: Target, folder: Path, options: Options) -> None:
+        self.target, self.folder, self.options = target, folder, options
+        self.launch: Launch | None = None
+        self.launches = 0
+        self.lifetime: int | None = None  # the step boundaries that one launch reaches, once known
+        self.steps_seen = 0
+        self.start_up_s = 0.0
+        self.several_nodes = False
+        self.phases: list[Message] = []
+        self.readings: list[list[Message]] = []  # by launch
+        self.cycle: Message | None = None
+        self.warm: set[str] = set()  # the keys of settings that are warm in this launch
+        self.profiled = False  # the profiler leaves this launch's host slower for good
+        self._key: str | None = None
+        self._relaxed, self._searched, self._lowest_level = False, True, 0
+        self._began = time.monotonic()
+
+    def clock(self) -> float:
+        """Seconds spent measuring, without the script's own start-up."""
+        return time.monotonic() - self._began - self.start_up_s
+
+    def observe(self) -> Message:
+        """Starts the script as written and finds its step. Raises the user's error if that fails."""
+        while True:
+            try:
+                launch = self._start(Arm("as-written", Setting()))
+                began = time.monotonic()
+                for _ in range(max(1, min(_OBSERVED_STEPS, self.steps_left()))):
+                    observed = launch.request({"do": "observe", "steps": 1}, self.options.timeout)[0]
+                    self.cycle = observed["cycle"]
+                    if time.monotonic() - began > _OBSERVED_S:
+                        break
+                self.note_progress(launch)
+                return observed
+            except Outgrown as outgrown:
+                self.start_over(outgrown)
+            except Ended as ended:
+                self._learn_from(ended)
+
+    def note_end(self, steps: int) -> None:
+        """A launch that had to find its step first has missed some boundaries, which the next one will reach."""
+        self.lifetime = steps + (_STEPS_TO_FIND if self._searched and self.cycle else 0)
+
+    def replay(self, steps: int) -> None:
+        """Runs the script as written for some steps, for the sake of its clock readings."""
+        try:
+            self._start(Arm("as-written", Setting())).request({"do": "observe", "steps": steps}, self.options.timeout)
+        except Ended:
+            pass
+        self.stop()
+
+    def follow(self) -> None:
+        """Waits until the node that leads has finished."""
+        assert self.launch is not None
+        try:
+            self.launch.follow()
+        except Ended as ended:
+            if not ended.is_clean:
+                raise failures.explain(ended, self.target, self.folder / "script.log", self.options.timeout) from None
+
+    def start_over(self, outgrown: Outgrown) -> None:
+        self.stop()
+        self.cycle, self.lifetime, self._lowest_level = None, None, outgrown.level
+        self.readings.clear()
+        self.phases = []
+
+    def steps_left(self) -> int:
+        if self.lifetime is None:
+            return 1 << 60
+        return self.lifetime - (self.launch.step if self.launch else 1)
+
+    def serves(self, arm: Arm) -> bool:
+        return self.launch is not None and self._key == arm.process_key
+
+    def launch_for(self, arm: Arm, fresh: bool = False, seed: int | None = None) -> Launch:
+        if self.launch is not None and self.serves(arm) and not fresh:
+            return self.launch
+        return self._start(arm, seed)
+
+    def request(self, arm: Arm, order: Message, steps: int) -> list[Message]:
+        launch = self.launch_for(arm)
+        timeout = self.options.timeout
+        if arm.setting.remedies and not arm.starts_slowly:
+            timeout = min(timeout, 60 + 20 * steps * (arm.step_s or 1))
+        order = order | {"setting": self._for_probe(arm.setting)}
+        return launch.request(order, timeout, stop_on_error=not arm.is_as_written)
+
+    def stop(self) -> None:
+        launch, self.launch = self.launch, None
+        if launch is not None:
+            self.note_progress(launch)
+            self.readings.append(launch.readings)
+            launch.close()
+
+    def note_progress(self, launch: Launch) -> None:
+        self.steps_seen = max(self.steps_seen, launch.step)
+        if len(launch.phases) > len(self.phases) or not any(phase["models"] for phase in self.phases):
+            self.phases = launch.phases
+
+    def _start(self, arm: Arm, seed: int | None = None) -> Launch:
+        if self.several_nodes:
+            raise NoRestart
+        began = time.monotonic()
+        self.stop()
+        self.launches += 1
+        self.options.progress(
+            "Starting the script" if self.launches == 1 else f"Starting the script again, for {arm.name}"
+        )
+        plan = {
+            "cycle": self.cycle,
+            "relaxed": self._relaxed,
+            "lowest_level": self._lowest_level,
+            "setting": self._for_probe(arm.setting) if arm.from_the_start else None,
+            "seed": seed,
+        }
+        self._searched = self.cycle is None
+        self._key, self.warm, self.profiled = arm.process_key, set(), False
+        try:
+            self.launch = Launch(self.target, self.folder, plan, arm.setting.env)
+            self.launch.greeting(self.options.timeout)
+        finally:
+            self.start_up_s += time.monotonic() - began
+        self.several_nodes = self.launch.several_nodes
+        return self.launch
+
+    def _learn_from(self, ended: Ended) -> None:
+        """A script that ends before it is measured is started again, now that its cycle is known."""
+        self.stop()
+        cycle, steps = ended.status.get("cycle"), ended.status.get("steps", 0)
+        if ended.is_clean and self.launches <= 3:
+            if cycle and self._searched:
+                self.cycle = cycle
+                return
+            if steps >= 3 and self.lifetime is None:
+                self.lifetime = steps
+                return
+            if not self._relaxed and not cycle and "torch" in ended.status:
+                self._relaxed = True
+                return
+        raise failures.explain(ended, self.target, self.folder / "script.log", self.options.timeout)
+
+    @staticmethod
+    def _for_probe(setting: Setting) -> Message:
+        return {"precision": setting.precision, "remedies": msgspec.to_builtins(setting.remedies)}

@@ -1,0 +1,76 @@
+"""Intervals and verdicts. Times are compared as logarithms, so that every result is a ratio."""
+
+import math
+from statistics import fmean, variance
+
+from ampdoctor.record.results import Block, Comparison, Verdict
+
+# Smaller differences are not worth a change to a script.
+SMALLEST_EFFECT = 0.03
+_CONFIDENCE = 0.95
+# The stopping rule looks after every round, so a verdict needs more than the interval that is shown.
+_VERDICT_CONFIDENCE = 0.995
+# Two processes of one script differ by about this much, which the blocks inside either cannot show.
+_BETWEEN_PROCESSES = 0.02
+
+
+def mean_ms(blocks: list[Block]) -> float:
+    """Of all steps. A median would hide the slow steps on which plans are rebuilt."""
+    return sum(block.step_ms * block.steps for block in blocks) / sum(block.steps for block in blocks)
+
+
+def interval_ms(blocks: list[Block]) -> tuple[float, float] | None:
+    if len(blocks) < 2:
+        return None
+    logs = [math.log(block.step_ms) for block in blocks]
+    reach = _quantile(len(logs) - 1, _CONFIDENCE) * math.sqrt(variance(logs) / len(logs))
+    return mean_ms(blocks) / math.exp(reach), mean_ms(blocks) * math.exp(reach)
+
+
+def compare(reference: list[Block], other: list[Block], paired: bool = True) -> Comparison:
+    """The speed-up of `other` over `reference`. Blocks of one round are paired, which cancels drift."""
+    by_round = {(block.launch, block.round): block for block in reference}
+    pairs = [(by_round[key], block) for block in other if (key := (block.launch, block.round)) in by_round]
+    if paired and len(pairs) >= max(2, min(len(reference), len(other)) / 2):
+        logs = [math.log(ours.step_ms / theirs.step_ms) for ours, theirs in pairs]
+        centre, error, freedom = fmean(logs), math.sqrt(variance(logs) / len(logs)), len(logs) - 1.0
+    elif min(len(reference), len(other)) >= 2:
+        centre = math.log(mean_ms(reference) / mean_ms(other))
+        error, freedom = _unpaired_error(reference, other)
+    else:
+        return Comparison("undecided", mean_ms(reference) / mean_ms(other), None)
+    reach = _quantile(freedom, _CONFIDENCE) * error
+    interval = (math.exp(centre - reach), math.exp(centre + reach))
+    return Comparison(
+        _verdict(centre, reach, _quantile(freedom, _VERDICT_CONFIDENCE) * error), math.exp(centre), interval
+    )
+
+
+def is_settled(comparison: Comparison) -> bool:
+    """Whether more rounds would change neither the verdict nor the digits that matter."""
+    if comparison.interval is None or comparison.verdict == "undecided":
+        return False
+    reach = math.log(comparison.interval[1] / comparison.speedup)
+    return reach <= max(SMALLEST_EFFECT, min(0.15, abs(math.log(comparison.speedup)) / 4))
+
+
+def _unpaired_error(first: list[Block], second: list[Block]) -> tuple[float, float]:
+    """Welch's, with a further term for blocks from different processes."""
+    terms = [
+        (variance([math.log(b.step_ms) for b in blocks]) / len(blocks), len(blocks) - 1) for blocks in (first, second)
+    ]
+    total = sum(term for term, _ in terms) + _BETWEEN_PROCESSES**2
+    return math.sqrt(total), min(200.0, total**2 / max(1e-18, sum(term**2 / freedom for term, freedom in terms)))
+
+
+def _verdict(centre: float, reach: float, strict_reach: float) -> Verdict:
+    smallest = math.log1p(SMALLEST_EFFECT)
+    if abs(centre) > max(smallest, strict_reach):
+        return "faster" if centre > 0 else "slower"
+    return "same" if abs(centre) + reach < smallest else "undecided"
+
+
+def _quantile(freedom: float, confidence: float) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, (1 + confidence) / 2))

@@ -1,0 +1,93 @@
+"""Bends the script's autocast regions to a variant's dtype."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from . import private
+from .frames import Site, user_site
+from .patching import Function, Patches
+from .tensors import DTYPES, HALF
+
+
+class _Regions(threading.local):
+    def __init__(self) -> None:
+        self.open: list[tuple[str, torch.dtype | None]] = []  # what the script asked for, outermost first
+
+
+class Autocasting:
+    def __init__(self, patches: Patches) -> None:
+        self.asked: dict[tuple[str, torch.dtype], Site | None] = {}  # every dtype that the script has asked for
+        self.last_entered: torch.dtype | None = None
+        self.held_for: str | None = None  # a device on which a half variant's autocast stays on between regions
+        self._precision = "as-written"
+        self._regions = _Regions()
+        patches.wrap(torch.autocast, "__enter__", self._enter)
+        patches.wrap(torch.autocast, "__exit__", self._exit)
+
+    def switch(self, precision: str) -> None:
+        self._precision = precision
+        # The step boundary usually lies inside a region that was entered under the last variant.
+        for device in {device for device, _ in self._regions.open}:
+            self._refresh(device)
+        self.refresh_held()
+
+    def refresh_held(self) -> None:
+        if self.held_for:
+            self._refresh(self.held_for)
+        torch.clear_autocast_cache()
+
+    def requested(self, device: str) -> torch.dtype | None:
+        for entered, dtype in reversed(self._regions.open):
+            if entered == device:
+                return dtype
+        return None
+
+    @contextmanager
+    def imposed(self, device: str, dtype: torch.dtype | None) -> Iterator[None]:
+        """A region of ampdoctor's own, which is not counted as the script's."""
+        before = private.autocast_dtype(device)
+        private.set_autocast_dtype(device, dtype)
+        torch.autocast_increment_nesting()
+        try:
+            yield
+        finally:
+            if torch.autocast_decrement_nesting() == 0:
+                torch.clear_autocast_cache()
+            private.set_autocast_dtype(device, before)
+
+    def _refresh(self, device: str) -> None:
+        requested = self.requested(device)
+        if self._precision == "as-written":
+            wanted = requested
+        else:
+            dtype = DTYPES.get(self._precision)
+            wanted = dtype if dtype in HALF and (requested or device == self.held_for) else None
+        private.set_autocast_dtype(device, wanted)
+
+    def _enter(self, enter: Function, region: Any) -> Any:
+        result = enter(region)
+        if private.is_compiling():
+            return result
+        device = region.device
+        dtype = private.autocast_dtype(device)
+        self._regions.open.append((device, dtype))
+        if dtype in HALF and dtype is not None:
+            self.last_entered = dtype
+            # A variant's own dtype comes back here when a checkpointed block is computed again.
+            if (device, dtype) not in self.asked and dtype != DTYPES.get(self._precision):
+                self.asked[device, dtype] = user_site()
+            if self._precision != "as-written":
+                self._refresh(device)
+        return result
+
+    def _exit(self, leave: Function, region: Any, *exception: Any) -> Any:
+        result = leave(region, *exception)
+        if not private.is_compiling() and self._regions.open:
+            self._regions.open.pop()
+        return result

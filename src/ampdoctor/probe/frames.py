@@ -1,0 +1,45 @@
+"""Tells the user's code from libraries."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from functools import cache
+from types import FrameType
+
+Site = tuple[str, int]
+
+_NOT_THE_USERS = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.abspath(__file__)) + os.sep)
+
+
+@cache
+def is_users(filename: str) -> bool:
+    if filename.startswith("<"):
+        return filename == "<string>" or filename.startswith("<ipython")
+    if "site-packages" in filename or "dist-packages" in filename:
+        # `run -m package` makes an installed package the user's code.
+        spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+        return spec is not None and f"-packages{os.sep}{spec.name.partition('.')[0]}{os.sep}" in filename
+    return not filename.startswith(_NOT_THE_USERS) and "torchinductor_" not in filename
+
+
+def all_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_frames() -> Iterator[FrameType]:
+    """Innermost first."""
+    return (frame for frame in all_frames() if is_users(frame.f_code.co_filename))
+
+
+def site_of(frame: FrameType) -> Site:
+    filename = frame.f_code.co_filename
+    return filename if filename.startswith("<") else os.path.abspath(filename), frame.f_lineno
+
+
+def user_site() -> Site | None:
+    return next(map(site_of, user_frames()), None)

@@ -1,0 +1,258 @@
+"""Records one call of a model, and its backward pass, as CUDA graphs.
+
+`torch.cuda.make_graphed_callables` cannot do this inside a live loop: the last step's autograd graph ties the
+parameters to the default stream, and its outputs and gradients are overwritten by the next replay.
+"""
+
+from __future__ import annotations
+
+import random
+import sys
+import warnings
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from . import private
+from .patching import Function, Patches
+from .snapshots import restored, scalars
+
+if TYPE_CHECKING:
+    from .job import Job
+
+_EAGER_CALLS = 2
+_OUTPUT_CONSTANTS = (type(None), bool, int, float, str)
+
+
+class Refused(Exception):
+    """This call cannot be recorded safely. Nothing has been changed."""
+
+
+class Candidate:
+    """One signature of one model. It runs eagerly at first, to learn which outputs the loss uses."""
+
+    def __init__(self, model: torch.nn.Module, structure: Any, job: Job) -> None:
+        self._model, self._structure, self._job = model, structure, job
+        self._calls = 0
+        self._used_outputs: set[int] = set()
+        self._graph: _Graph | None = None
+
+    @property
+    def is_captured(self) -> bool:
+        return self._graph is not None
+
+    def call(self, call: Function, leaves: list[Any]) -> Any:
+        def run(leaves: list[Any]) -> Any:
+            args, kwargs = private.unflatten(leaves, self._structure)
+            return call(*args, **kwargs)
+
+        self._calls += 1
+        if self._graph is None and self._calls <= _EAGER_CALLS:
+            return self._watched(run(leaves))
+        if self._graph is None:
+            self._graph = _Graph(self._model, run, leaves, sorted(self._used_outputs), self._job)
+        # A second call before the first one's backward pass, or a changed Python attribute, needs the real model.
+        if self._graph.awaits_backward or self._graph.is_outdated():
+            return run(leaves)
+        return self._graph.replay(leaves)
+
+    def _watched(self, output: Any) -> Any:
+        leaves, structure = private.flatten(output)
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, torch.Tensor) and leaf.requires_grad:
+                # A copy, so that gradients which flow to it from inside the model do not count.
+                leaves[index] = leaf.clone()
+                leaves[index].register_hook(partial(self._note_use, index))
+        return private.unflatten(leaves, structure)
+
+    def _note_use(self, index: int, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            self._used_outputs.add(index)
+
+
+class _Graph:
+    def __init__(self, model: torch.nn.Module, run: Function, leaves: list[Any], used: list[int], job: Job) -> None:
+        self._used, self._job = used, job
+        self._tensors = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+        self._inputs = [_static_copy(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        self._weights = [weight for weight in model.parameters() if weight.requires_grad] if used else []
+        self._pending: weakref.ref[Any] | None = None
+        self._forward, self._backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        parts = list(model.modules())
+        self._constants = [(vars(parts[at]), name, value) for at, name, value in scalars(model)]
+        with _aliased(model, self._weights) as aliases, _no_autocast_cache():
+            sources = [*(self._inputs[index] for index in self._tensors), *aliases]
+            self._rehearse(model, run, sources)
+            self._capture(run, sources)
+
+    @property
+    def awaits_backward(self) -> bool:
+        return self._pending is not None and self._pending() is not None
+
+    def is_outdated(self) -> bool:
+        return any(attributes.get(name) != value for attributes, name, value in self._constants)
+
+    def replay(self, leaves: list[Any]) -> Any:
+        tensors = [leaves[index] for index in self._tensors]
+        results = iter(_Replay.apply(self, *tensors, *self._weights) if self._used else self.run_forward(tensors))
+        outputs = [next(results) if isinstance(leaf, torch.Tensor) else leaf for leaf in self._outputs]
+        return private.unflatten(outputs, self._output_structure)
+
+    def run_forward(self, tensors: Any) -> tuple[torch.Tensor, ...]:
+        with torch.no_grad():
+            for index, tensor in zip(self._tensors, tensors):
+                self._inputs[index].copy_(tensor)
+            # A gradient that the script still holds, as in accumulation, lies in memory that a replay reuses.
+            for weight, static in zip(self._weights, self._gradients[len(self._tensors) :]):
+                if weight.grad is not None and static is not None and weight.grad.data_ptr() == static.data_ptr():
+                    weight.grad = weight.grad.clone()
+            self._forward.replay()
+            return tuple(leaf.clone() for leaf in self._outputs if isinstance(leaf, torch.Tensor))
+
+    def await_backward(self, context: Any) -> None:
+        self._pending = weakref.ref(context)
+
+    def run_backward(self, context: Any, cotangents: Any) -> tuple[torch.Tensor | None, ...]:
+        if self._pending is None or self._pending() is not context:
+            raise RuntimeError(
+                "ampdoctor's cuda-graphs remedy allows one backward pass for each call. Remove it from the recipe."
+            )
+        self._pending = None
+        positions = [index for index, leaf in enumerate(self._outputs) if isinstance(leaf, torch.Tensor)]
+        for index, cotangent in zip(positions, cotangents):
+            if index in self._cotangents:
+                self._cotangents[index].zero_() if cotangent is None else self._cotangents[index].copy_(cotangent)
+            elif cotangent is not None:
+                raise RuntimeError(
+                    "The loss now uses another output of the model. Remove cuda-graphs from ampdoctor's recipe."
+                )
+        self._backward.replay()
+        inputs = len(self._tensors)
+        return tuple(
+            None if g is None else g.clone() if at < inputs else g.detach() for at, g in enumerate(self._gradients)
+        )
+
+    def _differentiate(
+        self, outputs: list[Any], cotangents: list[torch.Tensor], sources: list[torch.Tensor]
+    ) -> list[Any]:
+        wanted = [source for source in sources if source.requires_grad]
+        with self._job.autocasting.imposed("cuda", None):
+            found = iter(
+                torch.autograd.grad([outputs[index] for index in self._used], wanted, cotangents, allow_unused=True)
+            )
+        gradients = [next(found) if source.requires_grad else None for source in sources]
+        # In the weight's own layout, autograd takes a gradient over without copying it.
+        return [
+            g if g is None or g.is_sparse or g.stride() == source.stride() else torch.empty_like(source).copy_(g)
+            for g, source in zip(gradients, sources)
+        ]
+
+    def _rehearse(self, model: torch.nn.Module, run: Function, sources: list[torch.Tensor]) -> None:
+        """Runs once on a side stream, as capture needs, and refuses what a replay would get wrong."""
+        torch.cuda.synchronize()
+        stream = self._stream = torch.cuda.Stream()
+        with restored(model, "cuda"):
+            before = (scalars(model), _host_random_state())
+            try:
+                with torch.cuda.stream(stream), _raising_on_sync():
+                    outputs, _ = private.flatten(run(self._inputs))
+                    if self._used:
+                        self._differentiate(
+                            outputs, [torch.zeros_like(outputs[index]) for index in self._used], sources
+                        )
+            except RuntimeError as error:
+                raise Refused(f"the model cannot be recorded: {str(error).splitlines()[0]}") from error
+            finally:
+                torch.cuda.synchronize()
+            if (scalars(model), _host_random_state()) != before:
+                raise Refused(
+                    "the model counts its calls or draws random numbers on the host, which a replay would freeze"
+                )
+        for leaf in outputs:
+            if not (leaf.is_cuda if isinstance(leaf, torch.Tensor) else isinstance(leaf, _OUTPUT_CONSTANTS)):
+                raise Refused(f"the model returns a {type(leaf).__name__}, which a replay cannot renew")
+        if not self._used and any(getattr(leaf, "requires_grad", False) for leaf in outputs) and self._job.trains:
+            raise Refused("no backward pass followed the model's first calls")
+
+    def _capture(self, run: Function, sources: list[torch.Tensor]) -> None:
+        with _capturing(self._forward, self._stream, None):
+            outputs, self._output_structure = private.flatten(run(self._inputs))
+        self._cotangents = {index: torch.zeros_like(outputs[index]) for index in self._used}
+        self._gradients: list[Any] = []
+        if self._used:
+            with _capturing(self._backward, self._stream, self._forward.pool()):
+                self._gradients = self._differentiate(outputs, list(self._cotangents.values()), sources)
+        self._outputs = [leaf.detach() if isinstance(leaf, torch.Tensor) else leaf for leaf in outputs]
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, graph: _Graph, *tensors: torch.Tensor) -> Any:
+        context.graph = graph
+        context.set_materialize_grads(False)
+        graph.await_backward(context)
+        return graph.run_forward(tensors)
+
+    @staticmethod
+    def backward(context: Any, *cotangents: torch.Tensor | None) -> Any:
+        return (None, *context.graph.run_backward(context, cotangents))
+
+
+def _static_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _host_random_state() -> Any:
+    numpy = sys.modules.get("numpy.random")
+    numpy_state = numpy.get_state() if numpy else None
+    return random.getstate(), torch.get_rng_state().tolist(), numpy_state and (numpy_state[1].tobytes(), numpy_state[2])
+
+
+def _capturing(graph: Any, stream: Any, pool: Any) -> Any:
+    try:
+        # Other threads, such as a loader's pinning thread, may use CUDA meanwhile.
+        return torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local")
+    except TypeError:  # torch 2.0
+        return torch.cuda.graph(graph, pool=pool, stream=stream)
+
+
+@contextmanager
+def _raising_on_sync() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+@contextmanager
+def _no_autocast_cache() -> Iterator[None]:
+    """A cached cast would be missing from the graph, which would then go on using old weights."""
+    before = torch.is_autocast_cache_enabled()
+    torch.clear_autocast_cache()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(before)
+
+
+@contextmanager
+def _aliased(model: torch.nn.Module, weights: list[torch.nn.Parameter]) -> Iterator[list[torch.nn.Parameter]]:
+    """Swaps in new leaves over the same storage, which no earlier autograd graph knows."""
+    aliases = {id(weight): torch.nn.Parameter(weight.detach()) for weight in weights}
+    with Patches() as patches:
+        for part in model.modules():
+            for name, weight in list(part.named_parameters(recurse=False, remove_duplicate=False)):
+                if id(weight) in aliases:
+                    private.swap_parameter(part, name, aliases[id(weight)])
+                    patches.callback(private.swap_parameter, part, name, weight)
+        yield list(aliases.values())

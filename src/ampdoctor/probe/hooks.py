@@ -1,0 +1,128 @@
+"""Routes torch's model calls, backward passes, optimizer steps and loaders through a `Job`."""
+
+from __future__ import annotations
+
+import functools
+import gc
+from typing import Any
+
+import torch
+
+from . import private
+from .imports import when_imported
+from .job import Job
+from .patching import Function
+from .private import is_compiling
+
+
+def install(job: Job, whole_generate: bool = True, late: bool = False) -> None:
+    """`late` is for a script that may already have made its optimizers."""
+    _hook_modules(job)
+    _hook_optimizers(job, late)
+    job.patches.wrap(torch.autograd, "backward", _unless_compiling(job.backward))
+    job.patches.wrap(private.scaler_class(), "step", _unless_compiling(job.scaler_update))
+    job.patches.wrap(private.loader_iterator_class(), "__next__", job.next_batch)
+    if whole_generate:
+        # A change of dtype between two tokens would meet a key-value cache of the old one.
+        when_imported("transformers.generation.utils", lambda module: _hook_generate(job, module.GenerationMixin))
+
+
+def _unless_compiling(around: Function) -> Function:
+    def route(original: Function, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) if is_compiling() else around(original, *args, **kwargs)
+
+    return route
+
+
+def _hook_modules(job: Job) -> None:
+    original = torch.nn.Module.__call__
+
+    # Runs for every submodule, so the first lines are all that a timed step pays.
+    @functools.wraps(original)
+    def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(module, *args, **kwargs)
+        if job.busy:
+            if job.nested is None:
+                return original(module, *args, **kwargs)
+            return job.nested(original, module, *args, **kwargs)
+        return job.call_model(module, functools.partial(original, module), args, kwargs)
+
+    job.patches.set(torch.nn.Module, "__call__", call)
+    when_imported("torch._dynamo", lambda _: private.keep_dynamo_out(call.__code__))
+    job.patches.wrap(torch, "compile", functools.partial(_compile, job))
+
+
+class CompiledFunction(torch.nn.Module):
+    """Stands for a compiled function, whose calls of the real model dynamo inlines and hides."""
+
+    def __init__(self, function: Function) -> None:
+        super().__init__()
+        owner = getattr(function, "__self__", None)
+        closure = [cell.cell_contents for cell in getattr(function, "__closure__", None) or () if _is_filled(cell)]
+        names = getattr(getattr(function, "__code__", None), "co_names", ())
+        used = [getattr(function, "__globals__", {}).get(name) for name in names]
+        self._candidates = [owner, *closure, *used]
+
+    def with_models(self, arguments: Any) -> CompiledFunction:
+        found = [value for value in (*self._candidates, *arguments) if isinstance(value, torch.nn.Module)]
+        for number, module in enumerate(found):
+            self.add_module(str(number), module)
+        return self
+
+
+def _is_filled(cell: Any) -> bool:
+    try:
+        return cell.cell_contents is not None
+    except ValueError:
+        return False
+
+
+def _compile(job: Job, compile_: Function, function: Any = None, **options: Any) -> Any:
+    if "model" in options:
+        function = options.pop("model")
+    if function is None:
+        return functools.partial(_compile, job, compile_, **options)
+    compiled = compile_(function, **options)
+    if isinstance(function, (torch.nn.Module, type)):
+        return compiled
+    stand_ins: list[CompiledFunction] = []
+
+    @functools.wraps(compiled)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or job.busy:
+            return compiled(*args, **kwargs)
+        if not stand_ins:
+            stand_ins.append(CompiledFunction(function).with_models(args))
+        return job.call_model(stand_ins[0], compiled, args, kwargs, whole=False)
+
+    return call
+
+
+def _hook_optimizers(job: Job, late: bool) -> None:
+    hooked: set[type] = set()
+
+    # Each class has a `step` of its own, and torch's hooks can neither skip a step nor see a closure.
+    def construct(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        watch(optimizer)
+
+    def watch(optimizer: Any) -> None:
+        job.registry.optimizer_number(optimizer)
+        if type(optimizer) not in hooked:
+            hooked.add(type(optimizer))
+            job.patches.wrap(type(optimizer), "step", _unless_compiling(job.update))
+
+    job.patches.wrap(torch.optim.Optimizer, "__init__", construct)
+    for candidate in gc.get_objects() if late else ():
+        if issubclass(type(candidate), torch.optim.Optimizer) and "param_groups" in vars(candidate):
+            watch(candidate)
+
+
+def _hook_generate(job: Job, mixin: Any) -> None:
+    def generate(original: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if job.busy:
+            return original(module, *args, **kwargs)
+        return job.call_model(module, functools.partial(original, module), args, kwargs, whole=False)
+
+    job.patches.wrap(mixin, "generate", generate)

@@ -1,0 +1,153 @@
+"""Carries out ampdoctor's orders. Each is a generator that yields to let the script run one step."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import time
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from . import environment, holders, numerics, overflow, private, profiling
+from .channel import Channel, Message, is_distributed
+from .clocks import now
+from .frames import all_frames
+from .taps import Tap, tapped
+from .tensors import DTYPE_NAMES
+
+if TYPE_CHECKING:
+    from .loop import Loop
+
+Order = Generator[None, None, Message]
+
+# Outermost first: the Hugging Face Trainer runs on Accelerate.
+_FRAMEWORKS = {
+    "transformers.trainer": "transformers",
+    "lightning.pytorch.trainer.trainer": "lightning",
+    "pytorch_lightning.trainer.trainer": "lightning",
+    "lightning.fabric.wrappers": "fabric",
+    "lightning_fabric.wrappers": "fabric",
+}
+
+
+def follow(loop: Loop, channel: Channel) -> Iterator[None]:
+    reply: Message = {}
+    while True:
+        # The greeting carries no readings, since fetching them would empty the device's queue in mid-observation.
+        reply.update(step=loop.step_count, phases=phases(loop), readings=loop.witness.drain() if reply else [])
+        asked = now()
+        order = channel.exchange(reply)
+        loop.witness.paused += now() - asked
+        if "setting" in order:
+            loop.witness.stop_watching()
+            loop.job.switch(order["setting"])
+        reply = yield from _ORDERS[order["do"]](loop, order)
+
+
+def phases(loop: Loop) -> list[Message]:
+    """The precision in which the script itself runs each of its phases."""
+
+    def named(dtype: Any) -> str | None:
+        return DTYPE_NAMES.get(dtype)
+
+    return [
+        {
+            "first_call": first_call,
+            "tf32": next((style[3] for style in styles.values()), loop.job.tf32.scripts),
+            "models": [[named(weights), named(outer), named(inner)] for weights, outer, inner, _ in styles.values()],
+        }
+        for first_call, styles in zip(loop.witness.phase_starts, loop.styles)
+    ]
+
+
+def _observe(loop: Loop, order: Message) -> Order:
+    """Lets the script run as written, and tells what it does."""
+    for _ in range(order["steps"]):
+        yield
+    job = loop.job
+    models = sorted(job.registry.models(), key=lambda model: -model.size)
+    parts = {type(part).__name__ for module in job.registry.modules() for part in module.modules()}
+    cycle = loop.steps.cycle
+    return {
+        "environment": environment.fingerprint(job.device),
+        "cycle": cycle.as_json() if cycle and not loop.manual else None,
+        "script": {
+            "site": loop.site,
+            "models": [model.name for model in models[:5]],
+            "parameters": sum(model.size for model in models),
+            "trains": job.trains,
+            "optimizers": [
+                {"name": type(each).__name__, "fused": all(group.get("fused") for group in each.param_groups)}
+                for each in job.registry.optimizers()
+            ],
+            "scaler": job.scaling.script_scales,
+            "autocast": [[device, DTYPE_NAMES[dtype], site] for (device, dtype), site in job.autocasting.asked.items()],
+            "loader": loop.meter.loader,
+            "framework": _framework(),
+            "apex": "apex.amp" in sys.modules,
+            "compiled": private.has_compiled(),
+            "parallel": sorted(part for part in parts if "DataParallel" in part or part.startswith("FSDP")),
+            "ranks": torch.distributed.get_world_size() if is_distributed() else 1,
+            "manual_steps": loop.manual,
+            "other_calls": loop.meter.foreign_calls,
+        },
+    }
+
+
+def _framework() -> str | None:
+    running = {frame.f_globals.get("__name__") for frame in all_frames()}
+    found = next((name for module, name in _FRAMEWORKS.items() if module in running), None)
+    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+    return found or ("accelerate" if getattr(state, "_shared_state", None) else None)
+
+
+def _block(loop: Loop, order: Message) -> Order:
+    for _ in range(order["settle"]):
+        yield
+    return (yield from loop.meter.time_block(order["steps"]))
+
+
+def _forget(loop: Loop, order: Message) -> Order:
+    """Frees the graphs and compiled code of settings that are no longer needed."""
+    loop.job.forget_other_settings(order["kept"])
+    gc.collect()
+    torch.cuda.empty_cache()
+    yield from ()
+    return {}
+
+
+class _Losses(Tap):
+    def __init__(self, loop: Loop) -> None:
+        self.job, self.values = loop.job, list[float]()
+
+    def after_backward(self, losses: list[torch.Tensor]) -> None:
+        scale = self.job.scaling.scale() if self.job.scaling.script_scales else None
+        self.values.append(sum(float(loss.detach().float().mean()) for loss in losses) / (scale or 1.0))
+
+
+def _losses(loop: Loop, order: Message) -> Order:
+    tap = _Losses(loop)
+    yield from tapped(loop, tap, order["steps"])
+    return {"losses": [value if value - value == 0 else None for value in tap.values]}
+
+
+def _stop(loop: Loop, order: Message) -> Order:
+    """ampdoctor is about to end the job."""
+    yield from ()
+    time.sleep(60)
+    return {}
+
+
+_ORDERS = {
+    "observe": _observe,
+    "block": _block,
+    "profile": profiling.profile,
+    "inspect": overflow.inspect,
+    "holders": holders.find,
+    "check": numerics.check,
+    "losses": _losses,
+    "forget": _forget,
+    "stop": _stop,
+}

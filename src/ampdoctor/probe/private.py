@@ -1,0 +1,124 @@
+"""Every private or version-dependent torch API that the probe touches. Each fails softly, as its docstring says."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from types import CodeType
+from typing import Any
+
+import torch
+
+_torch: Any = torch
+_HAS_DEVICE_ARGUMENT = hasattr(torch, "set_autocast_dtype")  # torch 2.4
+
+# Without it, dynamo traces through the hooks, which then only cost a graph break.
+is_compiling = (
+    getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", None)
+    or getattr(_torch._utils, "is_compiling", None)
+    or (lambda: False)
+)
+
+
+def autocast_dtype(device: str) -> torch.dtype | None:
+    """The dtype of this thread's autocast state, or None when it is off."""
+    if _HAS_DEVICE_ARGUMENT:
+        return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    if device == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+
+
+def set_autocast_dtype(device: str, dtype: torch.dtype | None) -> None:
+    if _HAS_DEVICE_ARGUMENT:
+        torch.set_autocast_enabled(device, dtype is not None)
+        if dtype is not None:
+            torch.set_autocast_dtype(device, dtype)
+        return
+    (torch.set_autocast_cpu_enabled if device == "cpu" else torch.set_autocast_enabled)(dtype is not None)
+    if dtype is not None:
+        (torch.set_autocast_cpu_dtype if device == "cpu" else torch.set_autocast_gpu_dtype)(dtype)
+
+
+def scaler_class() -> Any:
+    return getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+
+
+def new_scaler(device: str, initial_scale: float) -> Any:
+    """None where this torch has no scaler for the device."""
+    if hasattr(torch.amp, "GradScaler"):
+        return scaler_class()(device, init_scale=initial_scale)
+    return torch.cuda.amp.GradScaler(init_scale=initial_scale) if device == "cuda" else None
+
+
+def enable_scaler(scaler: Any, enabled: bool) -> None:
+    """`GradScaler._enabled`. Without it the scaler stays on, and its cost stays in every variant."""
+    if hasattr(scaler, "_enabled") and scaler._enabled != enabled:
+        scaler._enabled = enabled
+        getattr(scaler, "_per_optimizer_states", {}).clear()
+
+
+def let_optimizer_unscale(optimizer: Any, allowed: bool) -> None:
+    """`_step_supports_amp_scaling`. Without it GradScaler synchronises before a fused step."""
+    optimizer._step_supports_amp_scaling = allowed
+
+
+def loader_iterator_class() -> Any:
+    """`_BaseDataLoaderIter`. Without it, the wait for input comes from the profile alone."""
+    return getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None)
+
+
+def loader_workers(iterator: Any) -> int:
+    """`_num_workers`; 0 without it."""
+    return int(getattr(iterator, "_num_workers", 0))
+
+
+def ready_batches(iterator: Any) -> int | None:
+    """`_data_queue` and `_task_info`. Without them, a queue that an earlier block filled goes unnoticed."""
+    try:
+        return int(iterator._data_queue.qsize()) + sum(len(task) == 2 for task in list(iterator._task_info.values()))
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def keep_dynamo_out(*codes: CodeType) -> None:
+    """`skip_code`. Without it dynamo compiles the hooks' own frames, and recompiles more often."""
+    with contextlib.suppress(Exception):
+        for code in codes:
+            sys.modules["torch._dynamo.eval_frame"].skip_code(code)
+
+
+def has_compiled() -> bool:
+    """`torch._dynamo.utils.counters`. Without it, source lines are traced in compiled code too."""
+    with contextlib.suppress(Exception):
+        counters = sys.modules["torch._dynamo.utils"].counters
+        return bool(counters["frames"]["total"] or counters["stats"]["unique_graphs"])
+    return False
+
+
+def default_store() -> Any:
+    """`_get_default_store`. Without it a distributed job cannot be measured, and ampdoctor says so."""
+    getter = getattr(torch.distributed.distributed_c10d, "_get_default_store", None)
+    return getter() if getter else None
+
+
+def tensor_version(tensor: torch.Tensor) -> int | None:
+    """`_version`, which inference tensors lack. Without it a constant input is cast again on every step."""
+    try:
+        return int(tensor._version)
+    except (RuntimeError, AttributeError):
+        return 0 if tensor.is_inference() else None
+
+
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    """`torch.utils._pytree`, which knows the output classes of transformers. Without it CUDA graphs are refused."""
+    return _torch.utils._pytree.tree_flatten(tree)  # type: ignore[no-any-return]
+
+
+def unflatten(leaves: list[Any], structure: Any) -> Any:
+    return _torch.utils._pytree.tree_unflatten(leaves, structure)
+
+
+def swap_parameter(module: torch.nn.Module, name: str, value: Any) -> None:
+    """`_parameters`, without the hooks of `setattr`. Without it CUDA graphs are refused."""
+    module._parameters[name] = value

@@ -1,0 +1,95 @@
+"""Variants for a model whose weights the script has cast, with `.half()`, `.to(dtype)` or `.double()`."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import private
+from .patching import Function, Patches
+from .tensors import HALF, map_tensors, state_tensors
+
+
+class Recasting:
+    def __init__(self, optimizers: Callable[[], list[Any]]) -> None:
+        self._optimizers = optimizers
+        self._original: dict[int, tuple[torch.dtype, torch.dtype]] = {}  # by model: the script's dtype, and ours
+        self._inputs: dict[int, tuple[weakref.ref[torch.Tensor], int, torch.Tensor]] = {}
+        self._patches = Patches()
+
+    def scripts_dtype(self, model: torch.nn.Module, current: torch.dtype) -> torch.dtype:
+        source, target = self._original.get(id(model), (current, current))
+        return source if current == target else current
+
+    def shadowed_bytes(self) -> int:
+        """The script's inputs that are kept beside their recast copies, and would not exist in that variant."""
+        originals = (reference() for reference, _, _ in self._inputs.values())
+        return sum(tensor.numel() * tensor.element_size() for tensor in originals if tensor is not None)
+
+    def undo(self) -> None:
+        self._patches.close()
+        self._original.clear()
+        self._inputs.clear()
+
+    def call(
+        self, model: torch.nn.Module, source: torch.dtype, target: torch.dtype, trains: bool, call: Function
+    ) -> Function:
+        if id(model) not in self._original:
+            if not self._original and source in HALF:
+                self._redirect_casts(source, target)
+            self._original[id(model)] = (source, target)
+            casts = self._cast(model, source, target)
+            self._patches.callback(self._cast, model, target, source, casts)
+
+        def recast(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = map_tensors(lambda t: self._input(t, target) if t.dtype == source else t, (args, kwargs))
+            output = call(*args, **kwargs)
+            # A loss needs the dtype of its targets, which are the script's own.
+            return map_tensors(lambda t: t.type(source) if t.dtype == target else t, output) if trains else output
+
+        return recast
+
+    def _input(self, tensor: torch.Tensor, target: torch.dtype) -> torch.Tensor:
+        """A constant input is cast once, as it would be in a script written for this dtype."""
+        version = private.tensor_version(tensor)
+        known = self._inputs.get(id(tensor))
+        if known and known[0]() is tensor and known[1] == version:
+            return known[2]
+        cast = tensor.type(target)
+        if version is not None and not tensor.requires_grad:
+            key = id(tensor)
+            self._inputs[key] = (weakref.ref(tensor, lambda _: self._inputs.pop(key, None)), version, cast)
+        return cast
+
+    def _redirect_casts(self, source: torch.dtype, target: torch.dtype) -> None:
+        def to(original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("dtype") is source:
+                kwargs["dtype"] = target
+            return original(tensor, *[target if value is source else value for value in args], **kwargs)
+
+        self._patches.wrap(torch.Tensor, "to", to)
+        name = "half" if source is torch.float16 else "bfloat16"
+        self._patches.wrap(torch.Tensor, name, lambda _, tensor, **options: tensor.type(target))
+
+    def _cast(
+        self, model: torch.nn.Module, source: torch.dtype, target: torch.dtype, only: set[int] | None = None
+    ) -> set[int]:
+        constants = [value for part in model.modules() for value in vars(part).values() if torch.is_tensor(value)]
+        optimizers, done = self._optimizers(), set()
+        with torch.inference_mode(False), torch.no_grad():
+            for tensor in (*model.parameters(), *model.buffers(), *constants):
+                if tensor.dtype != source or not tensor.is_leaf or (only is not None and id(tensor) not in only):
+                    continue
+                gradient, tensor.grad = tensor.grad, None
+                tensor.data = tensor.data.type(target)
+                tensor.grad = None if gradient is None else gradient.type(target)
+                for state, key in state_tensors(optimizers, tensor):
+                    state[key] = state[key].type(target)
+                done.add(id(tensor))
+            for part in model.modules():
+                if isinstance(part, torch.nn.RNNBase):
+                    part.flatten_parameters()
+        return done

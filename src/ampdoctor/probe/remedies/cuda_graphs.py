@@ -1,0 +1,81 @@
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from .. import private
+from ..channel import is_distributed
+from ..graphs import Candidate, Refused
+from ..patching import Function
+from . import Remedy
+
+ABOUT = {
+    "title": "CUDA graphs",
+    "does": "Records the model's forward and backward kernels once, and replays each with one launch. A call with "
+    "other shapes or arguments, such as a last short batch, runs as usual.",
+    "applies": "The step is launch-bound, its shapes repeat, and the model does not synchronise or branch in Python.",
+    "numbers": "The same kernels, and so the same numbers.",
+    "options": {},
+}
+
+# Each graph keeps its activations for good.
+_MOST_GRAPHS = 4
+_MOST_SIGNATURES = 64
+_CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+
+
+class Implementation(Remedy):
+    order = 20
+
+    def set_up(self) -> None:
+        self._candidates: dict[Any, Candidate] = {}
+        self._parts: dict[int, list[torch.nn.Module]] = {}
+        self._weights: dict[int, list[torch.Tensor]] = {}
+
+    def wrap(self, model: torch.nn.Module, call: Function) -> Function:
+        if self.job.device != "cuda" or is_distributed():
+            self.problem = "CUDA graphs are tried on single-process CUDA jobs only"
+        return call if self.problem else partial(self._call, model, call)
+
+    def _call(self, model: torch.nn.Module, call: Function, /, *args: Any, **kwargs: Any) -> Any:
+        leaves, structure = private.flatten((args, kwargs))
+        signature = self._signature(model, leaves, structure)
+        candidate = self._candidates.get(signature)
+        if candidate is None:
+            graphs = sum(known.is_captured for known in self._candidates.values())
+            if signature is None or graphs >= _MOST_GRAPHS or len(self._candidates) >= _MOST_SIGNATURES:
+                if not graphs:
+                    self.problem = "the model's arguments keep changing, or are not tensors on the GPU"
+                return call(*args, **kwargs)
+            candidate = self._candidates[signature] = Candidate(model, structure, self.job)
+        try:
+            return candidate.call(call, leaves)
+        except Refused as refusal:
+            self.problem = str(refusal)
+            return call(*args, **kwargs)
+
+    def _signature(self, model: torch.nn.Module, leaves: list[Any], structure: Any) -> Any:
+        """Everything that a replay would freeze. None for a call that cannot be recorded."""
+        described: list[Any] = []
+        for leaf in leaves:
+            if isinstance(leaf, torch.Tensor) and leaf.is_cuda and leaf.layout == torch.strided:
+                described.append((leaf.shape, leaf.dtype, leaf.requires_grad))
+            elif isinstance(leaf, _CONSTANTS):
+                described.append(leaf)
+            else:
+                return None
+        if id(model) not in self._parts:
+            self._parts[id(model)], self._weights[id(model)] = list(model.modules()), list(model.parameters())
+        weights = self._weights[id(model)]
+        return (
+            id(model),
+            tuple(described),
+            repr(structure) if len(leaves) > 1 else None,
+            tuple([part.training for part in self._parts[id(model)]]),
+            tuple([(weight.requires_grad, weight.data_ptr()) for weight in weights]),
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            private.autocast_dtype("cuda"),
+        )

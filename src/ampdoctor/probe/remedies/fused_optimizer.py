@@ -1,0 +1,51 @@
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .. import private
+from ..patching import Patches
+from . import Remedy
+
+ABOUT = {
+    "title": "fused optimizer",
+    "does": "Switches a live Adam, AdamW or SGD to `fused=True`: one kernel for the whole update, and no "
+    "synchronisation in GradScaler.",
+    "applies": "The optimizer is one of those and is not fused yet.",
+    "numbers": "The same update, rounded differently. Saved optimizer state has `fused=True` in its groups.",
+    "options": {},
+}
+
+_FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+
+
+class Implementation(Remedy):
+    def before_update(self, optimizer: Any, undo: Patches) -> None:
+        optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate's wrapper
+        # Checked on every step, since load_state_dict brings the old groups back.
+        if all(group.get("fused") for group in optimizer.param_groups):
+            return
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if type(optimizer) not in _FUSABLE or "fused" not in optimizer.defaults:
+            self.problem = f"{type(optimizer).__name__} has no fused form in this torch"
+        elif any(not w.is_floating_point() or (w.grad is not None and w.grad.is_sparse) for w in weights):
+            self.problem = "sparse gradients and complex weights have no fused update"
+        else:
+            undo.callback(
+                _switch, optimizer, [(group.get("fused"), group.get("foreach")) for group in optimizer.param_groups]
+            )
+            _switch(optimizer, [(True, None)] * len(optimizer.param_groups))
+
+
+def _switch(optimizer: Any, modes: list[tuple[bool | None, bool | None]]) -> None:
+    for group, (fused, foreach) in zip(optimizer.param_groups, modes):
+        group["fused"], group["foreach"] = fused, foreach
+        for weight in group["params"]:
+            state = optimizer.state.get(weight, {})
+            if isinstance(state.get("step"), torch.Tensor):
+                state["step"] = state["step"].to(weight.device if fused or group.get("capturable") else "cpu")
+    # Fused SGD mishandles a first step that GradScaler skips, so it keeps the scaler's own check.
+    private.let_optimizer_unscale(
+        optimizer, all(fused for fused, _ in modes) and not isinstance(optimizer, torch.optim.SGD)
+    )

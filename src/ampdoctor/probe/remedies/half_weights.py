@@ -1,0 +1,85 @@
+from __future__ import annotations
+
+import torch
+
+from ..patching import Patches
+from ..tensors import DTYPES, HALF
+from . import Remedy
+
+ABOUT = {
+    "title": "frozen weights stored in half",
+    "does": "Stores the weights of linear and convolution layers that never change in the half dtype, so that "
+    "autocast has nothing to cast.",
+    "applies": "Inference, or a frozen part of a model in training.",
+    "numbers": "The same products. A checkpoint written by this job holds those weights rounded to half.",
+    "options": {},
+}
+
+_LAYERS = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d, torch.nn.ConvTranspose2d)
+# A teacher that follows a moving average is frozen too, yet needs fp32. It shows within a few calls.
+_CALLS_WATCHED = 4
+
+
+class Implementation(Remedy):
+    def set_up(self) -> None:
+        self._calls: dict[int, int] = {}
+        self._digests: dict[int, float] = {}
+        self._unchanging: dict[int, list[torch.Tensor]] = {}
+        self._originals: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        self._stored: set[int] = set()
+
+    def activate(self, undo: Patches) -> None:
+        undo.callback(self._restore)
+
+    def before_call(self, model: torch.nn.Module, undo: Patches) -> None:
+        dtype = DTYPES.get(self.job.precision)
+        if id(model) in self._stored or dtype not in HALF:
+            return
+        calls = self._calls[id(model)] = self._calls.get(id(model), 0) + 1
+        if calls == 1:
+            self._digests.update({id(weight): _digest(weight) for weight in self._frozen(model)})
+        if calls == _CALLS_WATCHED:
+            frozen = self._frozen(model)
+            self._unchanging[id(model)] = [w for w in frozen if self._digests.get(id(w)) == _digest(w)]
+        if self._unchanging.get(id(model)):
+            self._stored.add(id(model))
+            with torch.inference_mode(False):
+                for weight in self._unchanging[id(model)]:
+                    self._originals.append((weight, weight.data if self.job.measuring else None))
+                    weight.data = weight.data.to(dtype)
+
+    def stores_weights(self, model: torch.nn.Module) -> bool:
+        return id(model) in self._stored
+
+    def shadowed_bytes(self) -> int:
+        return sum(4 * weight.numel() for weight, original in self._originals if original is not None)
+
+    def _frozen(self, model: torch.nn.Module) -> list[torch.Tensor]:
+        optimizers = self.job.registry.optimizers()
+        trained = {id(weight) for each in optimizers for group in each.param_groups for weight in group["params"]}
+        weights = {
+            id(w): w for part in model.modules() if isinstance(part, _LAYERS) for w in part.parameters(recurse=False)
+        }
+        # A weight that is tied to an embedding would change what the embedding returns.
+        shared = {
+            id(w) for part in model.modules() if not isinstance(part, _LAYERS) for w in part.parameters(recurse=False)
+        }
+        return [
+            weight
+            for key, weight in weights.items()
+            if weight.dtype == torch.float32
+            and key not in trained
+            and key not in shared
+            and not (weight.requires_grad and torch.is_grad_enabled())
+        ]
+
+    def _restore(self) -> None:
+        with torch.inference_mode(False):
+            for weight, original in self._originals:
+                weight.data = weight.data.float() if original is None else original
+        self._originals.clear()
+        self._stored.clear()
+
+
+def _digest(weight: torch.Tensor) -> float:
+    return float(weight.detach().flatten()[:4096].abs().sum(dtype=torch.float64))

@@ -1,0 +1,84 @@
+"""Loss scaling: turns the script's GradScaler off where a variant needs none, and adds one where it does."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from typing import Any
+
+import torch
+
+from . import private
+from .patching import Function, Patches
+from .tensors import map_tensors
+
+# Lower than torch's 65536, so that few of the first updates are skipped. It still grows every 2000 steps.
+_INITIAL_SCALE = 1024.0
+
+
+class Scaling:
+    def __init__(self, patches: Patches) -> None:
+        self.skipped = 0
+        self._wanted: bool | None = None  # None leaves everything as written
+        self._scripts: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._ours: Any = None
+        self._scaled = self._stepped = False
+        patches.wrap(private.scaler_class(), "scale", self._note_scaler)
+        for name in ("clip_grad_norm_", "clip_grad_value_"):
+            patches.wrap(torch.nn.utils, name, self._before_clipping)
+        self.optimizers: Function = list
+
+    @property
+    def script_scales(self) -> bool:
+        return len(self._scripts) > 0
+
+    def switch(self, precision: str) -> None:
+        self._wanted = None if precision == "as-written" else precision == "fp16"
+        self._scaled = False
+        for scaler in self._scripts:
+            private.enable_scaler(scaler, self._wanted is not False)
+
+    def scale(self) -> float | None:
+        """The loss scale in force. Reading it synchronises."""
+        scalers = [scaler for scaler in self._scripts if scaler.is_enabled()]
+        if not scalers and self._wanted and self._ours is not None:
+            scalers = [self._ours]
+        return float(scalers[0].get_scale()) if scalers else None
+
+    def scale_loss(self, losses: Any, device: str) -> Any:
+        """Only for fp32 weights with an optimizer: GradScaler refuses fp16 gradients."""
+        if not self._wanted or self.script_scales:
+            return losses
+        if self._ours is None:
+            self._ours = private.new_scaler(device, _INITIAL_SCALE)
+            if self._ours is None:
+                return losses
+        # Updated here and not after a step, since several optimizers may share one backward pass.
+        if self._stepped:
+            self._ours.update()
+        self._scaled, self._stepped = True, False
+        return map_tensors(self._ours.scale, losses)
+
+    @property
+    def owns_update(self) -> bool:
+        return self._scaled
+
+    def step(self, optimizer: Any) -> Any:
+        self._stepped = True
+        return self._ours.step(optimizer)
+
+    def _note_scaler(self, scale: Function, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        if scaler is not self._ours and scaler.is_enabled() and scaler not in self._scripts:
+            self._scripts.add(scaler)
+            private.enable_scaler(scaler, self._wanted is not False)
+        return scale(scaler, *args, **kwargs)
+
+    def _before_clipping(self, clip: Function, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._scaled:
+            parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+            clipped = set(map(id, parameters))
+            for optimizer in self.optimizers():
+                if any(id(parameter) in clipped for group in optimizer.param_groups for parameter in group["params"]):
+                    with contextlib.suppress(RuntimeError):  # already unscaled
+                        self._ours.unscale_(optimizer)
+        return clip(parameters, *args, **kwargs)

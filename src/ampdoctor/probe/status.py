@@ -1,0 +1,63 @@
+"""Leaves files that tell ampdoctor how far this process got, should it end or hang before its first step."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import json
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+
+class Status:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._open = open  # the one from before the file guard
+        self._facts: dict[str, Any] = {"python": sys.executable}
+        self.describe: Callable[[], dict[str, Any]] = dict
+        self.write()
+        # SIGURG is ignored by default, so it is safe to send to every process of the job.
+        self._stacks = open(os.path.join(folder, "stacks.txt"), "a")  # noqa: SIM115
+        faulthandler.register(signal.SIGURG, self._stacks, all_threads=False)
+        self._print_exception = sys.excepthook
+        sys.excepthook = self._note_exception
+        atexit.register(self.write)
+
+    def write(self, **facts: Any) -> None:
+        described = self.describe()
+        readings = self._facts.get("readings", []) + described.pop("readings", [])
+        self._facts.update(facts, readings=readings, **described)
+        try:
+            with self._open(os.path.join(self._folder, f"status.{os.getpid()}.json"), "w") as file:
+                json.dump(self._facts, file)
+        except OSError:
+            pass
+
+    def note_running(self) -> None:
+        """From here on, the file guard takes new files for outputs."""
+        self._open(os.path.join(self._folder, "running"), "w").close()
+
+    def _note_exception(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        self.write(error=summary_of(error), failed_at=os.times().elapsed)
+        # The script's error should read as it does without ampdoctor.
+        self._print_exception(kind, error.with_traceback(_without_probe(trace)), error.__traceback__)
+
+
+def summary_of(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(type(error), error)).strip()[:2000]
+
+
+def _without_probe(trace: TracebackType | None) -> TracebackType | None:
+    entries = []
+    while trace is not None:
+        if not trace.tb_frame.f_globals.get("__name__", "").startswith("_ampdoctor_probe") or trace.tb_next is None:
+            entries.append(trace)
+        trace = trace.tb_next
+    for entry in reversed(entries):
+        trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return trace

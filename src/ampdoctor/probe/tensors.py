@@ -1,0 +1,67 @@
+"""Walks the tensors in a model's inputs and outputs."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any
+
+import torch
+
+HALF = (torch.float16, torch.bfloat16)
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Containers in which nothing changed are returned as they are."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, (tuple, list)):
+        items = [map_tensors(change, item) for item in value]
+        if all(new is old for new, old in zip(items, value)):
+            return value
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    is_mapping = isinstance(value, MutableMapping)
+    if not is_mapping and (not dataclasses.is_dataclass(value) or isinstance(value, type)):
+        return value
+    result = value
+    for key, old in list(value.items() if is_mapping else getattr(value, "__dict__", {}).items()):
+        new = map_tensors(change, old)
+        if new is not old:
+            result = copy.copy(value) if result is value else result
+            (result if is_mapping else vars(result))[key] = new
+    return result
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
+
+
+def floats_in(value: Any) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors_in(value) if tensor.is_floating_point() and is_plain(tensor)]
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_meta
+
+
+def widen(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.float32) if tensor.dtype in HALF else tensor
+
+
+def state_tensors(optimizers: list[Any], parameter: torch.Tensor) -> Iterator[tuple[dict[str, Any], str]]:
+    """Where the optimizers keep a tensor of the parameter's shape."""
+    for optimizer in optimizers:
+        state = optimizer.state.get(parameter, {})
+        for key, value in state.items():
+            if key != "step" and isinstance(value, torch.Tensor) and value.shape == parameter.shape:
+                yield state, key

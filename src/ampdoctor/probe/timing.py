@@ -1,0 +1,119 @@
+"""Times blocks of steps, with a synchronisation at each edge and none between."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Generator
+from typing import Any
+
+import torch
+
+from . import devices, private
+from .clocks import now
+from .frames import Site, user_site
+from .job import Job
+from .patching import Function
+from .tensors import tensors_in
+
+_MOST_SHAPES = 10_000
+
+
+class Meter:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.disturbed = False  # the script did something in this block that is no part of a step
+        self.in_foreign_call = self.in_loader = False
+        self.foreign_calls = 0
+        self.loader: dict[str, Any] | None = None
+        self._iterator: weakref.ref[Any] | None = None
+        self._loader_s = self._paused_s = 0.0
+        self._paused_at: float | None = None
+        self._timing = self._wants_shapes = False
+        self._shapes: set[Any] = set()
+
+    def next_step(self) -> None:
+        self._wants_shapes = len(self._shapes) < _MOST_SHAPES
+
+    def note_shapes(self, inputs: Any) -> None:
+        if self._wants_shapes:
+            self._wants_shapes = False
+            self._shapes.add(tuple(tensor.shape for tensor in tensors_in(inputs) if not tensor.is_nested))
+
+    def foreign(self, is_foreign: bool) -> None:
+        """Stops the clock for calls that are not the step's, such as a validation pass."""
+        self.in_foreign_call = is_foreign
+        self.foreign_calls += is_foreign
+        if not is_foreign:
+            self._resume()
+        elif self._timing and self._paused_at is None:
+            devices.synchronize(self.job.device)
+            self._paused_at = now()
+
+    def fetch(self, fetch: Function, iterator: Any) -> Any:
+        if self._iterator is None or self._iterator() is not iterator:
+            self._iterator = weakref.ref(iterator)
+            site: Site | None = user_site()
+            self.loader = self.loader or {"workers": private.loader_workers(iterator), "site": site}
+        begin, self.in_loader = now(), True
+        try:
+            return fetch(iterator)
+        finally:
+            self.in_loader = False
+            if self._paused_at is None:
+                self._loader_s += now() - begin
+
+    def time_block(self, steps: int) -> Generator[None, None, dict[str, Any]]:
+        job = self.job
+        devices.synchronize(job.device)
+        scale, skipped, shapes = job.scaling.scale(), job.scaling.skipped, len(self._shapes)
+        queued, memory = self._ready_batches(), devices.memory_in_use(job.device)
+        devices.reset_peak_memory(job.device)
+        self._loader_s = self._paused_s = 0.0
+        self._timing = True
+        begin = now()
+        for _ in range(steps):
+            yield
+        self._resume()
+        devices.synchronize(job.device)
+        seconds = now() - begin - self._paused_s
+        self._timing = False
+        disturbed, self.disturbed = self.disturbed, False
+        shadowed = job.recasting.shadowed_bytes() + sum(remedy.shadowed_bytes() for remedy in job.remedies)
+        return {
+            "seconds": seconds,
+            "loader_seconds": self._loader_s,
+            "peak_bytes": devices.peak_memory(job.device) - shadowed,
+            "bytes_in_use": [memory, devices.memory_in_use(job.device)],
+            "queued": [queued, self._ready_batches()],
+            "skipped": max(job.scaling.skipped - skipped, _halvings(scale, job.scaling.scale(), steps)),
+            "new_shapes": len(self._shapes) - max(1, shapes),
+            "disturbed": disturbed,
+            "weights_finite": self._weights_finite(),
+            "problem": next((remedy.problem for remedy in job.remedies if remedy.problem), None),
+        }
+
+    def _resume(self) -> None:
+        if self._paused_at is not None:
+            devices.synchronize(self.job.device)
+            self._paused_s += now() - self._paused_at
+            self._paused_at = None
+
+    def _ready_batches(self) -> int | None:
+        iterator = self._iterator() if self._iterator else None
+        return private.ready_batches(iterator) if iterator is not None else None
+
+    def _weights_finite(self) -> bool:
+        weights = [model.weight for model in self.job.registry.models() if model.weight is not None]
+        plain = [weight.detach() for weight in weights if type(weight) is torch.nn.Parameter and not weight.is_meta]
+        try:
+            return not self.job.trains or all(bool(weight.sum(dtype=torch.float32).isfinite()) for weight in plain)
+        except RuntimeError:  # a sharded weight whose storage is freed
+            return True
+
+
+def _halvings(before: float | None, after: float | None, steps: int) -> int:
+    """A fused optimizer skips on the device, where only the falling scale shows it."""
+    if before is None or after is None or after > before:
+        return 0
+    return steps if after == 0 else min(steps, round(math.log2(before / after)))

@@ -1,0 +1,165 @@
+"""Measurements and findings. docs/formats.md says which keys are fixed."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ampdoctor.record.profile import Place, Profile
+from ampdoctor.record.script import Overflow
+from ampdoctor.record.setting import Change, Setting
+
+Verdict = Literal["faster", "slower", "same", "undecided"]
+
+
+class Block(Struct, omit_defaults=True):
+    """Consecutive steps, timed together. Blocks of one launch and round ran next to each other."""
+
+    launch: int
+    round: int
+    steps: int
+    step_ms: float
+    loader_ms: float = 0.0  # per step
+    peak_memory_mb: float = 0.0
+    growth_mb: float = 0.0  # per step
+    skipped: int = 0
+    new_shapes: int = 0
+    rank_loader_ms: list[float] = []
+
+
+class Comparison(Struct):
+    verdict: Verdict
+    speedup: float
+    interval: tuple[float, float] | None
+
+
+class Variant(Struct, omit_defaults=True):
+    name: str
+    step_ms: float | None = None
+    interval_ms: tuple[float, float] | None = None
+    peak_memory_mb: float | None = None
+    error: str | None = None
+    same_as: str | None = None  # the variant whose measurements these are, since both run the same way
+    versus_fp32: Comparison | None = None
+    ran_in: str | None = None  # the dtype of most matmul and convolution time, from the executed operators
+    warm_up_ms: float | None = None  # what its first steps took beyond steady ones
+    finite: bool = True
+    overflow: Overflow | None = None
+    blocks: list[Block] = []
+    profile: Profile | None = None
+
+
+class Proof(Struct):
+    speedup: float
+    interval: tuple[float, float] | None = None
+    step_ms: float | None = None
+    change: Change | None = None
+    summary: str = ""
+
+
+class Trial(Struct, omit_defaults=True):
+    """A remedy to try. One that is `decisive` removes the whole cause, so that no gain refutes the finding."""
+
+    change: Change
+    decisive: bool = False
+
+
+class Finding(Struct):
+    rule: str
+    cost_ms: float
+    where: list[Place]
+    proof: Proof | None
+    summary: str
+    advice: str
+    evidence: list[str] = []
+    severity: Literal["wrong", "slow"] = "slow"  # wrong: the user's numbers are wrong, or the job will crash
+    status: Literal["proven", "untested", "refuted"] = "untested"
+    trials: list[Trial] = []
+    untested_because: str | None = None
+    more_places: int = 0
+
+
+class Note(Struct):
+    topic: str
+    text: str
+
+
+class TraceFile(Struct):
+    kernels: int
+    kernel_time_us: float
+    step_ms: float | None
+    path: str
+    profile: Profile
+    warnings: list[str] = []
+    ranks: list["Rank"] = []
+
+
+class Rank(Struct):
+    rank: int
+    step_ms: float
+    ledger: dict[str, float]
+
+
+class OperatorChange(Struct):
+    """One operator in two profiles."""
+
+    op: str
+    kind: str
+    backward: bool
+    module: str | None
+    shapes: list[list[int]]
+    baseline_ms: float
+    ms: float
+    baseline_kernel: str | None
+    kernel: str | None
+
+
+class Ceiling(Struct):
+    """The most that half precision alone could give this step."""
+
+    speedup: float
+    step_ms: float
+    heavy_share: float
+
+
+class Check(Struct, omit_defaults=True):
+    """A setting's numbers against fp32's. Each entry is the largest relative error, and its bound."""
+
+    passed: bool
+    errors: dict[str, tuple[float | None, float]] = {}
+    reason: str | None = None
+
+
+class Ingredient(Struct):
+    summary: str
+    change: Change
+    speedup: float | None  # of the recipe over the recipe without it
+    start_up_s: float
+
+
+class Candidate(Struct, omit_defaults=True):
+    summary: str
+    outcome: str
+    step_ms: float | None = None
+
+
+class Curve(Struct):
+    steps: int
+    fp32: list[float | None]
+    recipe: list[float | None]
+    largest_gap: float | None  # between the smoothed curves, as a share of the range that fp32 covers
+    follows: bool
+
+
+class Tuning(Struct):
+    speedup: float
+    path: str | None
+    setting: Setting
+    step_ms: float
+    as_written_ms: float
+    interval: tuple[float, float] | None = None
+    ingredients: list[Ingredient] = []
+    start_up_s: float = 0.0
+    pays_back_after_steps: int = 0
+    check: Check | None = None
+    curve: Curve | None = None
+    patch: str | None = None

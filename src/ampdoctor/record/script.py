@@ -1,0 +1,92 @@
+"""What a live run saw of the script, beyond its profiles."""
+
+from msgspec import Struct
+
+from ampdoctor.record.profile import HALF, Place
+
+Site = tuple[str, int]
+
+
+class Optimizer(Struct):
+    name: str
+    fused: bool
+
+
+class Loader(Struct):
+    workers: int
+    site: Site | None
+
+
+class Phase(Struct):
+    """A stretch of the script in one precision."""
+
+    first_call: int
+    tf32: tuple[bool, bool]  # matmul, convolution
+    # For each model: the dtype of its weights, of the autocast around it, and of an autocast inside it.
+    models: list[tuple[str | None, str | None, str | None]]
+
+    @property
+    def half(self) -> str | None:
+        return next((dtype for model in self.models for dtype in reversed(model) if dtype in HALF), None)
+
+
+class Stopwatch(Struct):
+    """Every span that the script timed between the same two lines, in one phase."""
+
+    start: Place
+    stop: Place
+    phase: int
+    spans: int
+    steps: float  # in each span
+    shown_ms: float  # what the script's subtraction gives, on average
+    true_ms: float  # the same span, up to the moment when the device had finished its work
+    unsynced: bool  # device work was queued, with no synchronisation after it, when the clock stopped
+    back_to_back: bool  # the spans follow each other with no gap, so their errors cancel in a long run
+    first_ms: float | None = None  # the span that holds the phase's first step
+    cold_steps_ms: float | None = None  # how long its first `cold_steps` took
+    cold_steps: float = 0.0
+    repeated_warm: bool = False  # a later span timed the same thing again
+
+
+class Holder(Struct):
+    name: str
+    place: Place
+    keeps_graph: bool
+
+
+class Overflow(Struct):
+    place: Place
+    kind: str | None = None
+    largest_input: float | None = None
+
+
+class Script(Struct, omit_defaults=True):
+    site: Site | None = None  # where a step begins
+    models: list[str] = []
+    parameters: int = 0
+    trains: bool = False
+    optimizers: list[Optimizer] = []
+    scaler: bool = False
+    autocast: list[tuple[str, str, Site | None]] = []  # device, dtype, place
+    loader: Loader | None = None
+    framework: str | None = None
+    apex: bool = False
+    compiled: bool = False
+    parallel: list[str] = []
+    ranks: int = 1
+    manual_steps: bool = False
+    other_calls: int = 0
+    steps_seen: int = 0  # the most in any one launch
+    phases: list[Phase] = []
+    stopwatches: list[Stopwatch] = []
+    holders: list[Holder] = []
+
+    @property
+    def half(self) -> str | None:
+        """The half dtype that the script asks for, if any."""
+        asked = [phase.half for phase in self.phases] + [dtype for _, dtype, _ in self.autocast]
+        return next((dtype for dtype in asked if dtype), None)
+
+    @property
+    def casts_weights(self) -> bool:
+        return any(model[0] in HALF for phase in self.phases for model in phase.models)

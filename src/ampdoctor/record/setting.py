@@ -1,0 +1,42 @@
+"""One way to run the script: a precision, some remedies and some environment variables."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+AS_WRITTEN = "as-written"
+Precision = Literal["as-written", "fp32", "ieee", "tf32", "fp16", "bf16"]
+
+
+class RemedyUse(Struct, omit_defaults=True, frozen=True):
+    name: str
+    options: dict[str, Any] = {}
+
+
+class Change(Struct, omit_defaults=True, frozen=True):
+    """What to alter in a setting. A variable set to None is removed."""
+
+    precision: str | None = None
+    remedies: list[RemedyUse] = []
+    env: dict[str, str | None] = {}
+
+
+class Setting(Struct, frozen=True):
+    precision: str = AS_WRITTEN
+    remedies: list[RemedyUse] = []
+    env: dict[str, str | None] = {}
+
+    def changed(self, change: Change) -> "Setting":
+        names = {remedy.name for remedy in change.remedies}
+        remedies = [remedy for remedy in self.remedies if remedy.name not in names] + change.remedies
+        return replace(self, precision=change.precision or self.precision, remedies=remedies, env=self.env | change.env)
+
+    @property
+    def key(self) -> str:
+        remedies = sorted((remedy.name, sorted(remedy.options.items())) for remedy in self.remedies)
+        return repr((self.precision, remedies, sorted(self.env.items())))
+
+
+def use(name: str, **options: Any) -> Change:
+    return Change(remedies=[RemedyUse(name, options)])

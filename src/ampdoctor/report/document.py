@@ -1,0 +1,194 @@
+"""What a report says, and in which order."""
+
+import math
+import os
+from collections.abc import Iterator
+
+from ampdoctor.diagnosis.verdict import half_name, relation
+from ampdoctor.record.profile import Place, Profile
+from ampdoctor.record.results import Finding, Variant
+from ampdoctor.record.run import Record
+from ampdoctor.record.setting import AS_WRITTEN
+from ampdoctor.report.blocks import Block, Item, Paragraphs, Table
+from ampdoctor.report.machine import machine_blocks
+from ampdoctor.report.tuning import tuning_blocks
+from ampdoctor.rules.wording import ms, number, times
+from ampdoctor.traces.ledger import ROWS
+
+_OPERATORS_SHOWN = 6
+
+
+def blocks_of(record: Record) -> Iterator[Block]:
+    yield from tuning_blocks(record)
+    if record.variants and record.command != "compare":
+        yield _variant_table(record)
+    yield from machine_blocks(record)
+    for position, finding in enumerate(record.findings, 1):
+        yield _item(record, position, finding)
+    if profiles := ledger_profiles(record):
+        yield _ledger_table(profiles)
+    if record.ranks:
+        yield _rank_table(record)
+    if record.operators:
+        yield operator_table(record, _OPERATORS_SHOWN)
+    if notes := list(_notes(record)):
+        yield Paragraphs("Notes", notes)
+
+
+def step_text(variant: Variant) -> str:
+    """With only the digits that the noise supports."""
+    assert variant.step_ms is not None
+    return ms(variant.step_ms, 3 if _spread(variant) < 0.05 else 2)
+
+
+def _spread(variant: Variant) -> float:
+    return math.sqrt(variant.interval_ms[1] / variant.interval_ms[0]) - 1 if variant.interval_ms else 0.0
+
+
+def shown_variants(record: Record) -> list[tuple[str, Variant]]:
+    """One entry for each distinct measurement."""
+    written = next((variant.same_as for variant in record.variants if variant.name == AS_WRITTEN), None)
+    shown = []
+    for variant in sorted(record.variants, key=lambda variant: variant.name == AS_WRITTEN):
+        if variant.same_as is None and not (variant.name == "tf32" and variant.error == "this device has no TF32"):
+            twins = [other.name for other in record.variants if other.same_as == variant.name and other.name == "tf32"]
+            label = " = ".join([variant.name, *twins]).replace(AS_WRITTEN, "as written")
+            shown.append((f"{label} (yours)" if variant.name == written else label, variant))
+    return shown
+
+
+def _variant_table(record: Record) -> Table:
+    rows = []
+    for label, variant in shown_variants(record):
+        if variant.step_ms is None:
+            rows.append([label, "", "", "", "", variant.error or ""])
+            continue
+        remarks = [] if variant.finite else ["not finite"]
+        if variant.ran_in and variant.ran_in != variant.name.replace("ieee", "fp32"):
+            remarks.append(f"mostly {variant.ran_in}")
+        spread = (
+            f"±{max(0.001, _spread(variant)):.{0 if _spread(variant) >= 0.02 else 1}%}"
+            if len(variant.blocks) > 1
+            else ""
+        )
+        versus = relation(variant.versus_fp32) if variant.versus_fp32 else ""
+        rows.append(
+            [label, step_text(variant), spread, versus, f"{variant.peak_memory_mb or 0:,.0f} MB", ", ".join(remarks)]
+        )
+    fp32 = record.variant("fp32")
+    proof = next((finding.proof for finding in record.findings if finding.proof), None)
+    if proof and proof.step_ms and proof.change and (proof.change.remedies or proof.change.env):
+        ratio = fp32.step_ms / proof.step_ms if fp32 and fp32.step_ms else None
+        versus = "" if ratio is None else f"{times(ratio)} faster" if ratio >= 1 else f"{times(1 / ratio)} slower"
+        rows.append([f"{half_name(record)}, mended", ms(proof.step_ms), "", versus, "", proof.summary])
+    return Table("", ["variant", "step", "95%", "vs fp32", "peak memory", ""], rows, {1, 2, 3, 4}, "variants")
+
+
+def place_text(place: Place, folder: str | None) -> str:
+    file = place.file
+    if file and folder and file.startswith(os.path.join(folder, "")):
+        file = os.path.relpath(file, folder)
+    source = f"{file}:{place.line}" if file and place.line else file
+    return "   ".join(part for part in (source, place.module or (None if source else place.op)) if part)
+
+
+def _item(record: Record, position: int, finding: Finding) -> Item:
+    profile = record.main_profile()
+    heading = [f"{position}. {finding.rule}"]
+    if finding.cost_ms > 0 and not (finding.severity == "wrong" and finding.rule.startswith("missing")) and profile:
+        about = "" if finding.proof else "about "
+        heading.append(
+            f"{about}{ms(finding.cost_ms, 3 if finding.proof else 2)} of {'each step' if profile.steps else 'the profile'}"
+        )
+    if record.script is not None and not finding.rule.startswith("missing"):
+        heading.append(finding.status)
+    lines = [finding.summary, *finding.evidence]
+    places = [text for text in dict.fromkeys(place_text(place, record.folder) for place in finding.where) if text]
+    more = len(places) - 2 + finding.more_places
+    lines += places[:2] if more <= 0 else [places[0], f"{places[1]}   and {more} more"] if len(places) > 1 else places
+    lines.append(f"Do this: {finding.advice}")
+    if finding.proof:
+        speedup = finding.proof.speedup
+        effect = f"{times(speedup)} faster" if speedup >= 1 else f"{times(1 / speedup)} slower"
+        cured = "cures it, and " if finding.severity == "wrong" else ""
+        lines.append(f"Measured: {finding.proof.summary} {cured}makes the step {effect}.")
+    elif finding.untested_because:
+        lines.append(f"Not proven. Tried {finding.untested_because}.")
+    return Item("   ".join(heading), lines, finding)
+
+
+def ledger_profiles(record: Record) -> list[tuple[str, Profile]]:
+    if record.variants:
+        return [(label, variant.profile) for label, variant in shown_variants(record) if variant.profile]
+    labels = ["baseline", "half"] if len(record.traces) == 2 else ["profile"]
+    return [
+        (label, trace.profile)
+        for label, trace in zip(labels, record.traces, strict=False)
+        if "kernels" not in trace.profile.missing
+    ]
+
+
+def _ledger_table(profiles: list[tuple[str, Profile]]) -> Table:
+    longest = max(profile.step_ms for _, profile in profiles)
+    decimals = max(0, min(3, 2 - math.floor(math.log10(max(longest, 1e-3)))) + (longest < 1000))
+
+    def cell(value: float) -> str:
+        return f"{value:.{decimals}f}" if round(value, decimals) else "-"
+
+    rows = [[row, *(cell(profile.ledger.get(row, 0.0)) for _, profile in profiles)] for row in ROWS]
+    rows = [row for row in rows if set(row[1:]) != {"-"}] + [
+        ["total", *(cell(profile.step_ms) for _, profile in profiles)]
+    ]
+    title = "Where a step goes, in ms" if profiles[-1][1].steps else "Where the time goes, in ms"
+    return Table(title, ["", *(label for label, _ in profiles)], rows, set(range(1, len(profiles) + 1)), "ledger")
+
+
+def _rank_table(record: Record) -> Table:
+    slowest = min(record.ranks, key=lambda rank: rank.ledger["communication"])
+    rows = [
+        [
+            str(rank.rank),
+            ms(rank.step_ms - rank.ledger["communication"]),
+            ms(rank.ledger["waiting for input"]),
+            ms(rank.ledger["communication"]),
+            "slowest: the findings are about this rank" if rank is slowest else "",
+        ]
+        for rank in record.ranks
+    ]
+    return Table("Ranks", ["rank", "own time", "of it input", "exposed communication", ""], rows, {1, 2, 3})
+
+
+def operator_table(record: Record, count: int) -> Table:
+    paired = any(change.baseline_ms for change in record.operators)
+    rows = []
+    for change in record.operators[:count]:
+        name = change.op.removeprefix("aten::") + (f" ({change.kind})" if change.kind in ("cast", "layout") else "")
+        name += ", backward" if change.backward and "backward" not in name.lower() else ""
+        where = change.module or " ".join("x".join(map(str, shape)) for shape in change.shapes[-2:] if shape)
+        kernels = [change.baseline_kernel or "-", change.kernel or "-"] if paired else [change.kernel or "-"]
+        before = [number(change.baseline_ms)] if paired else []
+        rows.append([name, where, *before, number(change.ms), "" if set(kernels) == {"-"} else " -> ".join(kernels)])
+    names = ["first", "second"] if record.difference else ["fp32", "half"] if record.variants else ["baseline", "half"]
+    header = ["operator", "where", *(names if paired else ["ms"]), "kernel" if any(row[-1] for row in rows) else ""]
+    title = "Operators that differ most, in ms" if paired else "Longest operators"
+    return Table(title, header, rows, {2, 3} if paired else {2}, "operators")
+
+
+def _notes(record: Record) -> Iterator[str]:
+    yield from (note.text for note in record.notes)
+    yield from (f"Ruled out: {finding.rule}, since {finding.untested_because}." for finding in record.refuted)
+    if record.ceiling:
+        yield (
+            f"Ceiling: {record.ceiling.heavy_share:.0%} of the fp32 step is matmuls, convolutions and attention. "
+            f"Half precision alone could make it at most {times(record.ceiling.speedup)} faster on this device."
+        )
+    script = record.script
+    if script and script.site and record.command != "compare":
+        models = " + ".join(dict.fromkeys(script.models)) or "the loop"
+        found = (
+            "ampdoctor.step() marks the step"
+            if script.manual_steps
+            else f"A step is {'training' if script.trains else 'inference'} of {models},"
+        )
+        device = record.environment.device.name if record.environment and record.environment.device else "this device"
+        yield f"{found} at {place_text(Place(*script.site), record.folder)}, on {device}. Timing stopped because {record.stopped_because}."

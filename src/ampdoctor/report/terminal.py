@@ -1,0 +1,55 @@
+"""The report for a terminal. All text goes through `Text`, so none of it is read as markup."""
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from ampdoctor.record.run import Record
+from ampdoctor.report.blocks import Item, Table, printable
+from ampdoctor.report.document import blocks_of
+
+_PIPED_WIDTH = 120
+
+
+def console_for_report() -> Console:
+    console = Console(highlight=False, emoji=False)
+    return console if console.is_terminal else Console(highlight=False, emoji=False, width=_PIPED_WIDTH)
+
+
+def show(record: Record, console: Console) -> None:
+    console.print(_text(record.verdict, "bold"), soft_wrap=True)
+    for block in blocks_of(record):
+        console.print()
+        if isinstance(block, Table):
+            _print(console, block.title, [_table(block)], 2)
+        elif isinstance(block, Item):
+            lines = [_text(line, "green" if line.startswith("Do this:") else "") for line in block.lines]
+            _print(console, block.heading, list(lines), 3)
+        else:
+            _print(console, block.title, [_text(line) for line in block.lines], 2)
+
+
+def _print(console: Console, title: str, parts: list[Text | RichTable], indent: int) -> None:
+    if title:
+        console.print(_text(title, "bold"))
+    for part in parts:
+        # Rendered line by line to drop the padding on the right, which spoils a pasted report.
+        for segments in console.render_lines(Padding(part, (0, 0, 0, indent), expand=False), pad=False):
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            line.rstrip()
+            console.print(line, soft_wrap=True)
+
+
+def _table(block: Table) -> RichTable:
+    table = RichTable(box=None, pad_edge=False, header_style="dim", padding=(0, 2, 0, 0))
+    for index, title in enumerate(block.header):
+        numeric = index in block.numeric
+        table.add_column(_text(title), justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
+    for row in block.rows:
+        table.add_row(*map(_text, row))
+    return table
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style=style)

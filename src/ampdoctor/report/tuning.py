@@ -1,0 +1,50 @@
+"""The part of a report that `tune` adds."""
+
+from collections.abc import Iterator
+
+from ampdoctor.record.results import Check, Tuning
+from ampdoctor.record.run import Record
+from ampdoctor.report.blocks import Block, Paragraphs, Table
+from ampdoctor.rules.wording import ms, number, times
+
+
+def tuning_blocks(record: Record) -> Iterator[Block]:
+    recipe = record.recipe
+    if recipe is not None:
+        rows = [
+            [each.summary, times(each.speedup) if each.speedup else "needed", f"{number(each.start_up_s, 2)} s"]
+            for each in recipe.ingredients
+        ]
+        yield Table("The recipe", ["ingredient", "gain when added last", "start-up"], rows, {1, 2})
+        yield Paragraphs("", list(_facts(recipe)))
+    if record.candidates:
+        rows = [[each.summary, ms(each.step_ms) if each.step_ms else "", each.outcome] for each in record.candidates]
+        yield Table("What was tried", ["change", "step", "outcome"], rows, {1})
+
+
+def _facts(recipe: Tuning) -> Iterator[str]:
+    interval = f" ({recipe.interval[0]:.2f}x to {recipe.interval[1]:.2f}x)" if recipe.interval else ""
+    yield f"In a fresh process a step takes {ms(recipe.step_ms)}, against {ms(recipe.as_written_ms)} as written{interval}."
+    if recipe.pays_back_after_steps:
+        yield f"Its start-up of {number(recipe.start_up_s, 2)} s pays back after {recipe.pays_back_after_steps:,} steps."
+    if recipe.check:
+        yield _check_text(recipe.check)
+    if recipe.curve:
+        gap = (
+            "not finite" if recipe.curve.largest_gap is None else f"{recipe.curve.largest_gap:.1%} of its range at most"
+        )
+        follows = "follows" if recipe.curve.follows else "does NOT follow"
+        yield f"Over {recipe.curve.steps} steps the loss {follows} fp32's; the gap is {gap}."
+    else:
+        yield "A check of a few steps is no proof of convergence. --curve 300 compares 300 steps of the loss with fp32's."
+    if recipe.patch:
+        yield recipe.patch
+
+
+def _check_text(check: Check) -> str:
+    if not check.errors:
+        return f"The numbers were not compared with fp32's: {check.reason}."
+    parts = [
+        f"{name} {error:.1e} (bound {bound:.1e})" for name, (error, bound) in check.errors.items() if error is not None
+    ]
+    return f"Relative error against fp32: {', '.join(parts)}."

@@ -1,0 +1,47 @@
+"""The rules, one to a file: each is a pure function from evidence to a finding, with its manual."""
+
+from importlib import import_module
+
+from ampdoctor.record.results import Finding
+from ampdoctor.rules.evidence import Evidence, Rule
+
+# Root causes come before their symptoms: a rule sees only the operators that no earlier one has claimed.
+_ORDER = (
+    "overflow",
+    "memory_growth",
+    "missing_warmup",
+    "missing_sync",
+    "wrong_device",
+    "not_applied",
+    "no_hardware_support",
+    "input_bound",
+    "communication_bound",
+    "debug_mode",
+    "shape_churn",
+    "unfused_attention",
+    "fallback_kernel",
+    "half_atomics",
+    "misaligned_shape",
+    "memory_layout",
+    "cast_overhead",
+    "host_sync",
+    "launch_bound",
+    "memory_bound",
+)
+RULES: dict[str, Rule] = {rule.name: rule for rule in (import_module(f"{__name__}.{name}").RULE for name in _ORDER)}
+
+
+def apply_rules(evidence: Evidence) -> list[Finding]:
+    findings = []
+    for rule in RULES.values():
+        claim = rule.check(evidence)
+        if claim is not None:
+            findings.append(claim.finding)
+            evidence = evidence.after(claim)
+    return ranked(findings)
+
+
+def ranked(findings: list[Finding]) -> list[Finding]:
+    """Wrong numbers and crashes come first, in the rules' order, and then cost."""
+    order = list(RULES)
+    return sorted(findings, key=lambda f: (0, order.index(f.rule)) if f.severity == "wrong" else (1, -f.cost_ms))

@@ -1,0 +1,32 @@
+"""The most that half precision alone could give a step."""
+
+from ampdoctor.hardware import Rates
+from ampdoctor.record.profile import HEAVY, Profile
+from ampdoctor.record.results import Ceiling
+from ampdoctor.traces.ledger import INPUT
+from ampdoctor.traces.operators import flops, half_bytes
+
+_UNCHANGED = ("optimizer", "communication")
+
+
+def ceiling_of(baseline: Profile, rates: Rates | None) -> Ceiling | None:
+    """From the fp32 step: heavy operators at the device's full rate, others at half the bytes, and no casts."""
+    if rates is None or not baseline.step_ms or not baseline.busy_ms:
+        return None
+    best = 0.0
+    for operator in baseline.operators:
+        if operator.kind in HEAVY:
+            arithmetic = flops(operator)
+            from_rate = (rates.tf32 if operator.dtype == "tf32" and rates.tf32 else rates.fp32) / rates.half
+            if arithmetic is None:
+                # With no shapes, nothing says how far below its peak rate the fp32 kernel ran.
+                best += operator.ms * from_rate / 2
+            else:
+                best += min(operator.ms, max(rates.matmul_ms(arithmetic), rates.transfer_ms(half_bytes(operator))))
+        else:
+            best += operator.ms if operator.kind in _UNCHANGED else operator.ms / 2
+    idle = baseline.step_ms - baseline.busy_ms
+    # Where the device already waits for the host, shorter kernels only make it wait longer.
+    host_bound = baseline.on_gpu and idle - baseline.ledger.get(INPUT, 0.0) > 0.5 * baseline.step_ms
+    step_ms = baseline.step_ms if host_bound else best + idle
+    return Ceiling(baseline.step_ms / step_ms, step_ms, baseline.time_in(*HEAVY) / baseline.step_ms)

@@ -1,0 +1,68 @@
+"""A switch meant for debugging costs time: deterministic algorithms, anomaly detection or blocking launches.
+
+**Evidence.** `run` reads the settings and times the step with them off; it lists the finding only if that gains 5%.
+In a trace, anomaly detection shows as a NaN check after every backward node, and `CUDA_LAUNCH_BLOCKING` as launches
+that return only when their kernel has ended. Determinism cannot be seen in a trace.
+
+**Remedy.** Switch it off. Without determinism, runs are not repeatable bit for bit. Without the other two, errors
+are reported further from their cause.
+
+**False alarms.** None is known.
+"""
+
+from ampdoctor.record.results import Trial
+from ampdoctor.record.setting import Change, RemedyUse
+from ampdoctor.rules.evidence import Claim, Evidence, Rule, place_of
+from ampdoctor.traces.ledger import HOST, SYNC
+
+_SWITCHES = {
+    "anomaly_detection": ("anomaly detection", "torch.autograd.set_detect_anomaly(False)"),
+    "deterministic_algorithms": ("deterministic algorithms", "torch.use_deterministic_algorithms(False)"),
+    "cudnn_deterministic": ("deterministic cuDNN", "torch.backends.cudnn.deterministic = False"),
+    "blocking": ("CUDA_LAUNCH_BLOCKING", "unset CUDA_LAUNCH_BLOCKING"),
+}
+
+
+def check(evidence: Evidence) -> Claim | None:
+    profile, environment = evidence.profile, evidence.environment
+    on = [name for name in _SWITCHES if environment.settings.get(name)]
+    if not profile.time_in("convolution") and "cudnn_deterministic" in on:
+        on.remove("cudnn_deterministic")
+    nodes, long_kernels = profile.marks.get("backward_nodes", 0), profile.marks.get("long_kernels", 0)
+    if nodes >= 3 and profile.marks.get("nan_checks", 0) >= 0.5 * nodes and "anomaly_detection" not in on:
+        on.append("anomaly_detection")
+    blocks = long_kernels >= 3 and profile.marks.get("blocking_launches", 0) >= 0.95 * long_kernels
+    if profile.on_gpu and (blocks or environment.variables.get("CUDA_LAUNCH_BLOCKING") == "1"):
+        on.append("blocking")
+    if not on:
+        return None
+
+    stops_host = "anomaly_detection" in on or "blocking" in on
+    # Determinism's cost shows only in a trial, which then replaces this figure.
+    cost = profile.ledger.get(HOST, 0.0) + profile.ledger.get(SYNC, 0.0) if stops_host else 0.0
+    if not evidence.is_live and not evidence.matters(cost):
+        return None
+    change = Change(
+        remedies=[RemedyUse("debug-off")] if on != ["blocking"] else [],
+        env={"CUDA_LAUNCH_BLOCKING": None} if "blocking" in on else {},
+    )
+    lost = (
+        "Errors will be reported further from their cause." if stops_host else "Runs will no longer repeat bit for bit."
+    )
+    return RULE.claim(
+        cost,
+        f"The job runs with {' and '.join(_SWITCHES[name][0] for name in on)} on.",
+        f"Switch it off: {'; '.join(_SWITCHES[name][1] for name in on)}. {lost}",
+        operators=evidence.operators("other") if "anomaly_detection" in on else (),
+        where=place_of(evidence.script.site if evidence.script else None),
+        trials=[Trial(change, decisive=True)],
+    )
+
+
+def stops_the_host(evidence: Evidence) -> bool:
+    """Whether this rule has already explained the device's idle time."""
+    claim = check(evidence) if "debug-mode" in evidence.fired else None
+    return claim is not None and claim.finding.cost_ms > 0
+
+
+RULE = Rule("debug-mode", __doc__, check)

@@ -1,0 +1,148 @@
+"""What the rules are given, and what they give back."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from ampdoctor.hardware import Rates
+from ampdoctor.record.environment import Environment
+from ampdoctor.record.profile import HALF, Device, Operator, Place, Profile
+from ampdoctor.record.results import Finding, Trial, Variant
+from ampdoctor.record.script import Script, Site
+from ampdoctor.traces.operators import flops, half_bytes
+from ampdoctor.traces.pairing import counterpart_ms
+
+# A finding is listed when it costs this share of the step.
+LISTED_SHARE = 0.05
+# Large operators reach about this share of a device's peak rates.
+_REACHABLE = 0.6
+_PLACES_KEPT = 5
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A trace gives `profile` and perhaps `baseline`. A live run adds the rest."""
+
+    profile: Profile
+    baseline: Profile | None = None
+    rates: Rates | None = None
+    environment: Environment = field(default_factory=Environment)
+    script: Script | None = None
+    subject: Variant | None = None
+    variants: dict[str, Variant] = field(default_factory=dict)
+    claimed: frozenset[int] = frozenset()  # the ids of operators that an earlier rule has explained
+    fired: frozenset[str] = frozenset()
+
+    @property
+    def is_live(self) -> bool:
+        return self.script is not None
+
+    @property
+    def device(self) -> Device | None:
+        return self.environment.device or self.profile.device
+
+    @cached_property
+    def dtype(self) -> str:
+        """The half dtype in question."""
+        times = self.profile.heavy_time_by_dtype()
+        ran = max(HALF, key=lambda dtype: times.get(dtype, 0.0))
+        if times.get(ran):
+            return ran
+        return (self.script and self.script.half) or "half precision"
+
+    @property
+    def other_half(self) -> str:
+        return "fp16" if self.dtype == "bf16" else "bf16"
+
+    def operators(self, *kinds: str) -> list[Operator]:
+        """Those that no earlier rule has claimed."""
+        return [op for op in self.profile.operators if id(op) not in self.claimed and (not kinds or op.kind in kinds)]
+
+    def matters(self, cost_ms: float) -> bool:
+        return cost_ms > 0 and cost_ms >= LISTED_SHARE * self.profile.step_ms
+
+    @cached_property
+    def in_baseline(self) -> dict[int, float]:
+        """By the id of an operator: what the same calls take in fp32."""
+        return counterpart_ms(self.baseline, self.profile) if self.baseline else {}
+
+    @cached_property
+    def in_other_half(self) -> dict[int, float]:
+        other = self.variants.get(self.other_half)
+        return counterpart_ms(other.profile, self.profile) if other and other.profile else {}
+
+    def floor_ms(self, operator: Operator) -> float | None:
+        """What a well-tuned half-precision kernel would take on this device."""
+        if self.rates is None or not operator.shapes:
+            return None
+        longest = max(self.rates.matmul_ms(flops(operator) or 0.0), self.rates.transfer_ms(half_bytes(operator)))
+        return longest / _REACHABLE + 0.004 * operator.calls
+
+    def after(self, claim: "Claim") -> "Evidence":
+        following = replace(
+            self, claimed=self.claimed | set(map(id, claim.operators)), fired=self.fired | {claim.finding.rule}
+        )
+        vars(following).update(
+            {name: vars(self)[name] for name in ("in_baseline", "in_other_half") if name in vars(self)}
+        )
+        return following
+
+
+@dataclass
+class Claim:
+    finding: Finding
+    operators: list[Operator]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    manual: str
+    check: Callable[[Evidence], Claim | None]
+
+    def claim(
+        self,
+        cost_ms: float,
+        summary: str,
+        advice: str,
+        *,
+        operators: Iterable[Operator] = (),
+        where: Iterable[Place] | None = None,
+        evidence: Iterable[str] = (),
+        trials: Iterable[Trial] = (),
+        wrong: bool = False,
+    ) -> Claim:
+        claimed = list(operators)
+        places = list(dict.fromkeys(places_of(claimed) if where is None else where))
+        finding = Finding(
+            self.name,
+            cost_ms,
+            places[:_PLACES_KEPT],
+            None,
+            summary,
+            advice,
+            list(evidence),
+            "wrong" if wrong else "slow",
+            trials=list(trials),
+            more_places=max(0, len(places) - _PLACES_KEPT),
+        )
+        return Claim(finding, claimed)
+
+
+def total_ms(operators: Iterable[Operator]) -> float:
+    return sum(operator.ms for operator in operators)
+
+
+def places_of(operators: Iterable[Operator]) -> list[Place]:
+    """Costliest first. The forward and backward operators of one module and line are one place."""
+    totals: dict[object, float] = {}
+    first: dict[object, Place] = {}
+    for operator in sorted(operators, key=lambda operator: -operator.ms):
+        key = (operator.file, operator.line, operator.module) if operator.file or operator.module else operator.name
+        totals[key] = totals.get(key, 0.0) + operator.ms
+        first.setdefault(key, operator.place)
+    return [first[key] for key in sorted(totals, key=lambda key: -totals[key])]
+
+
+def place_of(site: Site | None) -> list[Place]:
+    return [Place(*site)] if site else []

@@ -1,0 +1,180 @@
+"""An operator leaves the tuned library in this dtype, build or setting.
+
+A convolution that drops out of cuDNN runs as im2col and a GEMM for each sample. A bf16 depthwise convolution gets
+PyTorch's own kernel where fp16 gets cuDNN's. A recurrent layer without cuDNN launches kernels for every time step.
+
+**Evidence.** The operator or kernel that ran; or, with a baseline, a matmul or convolution of aligned sizes that takes
+1.5 times as long as in fp32. The launches and misaligned GEMMs inside a fallback count as its cost.
+
+**Remedy.** Undo the setting that causes it, use the other half dtype, keep that module in fp32, or upgrade.
+
+**False alarms.** For a few shapes the generic kernel is the best there is. `run` then finds no gain and says so.
+"""
+
+from ampdoctor.defects import known_slow_operator
+from ampdoctor.hardware import supports
+from ampdoctor.record.profile import HALF, HEAVY, Operator
+from ampdoctor.record.results import Trial
+from ampdoctor.record.setting import Change, use
+from ampdoctor.rules.evidence import Claim, Evidence, Rule, total_ms
+from ampdoctor.rules.wording import main_kernels, ms, switch_to
+from ampdoctor.traces.kernels import classify
+from ampdoctor.traces.operators import convolution_shapes, matmul_sizes
+from ampdoctor.traces.pairing import pair_operators
+
+_DEPTHWISE = "PyTorch's own depthwise kernel"
+_NOUNS = {
+    "convolution": "convolutions",
+    "rnn": "recurrent layers",
+    "matmul": "matmuls",
+    "attention": "attention layers",
+}
+_SLOWER = 1.5
+_MOST_MODULES = 8
+
+
+def check(evidence: Evidence) -> Claim | None:
+    if evidence.profile.format == "mxnet":
+        return _slower_by_name(evidence)
+    paths: dict[str | None, list[Operator]] = {}
+    for operator in evidence.operators(*HEAVY):
+        path = _path(operator) if evidence.profile.on_gpu else None
+        if operator.dtype in HALF and (path or _is_slower(evidence, operator)):
+            paths.setdefault(path, []).append(operator)
+    if not paths:
+        return None
+    path = max(paths, key=lambda path: _cost(evidence, paths[path]))
+    operators = paths[path]
+    if operators[0].kind == "rnn":
+        operators += _time_steps(evidence, operators)
+    cost = _cost(evidence, operators)
+    if not evidence.matters(cost):
+        return None
+
+    noun = _NOUNS[operators[0].kind]
+    summary = (
+        f"Your {evidence.dtype} {noun} run in {path}"
+        if path
+        else f"Your {evidence.dtype} {noun} get slower kernels than fp32's"
+    )
+    because, advice, trials = _cause(evidence, operators, path)
+    facts = [
+        f"They take {ms(total_ms(operators))} in {sum(op.launches for op in operators):,.0f} launches: {main_kernels(operators)}."
+    ]
+    if not evidence.profile.on_gpu:
+        facts = [f"They take {ms(total_ms(operators))}."]
+    for name, others in (("fp32", evidence.in_baseline), (evidence.other_half, evidence.in_other_half)):
+        if all(id(operator) in others for operator in operators):
+            facts.append(f"In {name} they take {ms(sum(others[id(operator)] for operator in operators))}.")
+    return RULE.claim(cost, f"{summary}{because}.", advice, operators=operators, evidence=facts, trials=trials)
+
+
+def _path(operator: Operator) -> str | None:
+    if any("slow_conv" in name or "thnn_conv" in name for name in (operator.name, *operator.inner)):
+        return "im2col + GEMM"
+    by_path: dict[str | None, float] = {}
+    for kernel, kernel_ms in operator.kernels.items():
+        path = classify(kernel).fallback
+        by_path[path] = by_path.get(path, 0.0) + kernel_ms
+    path = max(by_path, key=by_path.__getitem__, default=None)
+    shapes = convolution_shapes(operator)
+    # A 2-D depthwise convolution reaches cuDNN in channels_last, which makes it memory-layout's.
+    return None if path == _DEPTHWISE and shapes and len(shapes[0]) == 4 and shapes[0][2] > 1 else path
+
+
+def _is_slower(evidence: Evidence, operator: Operator) -> bool:
+    sizes = matmul_sizes(operator)
+    if (
+        operator.kind == "attention"
+        or not operator.shapes
+        or (sizes and any(size % 8 for size in sizes[1:] if size > 1))
+    ):
+        return False
+    others = [found[id(operator)] for found in (evidence.in_baseline, evidence.in_other_half) if id(operator) in found]
+    # Very short kernels differ by more than this from run to run.
+    return bool(others) and operator.ms > _SLOWER * min(others) and operator.ms > 0.02 * operator.calls
+
+
+def _time_steps(evidence: Evidence, cells: list[Operator]) -> list[Operator]:
+    """The small matmuls and glue that are launched once for each call of a cell."""
+    calls = max(cell.calls for cell in cells)
+    modules = {cell.module for cell in cells}
+    others = [op for op in evidence.operators() if op.kind != "rnn"]
+    return [op for op in others if op.module in modules and (op.module is not None or op.calls >= calls / 4)]
+
+
+def _cost(evidence: Evidence, operators: list[Operator]) -> float:
+    cost = 0.0
+    for operator in operators:
+        measured = [
+            found[id(operator)] for found in (evidence.in_baseline, evidence.in_other_half) if id(operator) in found
+        ]
+        # fp32 may be on a generic kernel too, and then says little about what is possible.
+        floor = evidence.floor_ms(operator)
+        estimated = (
+            []
+            if id(operator) in evidence.in_other_half or _path(operator) is None
+            else [max(2 * (floor or 0), operator.ms / 3)]
+        )
+        cost += max(0.0, operator.ms - min(measured + estimated, default=operator.ms))
+        if operator.launches > 4 * operator.calls or operator.kind != "convolution":
+            cost += operator.idle_ms
+    return cost
+
+
+def _cause(evidence: Evidence, operators: list[Operator], path: str | None) -> tuple[str, str, list[Trial]]:
+    environment, script = evidence.environment, evidence.script
+    if path and environment.settings.get("cudnn_enabled") is False:
+        trial = Trial(use("cudnn", enabled=True))
+        return ", because cuDNN is switched off", "Set torch.backends.cudnn.enabled = True.", [trial]
+    variable = "TORCH_CUDNN_V8_API_DISABLED"
+    if path and evidence.dtype == "bf16" and environment.variables.get(variable) == "1":
+        return f", not cuDNN, because {variable}=1", f"unset {variable}", [Trial(Change(env={variable: None}))]
+
+    trials, options = [], []
+    if supports(evidence.device, evidence.other_half) is not False:
+        trials.append(Trial(Change(precision=evidence.other_half)))
+        options.append(f"use {evidence.other_half}: {switch_to(evidence.other_half, script)}")
+    modules = sorted({operator.module for operator in operators if operator.module})
+    if script and not script.casts_weights and 0 < len(modules) <= _MOST_MODULES:
+        trials.append(Trial(use("fp32-modules", modules=modules)))
+    if path not in (_DEPTHWISE, "im2col + GEMM") and operators[0].kind == "convolution":
+        trials.append(Trial(use("channels-last")))
+        options.append("try channels_last and torch.backends.cudnn.benchmark = True")
+    if path != _DEPTHWISE:
+        options.append("keep those layers in fp32, or upgrade torch")
+    if path == "im2col + GEMM" and not evidence.is_live:
+        options.insert(0, f"check that cuDNN is enabled and {variable} is unset")
+    advice = "; or ".join(options) or "keep those layers in fp32"
+    return ", not cuDNN" if path in (_DEPTHWISE, "im2col + GEMM") else "", f"{advice[0].upper()}{advice[1:]}.", trials
+
+
+def _slower_by_name(evidence: Evidence) -> Claim | None:
+    """MXNet records names alone, so all that can be said is which operator got slower."""
+    pairs = pair_operators(evidence.baseline, evidence.profile) if evidence.baseline else []
+    slower = [
+        pair
+        for pair in pairs
+        if pair.baseline
+        and pair.half
+        and pair.half[0].kind != "cast"
+        and pair.half_ms > _SLOWER * pair.baseline_ms
+        and evidence.matters(pair.half_ms - pair.baseline_ms)
+    ]
+    if not slower:
+        return None
+    slower.sort(key=lambda pair: pair.baseline_ms - pair.half_ms)
+    names = [pair.half[0].name for pair in slower]
+    known = [text for name in names if (text := known_slow_operator("mxnet", name))]
+    return RULE.claim(
+        sum(pair.half_ms - pair.baseline_ms for pair in slower),
+        f"{', '.join(names)} {'is' if len(names) == 1 else 'are'} slower in half precision than in the baseline.",
+        known[0]
+        if known
+        else "Cast to float32 around them, or try a newer build. This profile does not show their kernels.",
+        operators=[operator for pair in slower for operator in pair.half],
+        evidence=[f"{pair.half[0].name}: {ms(pair.half_ms)} against {ms(pair.baseline_ms)}." for pair in slower[:5]],
+    )
+
+
+RULE = Rule("fallback-kernel", __doc__, check)

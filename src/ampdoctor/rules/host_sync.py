@@ -1,0 +1,55 @@
+"""`.item()` and its kind, or GradScaler, make the host wait for the device, which then waits for the host.
+
+**Evidence.** The device's idle time after each synchronising call, up to the time that the host spent waiting in it:
+that is how far ahead the host would otherwise have been. Time inside the call is not a cost, since the device is busy.
+
+**Remedy.** Keep running totals on the device and read them every 100 steps. For GradScaler, use bf16 or a fused
+optimizer.
+
+**False alarms.** A synchronisation that the algorithm needs, as in decoding until a stop token.
+"""
+
+from ampdoctor.record.results import Trial
+from ampdoctor.record.setting import use
+from ampdoctor.rules.debug_mode import stops_the_host
+from ampdoctor.rules.evidence import Claim, Evidence, Rule
+from ampdoctor.rules.wording import can_fuse, fused_optimizer, ms
+
+_NAMES = {
+    "aten::_local_scalar_dense": ".item(), or a tensor used as a Python number or condition,",
+    "aten::nonzero": "Indexing with a mask, or nonzero(),",
+    "aten::copy_": "A blocking copy between host and device",
+    "GradScaler.step": "GradScaler's check for overflow",
+}
+
+
+def check(evidence: Evidence) -> Claim | None:
+    syncs, script = evidence.profile.syncs, evidence.script
+    cost = sum(wait.ms for wait in syncs)
+    if not evidence.matters(cost) or stops_the_host(evidence) or "shape-churn" in evidence.fired:
+        return None
+    first = syncs[0]
+    operator = first.place.op or ""
+    trials = []
+    if operator == "GradScaler.step":
+        advice = f"Use {fused_optimizer(script)}, which checks on the device, or bf16, which needs no scaler."
+        trials = [Trial(use("fused-optimizer"))] if can_fuse(script) else []
+    elif operator == "aten::copy_":
+        advice = "Upload from pinned memory with non_blocking=True, and fetch results only every 100 steps or so."
+    elif operator == "aten::nonzero":
+        advice = "Use torch.where or multiply by the mask, so that no shape depends on the data."
+    elif "Synchronize" in operator:
+        advice = "Remove the synchronize() call once you have finished timing."
+    else:
+        advice = "Keep the value on the device (total += loss.detach()), and read it only every 100 steps or so."
+    what = _NAMES.get(operator, "An explicit synchronize()" if "Synchronize" in operator else operator)
+    return RULE.claim(
+        cost,
+        f"{what} stops the host {first.calls:.3g} times a step, and the device then idles for {ms(cost)}.",
+        advice,
+        where=[wait.place for wait in syncs if wait.ms > 0.1 * cost],
+        trials=trials,
+    )
+
+
+RULE = Rule("host-sync", __doc__, check)

@@ -1,0 +1,72 @@
+"""The step waits for data, which takes as long in any precision.
+
+**Evidence.** The device idles while the host is in a DataLoader, in a function or generator of the script that
+returns the batch, or preparing and uploading tensors outside the model. `run` times the loader without the profiler,
+and discards blocks that lived off a queue which an earlier variant had filled.
+
+**Remedy.** More loader workers and pinned memory; cheaper decoding and augmentation, or doing them on the GPU.
+Where workers cannot be added, a replayed batch shows what a perfect loader would give.
+
+**False alarms.** A trace that begins with an epoch includes the start of the workers.
+"""
+
+import math
+
+from ampdoctor.record.results import Trial
+from ampdoctor.record.setting import use
+from ampdoctor.rules.evidence import Claim, Evidence, Rule, place_of
+from ampdoctor.rules.wording import ms
+from ampdoctor.traces.ledger import INPUT
+
+_MOST_WORKERS = 16
+
+
+def check(evidence: Evidence) -> Claim | None:
+    profile, script = evidence.profile, evidence.script
+    cost = profile.ledger.get(INPUT, 0.0)
+    if not evidence.matters(cost):
+        return None
+    loader = script.loader if script else None
+    source = (profile.inputs[0].place.op or "") if profile.inputs else "DataLoader"
+    blocks = evidence.subject.blocks if evidence.subject else []
+    if loader and blocks and sum(block.loader_ms for block in blocks) / len(blocks) > cost / 2:
+        source = "DataLoader"
+    where = [wait.place for wait in profile.inputs if wait.ms > 0.1 * cost]
+    facts, trials = [], []
+    if source.startswith("DataLoader"):
+        serial = loader.workers == 0 if loader else source != "DataLoader"
+        workers = _workers_needed(evidence, cost)
+        what = "a DataLoader that has no workers" if serial else "the DataLoader"
+        pinning = ", pin_memory=True" if profile.on_gpu else ""
+        advice = f"Use DataLoader(..., num_workers={workers}{pinning})."
+        if script and script.framework == "transformers":
+            advice = f"Set TrainingArguments(dataloader_num_workers={workers})."
+        if loader and loader.workers >= workers:
+            advice = (
+                f"Its {loader.workers} workers cannot keep up. Make samples cheaper to read, or augment on the GPU."
+            )
+        else:
+            trials.append(Trial(use("loader-workers", workers=workers)))
+        trials.append(Trial(use("replay-batch"), decisive=True))
+        where = (place_of(loader.site) if loader else []) or where
+    else:
+        what = "the host to prepare or upload its input"
+        advice = "Prepare batches ahead in DataLoader workers, or make them on the device."
+    if script and script.ranks > 1 and blocks and blocks[0].rank_loader_ms:
+        waits = blocks[0].rank_loader_ms
+        facts.append(f"Rank {waits.index(max(waits))} waits longest, and the other ranks wait for it.")
+    summary = f"Each step waits {ms(cost)} for {what}: {cost / profile.step_ms:.0%} of its time, in any precision."
+    return RULE.claim(cost, summary, advice, where=where, evidence=facts, trials=trials)
+
+
+def _workers_needed(evidence: Evidence, wait_ms: float) -> int:
+    loader, cpu = evidence.script.loader if evidence.script else None, evidence.environment.cpu
+    step_ms = evidence.profile.step_ms
+    batch_ms = step_ms * loader.workers if loader and loader.workers else wait_ms
+    needed = math.ceil(1.5 * batch_ms / max(step_ms - wait_ms, 0.02 * step_ms))
+    # Workers that wait on storage need no core of their own, so a small machine still gets 8.
+    most = max(8, min(_MOST_WORKERS, (cpu.processors or 0) if cpu else 0))
+    return max(2, min(needed, most))
+
+
+RULE = Rule("input-bound", __doc__, check)

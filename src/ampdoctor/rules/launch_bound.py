@@ -1,0 +1,85 @@
+"""The device idles between short kernels, because the host cannot launch them fast enough.
+
+Half precision shortens the kernels and adds casts to launch, so such a step gets slower. On the CPU the same happens
+when operators are so small that Python and dispatch take most of the time.
+
+**Evidence.** Idle time between kernels that no other finding explains. `run` takes it from the step as timed without
+the profiler. The profiler slows the host about 1.7 times, so for a trace the host's time is discounted by that much.
+
+**Remedy.** CUDA graphs, a fused optimizer, `torch.compile(mode="reduce-overhead")` or a larger batch. Failing those,
+fp32 launches less.
+
+**False alarms.** Slow Python between steps, such as logging, also leaves the device idle. `run` names the line.
+"""
+
+from ampdoctor.record.results import Trial
+from ampdoctor.record.setting import Change, RemedyUse, use
+from ampdoctor.rules.debug_mode import stops_the_host
+from ampdoctor.rules.evidence import Claim, Evidence, Rule, places_of
+from ampdoctor.rules.wording import can_fuse, compiled, fused_optimizer, ms, number
+from ampdoctor.traces.ledger import HOST
+
+PROFILER_SLOWDOWN = 1.7
+# Launching a kernel from PyTorch takes 5 to 30 us. Far longer gaps are some other work of the host's.
+_LONGEST_GAP_MS = 0.25
+_SMALLEST_SHARE = 0.1
+
+
+def check(evidence: Evidence) -> Claim | None:
+    profile, script = evidence.profile, evidence.script
+    if stops_the_host(evidence) or "wrong-device" in evidence.fired or not profile.has_clock:
+        return None
+    if not profile.on_gpu:
+        return _on_cpu(evidence)
+    operators = [
+        op for op in profile.operators if id(op) not in evidence.claimed or "fallback-kernel" not in evidence.fired
+    ]
+    launches = sum(operator.launches for operator in operators)
+    idle = sum(
+        operator.idle_ms for operator in operators if "shape-churn" not in evidence.fired or not operator.stall_ms
+    )
+    if not launches or idle / launches > _LONGEST_GAP_MS * (1 if evidence.is_live else PROFILER_SLOWDOWN):
+        return None
+    cost = idle if evidence.is_live else (idle + profile.busy_ms) / PROFILER_SLOWDOWN - profile.busy_ms
+    if cost < _SMALLEST_SHARE * (profile.step_ms - idle + cost) or not evidence.matters(cost):
+        return None
+
+    per = "a step" if profile.steps else "in the trace"
+    facts = [
+        f"{launches:,.0f} kernels {per} average {number(1000 * profile.busy_ms / sum(op.launches for op in profile.operators), 2)} us each."
+    ]
+    if evidence.baseline and evidence.baseline.steps and profile.steps:
+        facts.append(f"fp32 launches {sum(operator.launches for operator in evidence.baseline.operators):,.0f}.")
+    if not evidence.is_live:
+        facts.append(
+            f"It idles {ms(idle)} under the profiler, which slows the host. The cost is an estimate without it."
+        )
+    advice = f"Launch less: {compiled(script, 'reduce-overhead')} or CUDA graphs"
+    advice += f", {fused_optimizer(script)}, or a larger batch." if can_fuse(script) else ", or a larger batch."
+    fusing = [RemedyUse("fused-optimizer")] if can_fuse(script) else []
+    trials = [Trial(Change(remedies=[RemedyUse("cuda-graphs"), *fusing]))]
+    return RULE.claim(
+        cost,
+        "The GPU idles between short kernels, since the host cannot launch them fast enough. Autocast adds more.",
+        advice if profile.format != "xla" else "Compile the whole step with XLA, or use a larger batch.",
+        where=[wait.place for wait in profile.host_lines[:3]] or places_of(operators)[:1],
+        evidence=facts,
+        trials=trials + ([Trial(use("fused-optimizer"))] if fusing else []),
+    )
+
+
+def _on_cpu(evidence: Evidence) -> Claim | None:
+    profile = evidence.profile
+    operators = evidence.operators()
+    calls, overhead = sum(operator.calls for operator in operators), profile.ledger.get(HOST, 0.0)
+    if not evidence.is_live or not calls or overhead < 0.4 * profile.step_ms or overhead / calls > _LONGEST_GAP_MS:
+        return None
+    return RULE.claim(
+        overhead,
+        f"The operators are so small that Python and dispatch take {overhead / profile.step_ms:.0%} of the step.",
+        "Use a larger batch. At this size, fp32 avoids the casts.",
+        where=[wait.place for wait in profile.host_lines[:3]],
+    )
+
+
+RULE = Rule("launch-bound", __doc__, check)

@@ -1,0 +1,49 @@
+"""Little of the step is work that half precision speeds up.
+
+Tensor Cores speed up matmuls and convolutions. Elementwise operators and norms at best move half the bytes, and the
+optimizer stays in fp32.
+
+**Evidence.** Over half of the step is in such kernels, after the other findings have taken theirs, and half precision
+gains less than 1.5x where a baseline shows it. The cost is half of that time, which is what fusing typically saves.
+
+**Remedy.** `torch.compile` fuses these kernels; a fused optimizer does the same for the update.
+
+**False alarms.** Kernels that are fused already. The rule is silent for a compiled model.
+"""
+
+from ampdoctor.record.profile import HEAVY
+from ampdoctor.record.results import Trial
+from ampdoctor.record.setting import use
+from ampdoctor.rules.evidence import Claim, Evidence, Rule, total_ms
+from ampdoctor.rules.wording import can_fuse, compiled, fused_optimizer, ms
+from ampdoctor.traces.kernels import classify
+
+
+def check(evidence: Evidence) -> Claim | None:
+    profile, baseline, script = evidence.profile, evidence.baseline, evidence.script
+    operators = [
+        operator
+        for operator in evidence.operators("other", "norm", "softmax", "optimizer")
+        if all(classify(kernel).kind and not kernel.startswith(("Mem", "triton_")) for kernel in operator.kernels)
+    ]
+    comparable = baseline is not None and bool(baseline.steps) == bool(profile.steps)
+    gains = comparable and baseline is not None and baseline.step_ms > 1.5 * profile.step_ms
+    fusable = profile.format not in ("mxnet", "xla") and not profile.marks.get("compiled_regions")
+    if gains or not fusable or total_ms(operators) <= 0.5 * profile.step_ms or not profile.time_in(*HEAVY):
+        return None
+    updates = total_ms(operator for operator in operators if operator.kind == "optimizer")
+    mostly_updates = updates > total_ms(operators) / 2
+    return RULE.claim(
+        total_ms(operators) / 2,
+        f"Only {profile.time_in(*HEAVY) / profile.step_ms:.0%} of the step is matmuls and convolutions. "
+        "Most of it moves memory, where half precision gains little.",
+        f"Use {fused_optimizer(script)}." if mostly_updates else f"Fuse those kernels with {compiled(script)}.",
+        operators=operators,
+        evidence=[
+            f"Elementwise, norm and optimizer kernels take {ms(total_ms(operators))}; fusing saves an estimated half."
+        ],
+        trials=[Trial(use("fused-optimizer"))] if mostly_updates and can_fuse(script) else [],
+    )
+
+
+RULE = Rule("memory-bound", __doc__, check)

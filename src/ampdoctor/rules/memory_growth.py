@@ -1,0 +1,56 @@
+"""Memory rises with every step, so the job will run out of it.
+
+A result that is kept with its autograd graph keeps every activation of its step. The allocator then also has to
+ask the driver for new memory in every step, which is slow.
+
+**Evidence.** Memory in use rises in every timed block, at a rate that fills the device within 20,000 steps. `run`
+then looks for the script's variable that grows, and the line that adds to it. Live runs only.
+
+**Remedy.** `torch.no_grad()` for inference; `.detach()` or `.item()` on what is kept in training.
+
+**False alarms.** A buffer that fills up to a limit, such as a replay buffer. Without a kept graph, the rule fires
+only if memory would be full within 2,000 steps.
+"""
+
+from statistics import median
+
+from ampdoctor.record.results import Trial
+from ampdoctor.record.setting import use
+from ampdoctor.rules.evidence import Claim, Evidence, Rule, place_of
+from ampdoctor.rules.wording import number
+
+_STEPS_WITH_GRAPH, _STEPS_WITHOUT = 20_000, 2_000
+
+
+def check(evidence: Evidence) -> Claim | None:
+    subject, script, device = evidence.subject, evidence.script, evidence.device
+    if subject is None or script is None or device is None or not device.memory_mb or len(subject.blocks) < 2:
+        return None
+    rising = [block.growth_mb > 0 for block in subject.blocks]
+    growth = median(block.growth_mb for block in subject.blocks)
+    holder = script.holders[0] if script.holders else None
+    # The resident size of a process wanders, so on the CPU a variable has to be seen growing too.
+    if growth <= 0 or sum(rising) < 0.8 * len(rising) or (device.kind == "cpu" and holder is None):
+        return None
+    steps_left = device.memory_mb / growth
+    keeps_graph = holder is not None and holder.keeps_graph
+    if steps_left > (_STEPS_WITH_GRAPH if keeps_graph else _STEPS_WITHOUT):
+        return None
+
+    summary = f"Memory grows by {number(growth)} MB a step, and will be full after about {number(steps_left, 2)} steps"
+    if holder:
+        summary += f", because `{holder.name}` keeps each result{' with its autograd graph' if keeps_graph else ''}"
+    trials = []
+    if keeps_graph and not script.trains:
+        advice = "Run the loop under torch.no_grad()."
+        trials.append(Trial(use("no-grad")))
+    elif keeps_graph:
+        advice = "Keep value.detach(), or value.item() for a number."
+    else:
+        advice = "Keep less of each step, or move what you keep off the device with .detach().cpu()."
+    cost = sum(wait.ms for wait in evidence.profile.stalls if wait.place.op == "allocating")
+    where = [holder.place] if holder else place_of(script.site)
+    return RULE.claim(cost, summary + ".", advice, where=where, trials=trials, wrong=True)
+
+
+RULE = Rule("memory-growth", __doc__, check)

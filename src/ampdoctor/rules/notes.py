@@ -1,0 +1,142 @@
+"""Facts worth knowing that are not findings."""
+
+from collections.abc import Iterator
+
+from ampdoctor.defects import matching_defects
+from ampdoctor.record.profile import HEAVY
+from ampdoctor.record.results import Note
+from ampdoctor.rules.evidence import Evidence
+from ampdoctor.rules.wording import ms, times
+from ampdoctor.traces.ledger import HOST, REMAINDER
+
+_HOW_TO_RECORD = {
+    "kernels": "It has kernel launches but no kernels, so CUPTI failed while it was recorded and nothing can be said "
+    "about the GPU. Check the job's log for CUPTI warnings, and record again with no other profiler attached.",
+    "operators": "It has no operators, so kernels are judged by name alone. Record CPU activity too, or use emit_nvtx().",
+    "shapes": "It has no shapes, so alignment, attention patterns and rates are not checked. Use record_shapes=True.",
+    "stacks": "It has no stacks, so there are no source lines. Use with_stack=True.",
+    "steps": "It has no steps, so times cover the whole file. Call profiler.step() after each one.",
+}
+
+
+def notes_on(evidence: Evidence) -> list[Note]:
+    return [
+        *_tf32(evidence),
+        *_defects(evidence),
+        *_gpu(evidence),
+        *_script(evidence),
+        *_unexplained(evidence),
+        *_file(evidence),
+    ]
+
+
+def _tf32(evidence: Evidence) -> Iterator[Note]:
+    times_by_dtype = evidence.baseline.heavy_time_by_dtype() if evidence.baseline else {}
+    fp32, ieee, tf32 = (evidence.variants.get(name) for name in ("fp32", "ieee", "tf32"))
+    if times_by_dtype.get("tf32", 0.0) > 0.25 * sum(times_by_dtype.values()):
+        text = "The fp32 baseline already uses Tensor Cores through TF32, so half precision can at most double its matmul rate."
+        if ieee and ieee.step_ms and ieee.versus_fp32 and ieee.versus_fp32.verdict == "slower":
+            text += f" Strict fp32 takes {ms(ieee.step_ms)}."
+        yield Note("tf32-baseline", text)
+    elif fp32 and tf32 and tf32.versus_fp32 and tf32.versus_fp32.verdict == "faster" and tf32.versus_fp32.speedup > 1.2:
+        text = f'TF32 alone makes fp32 {times(tf32.versus_fp32.speedup)} faster: torch.set_float32_matmul_precision("high").'
+        yield Note("tf32-unused", text)
+
+
+def _defects(evidence: Evidence) -> Iterator[Note]:
+    kinds = {
+        op.kind for op in evidence.profile.operators if op.kind in (*HEAVY, "scatter") and evidence.matters(op.ms * 5)
+    }
+    for defect in matching_defects(evidence.environment, evidence.device):
+        if evidence.dtype in defect.dtypes and kinds & set(defect.kinds) and set(defect.rules) & evidence.fired:
+            yield Note("known-defect", defect.text)
+
+
+def _gpu(evidence: Evidence) -> Iterator[Note]:
+    gpu = evidence.environment.gpu
+    if gpu is None or not evidence.profile.on_gpu:
+        return
+    if gpu.other_processes:
+        yield Note(
+            "shared-gpu", f"{gpu.other_processes} other process(es) used the GPU meanwhile, which disturbs all timings."
+        )
+    reasons = [reason for reason, share in gpu.throttled.items() if share > 0.2]
+    if reasons and gpu.clock_mhz and gpu.max_clock_mhz and gpu.clock_mhz[0] < 0.85 * gpu.max_clock_mhz:
+        text = f"The GPU's {' and '.join(reasons)} limit lowered its clock to {gpu.clock_mhz[0]} of {gpu.max_clock_mhz} MHz at times."
+        yield Note("throttled", text)
+
+
+def _script(evidence: Evidence) -> Iterator[Note]:
+    script = evidence.script
+    if script is None:
+        return
+    if len(script.phases) > 1:
+        yield Note(
+            "phases", f"The script changes precision as it goes. 'Yours' stands for its {script.half or 'first'} phase."
+        )
+    if script.apex:
+        text = "The script uses apex amp, which patches torch in ways that cannot be undone. As written it is timed correctly; "
+        yield Note(
+            "apex", text + 'for the other variants, run it with opt_level="O0". torch.autocast replaces apex amp.'
+        )
+    fp32 = evidence.variants.get("fp32")
+    if fp32 is not None and not fp32.finite:
+        yield Note("not-finite", "The outputs are not finite in fp32 either, so precision is not the cause of that.")
+    elif not evidence.fired & {"overflow"}:
+        for name, variant in evidence.variants.items():
+            if not variant.finite and variant.name == name:
+                yield Note(
+                    "not-finite", f"The {name} variant's outputs are not finite. Do not use it, however fast it looks."
+                )
+
+
+def _unexplained(evidence: Evidence) -> Iterator[Note]:
+    profile = evidence.profile
+    idle = profile.ledger.get(HOST, 0.0) + profile.ledger.get(REMAINDER, 0.0)
+    explained = evidence.fired & {
+        "launch-bound",
+        "shape-churn",
+        "debug-mode",
+        "fallback-kernel",
+        "memory-growth",
+        "wrong-device",
+    }
+    if explained or idle < 0.25 * profile.step_ms or "kernels" in profile.missing:
+        return
+    text = f"For {ms(idle)} of {ms(profile.step_ms)} the host is busy outside any operator, which no precision changes."
+    if profile.host_lines and profile.host_lines[0].ms > idle / 3:
+        place = profile.host_lines[0].place
+        text += f" Most of it is at {place.file}:{place.line}."
+    yield Note("unexplained", text if evidence.is_live else f"{text} Part of that is the profiler's own overhead.")
+
+
+def _file(evidence: Evidence) -> Iterator[Note]:
+    profile = evidence.profile
+    if profile.unknown_share >= 0.005:
+        yield Note(
+            "unknown-kernels",
+            f"{profile.unknown_share:.1%} of the kernel time is in kernels that ampdoctor does not know.",
+        )
+    if evidence.is_live:
+        return
+    if profile.format in ("mxnet", "xla"):
+        lacks = "kernels, shapes, dtypes or steps" if profile.format == "mxnet" else "shapes or source lines"
+        yield Note(
+            "missing", f"This format records no {lacks}, so only some rules can apply. Two profiles say more than one."
+        )
+    elif not profile.has_clock:
+        yield Note(
+            "missing",
+            "A summary shows no idle time, shapes, steps or source lines. The full trace does: "
+            "export_chrome_trace() with record_shapes=True and with_stack=True, or `nsys export --type sqlite`.",
+        )
+    else:
+        for what in ["kernels"] if "kernels" in profile.missing else profile.missing:
+            text = _HOW_TO_RECORD[what]
+            if profile.format == "nsys":
+                text = {
+                    "shapes": text.replace("Use ", "Use emit_nvtx with "),
+                    "steps": text.partition("Call")[0] + 'Put an NVTX range named "step N" around each.',
+                    "stacks": text.partition(" Use")[0],
+                }.get(what, text)
+            yield Note("missing", text)

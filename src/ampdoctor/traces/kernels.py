@@ -1,0 +1,66 @@
+"""What a kernel's name says about it, from the table in kernels.toml."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import msgspec
+
+
+class _KernelRow(msgspec.Struct, forbid_unknown_fields=True):
+    pattern: str
+    kind: str
+    tensor_core: bool | None = None
+    fallback: str | None = None
+
+
+class _DtypeRow(msgspec.Struct, forbid_unknown_fields=True):
+    pattern: str
+    dtype: str
+
+
+class _Table(msgspec.Struct):
+    kernels: list[_KernelRow]
+    dtypes: list[_DtypeRow]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    kind: str | None  # None for a name that the table does not know
+    dtype: str | None
+    tensor_core: bool | None
+    alignment: int | None  # in elements
+    fallback: str | None
+
+
+_ALIGNMENT = re.compile(r"_align(\d{1,3})(?!\d)")
+_NOISE = re.compile(r"^void |at::native::|\(anonymous namespace\)::|<unnamed>::|cudnn::(\w+::)*")
+_LONGEST_NAME = 400
+
+
+@cache
+def _table() -> _Table:
+    return msgspec.toml.decode(Path(__file__).with_name("kernels.toml").read_bytes(), type=_Table)
+
+
+@cache
+def classify(name: str) -> Kernel:
+    table = _table()
+    name = name[:_LONGEST_NAME]
+    row = next((row for row in table.kernels if re.search(row.pattern, name, re.I)), _KernelRow("", ""))
+    dtype = next((row.dtype for row in table.dtypes if re.search(row.pattern, name, re.I)), None)
+    alignment = _ALIGNMENT.search(name)
+    return Kernel(row.kind or None, dtype, row.tensor_core, int(alignment[1]) if alignment else None, row.fallback)
+
+
+def short_name(name: str) -> str:
+    """The part of a C++ kernel name that identifies it."""
+    name = _NOISE.sub("", name)
+    wrapped = re.match(r"cutlass\w*::Kernel2?<(\w+)", name)
+    if wrapped:
+        return wrapped[1]
+    functor = re.search(
+        r"elementwise_kernel.*?(\w+(?:_kernel_cuda|Functor_\w+|Functor(?!<float, float, float, )))", name
+    )
+    return functor[1] if functor else re.split(r"[<(]", name)[0][:90] or name[:90]

@@ -1,0 +1,83 @@
+"""Where a step goes. The rows always sum to the step, and none is negative."""
+
+from msgspec.structs import replace
+
+from ampdoctor.record.profile import Profile, Wait
+
+INPUT, HOST, SYNC, REMAINDER = "waiting for input", "host overhead", "synchronisation", "remainder"
+ROW_OF_KIND = {
+    "matmul": "matmul",
+    "rnn": "matmul",
+    "convolution": "convolution",
+    "attention": "attention",
+    "cast": "casts",
+    "layout": "layout changes",
+    "optimizer": "optimizer",
+    "communication": "communication",
+}
+OTHER = "other kernels"
+IDLE_ROWS = (INPUT, HOST, SYNC)
+ROWS = (
+    *IDLE_ROWS,
+    "matmul",
+    "convolution",
+    "attention",
+    "casts",
+    "layout changes",
+    OTHER,
+    "optimizer",
+    "communication",
+    REMAINDER,
+)
+
+
+def scaled_to(profile: Profile, step_ms: float, loader_ms: float) -> Profile:
+    """Fit a profile to the step as timed without the profiler, which slows the host and hardly the device.
+
+    `loader_ms` is the measured wait in DataLoaders. The profile's own figure is unreliable: loader workers fill
+    their queue while the profiler starts.
+    """
+    ledger = profile.ledger
+    work_ms = sum(ms for row, ms in ledger.items() if row not in (*IDLE_ROWS, REMAINDER))
+    loaders = [wait for wait in profile.inputs if (wait.place.op or "").startswith("DataLoader")]
+    input_ms = loader_ms + sum(wait.ms for wait in profile.inputs if wait not in loaders)
+    stalled = sum(operator.stall_ms for operator in profile.operators) + sum(wait.ms for wait in profile.stalls)
+    launching = max(0.0, ledger[HOST] - stalled) + ledger[SYNC]
+
+    if profile.on_gpu:
+        work_scale = min(1.0, step_ms / work_ms) if work_ms else 1.0
+        # With short gaps alone the device is the limit, and the difference lies in its clock rate or its inputs.
+        if work_ms and launching + stalled + input_ms < 0.05 * step_ms and step_ms < 1.15 * work_ms:
+            work_scale = max(work_scale, (step_ms - launching - stalled - input_ms) / work_ms)
+        idle = max(0.0, step_ms - work_ms * work_scale)
+        input_ms = min(input_ms, idle)
+        stall_scale = min(1.0, (idle - input_ms) / stalled) if stalled else 1.0
+        left = max(0.0, idle - input_ms - stalled * stall_scale)
+        host_scale = min(1.0, left / launching) if launching else 1.0
+    else:
+        input_ms = min(input_ms, step_ms)
+        computing = work_ms + launching + stalled
+        work_scale = stall_scale = host_scale = min(1.25, (step_ms - input_ms) / computing) if computing else 1.0
+
+    rows = {row: ms * work_scale for row, ms in ledger.items()}
+    rows[INPUT], rows[SYNC] = input_ms, ledger[SYNC] * host_scale
+    rows[HOST] = (launching - ledger[SYNC]) * host_scale + stalled * stall_scale
+    rows[REMAINDER] = max(0.0, step_ms - sum(ms for row, ms in rows.items() if row != REMAINDER))
+    operators = [
+        replace(op, ms=op.ms * work_scale, idle_ms=op.idle_ms * host_scale, stall_ms=op.stall_ms * stall_scale)
+        for op in profile.operators
+    ]
+    return replace(
+        profile,
+        step_ms=step_ms,
+        busy_ms=work_ms * work_scale,
+        ledger=rows,
+        operators=operators,
+        syncs=_scaled(profile.syncs, host_scale),
+        stalls=_scaled(profile.stalls, stall_scale),
+        host_lines=_scaled(profile.host_lines, host_scale),
+    )
+
+
+def _scaled(waits: list[Wait], scale: float) -> list[Wait]:
+    return [replace(wait, ms=wait.ms * scale) for wait in waits]

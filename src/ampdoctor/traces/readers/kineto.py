@@ -1,0 +1,80 @@
+"""PyTorch profiler traces, in every dialect since 2020."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ampdoctor.record.profile import Device
+from ampdoctor.traces.chrome import Args, ChromeTrace, Event
+from ampdoctor.traces.signature import RawSignature
+from ampdoctor.traces.timeline import SpanKind, Timeline, TimelineBuilder, WorkKind
+
+_SPANS = {
+    "cpu_op": SpanKind.OPERATOR,
+    "operator": SpanKind.OPERATOR,
+    "user_annotation": SpanKind.ANNOTATION,
+    "python_function": SpanKind.PYTHON,
+    "cuda_runtime": SpanKind.RUNTIME,
+    "cuda_driver": SpanKind.RUNTIME,
+    "runtime": SpanKind.RUNTIME,
+}
+_WORK = {
+    "kernel": WorkKind.KERNEL,
+    "gpu_memcpy": WorkKind.COPY,
+    "memcpy": WorkKind.COPY,
+    "gpu_memset": WorkKind.FILL,
+    "memset": WorkKind.FILL,
+}
+_NO_ARGS = Args()
+_LARGEST_ID = 2**63 - 1
+
+
+def read(events: Iterable[Event], trace: ChromeTrace) -> Timeline:
+    builder = TimelineBuilder()
+    signatures, add_span = builder.signatures, builder.add_span
+    for event in events:
+        if event.ph != "X":
+            continue
+        category = event.cat.lower()
+        # The exporter before Kineto has no categories.
+        kind = SpanKind.OPERATOR if event.pid == "CPU functions" else _SPANS.get(category)
+        args = event.args or _NO_ARGS
+        # "External id" is wrong in the 2023 dialect, so kernels find their operator through the launch.
+        link = -1 if args.correlation is None else args.correlation & _LARGEST_ID
+        if kind is None:
+            if category in _WORK:
+                device = args.device if isinstance(args.device, int) else event.pid
+                builder.add_work(event.name, _WORK[category], device, event.ts, event.dur, link)
+            continue
+        thread = (event.pid, event.tid)
+        if kind is SpanKind.OPERATOR:
+            shapes = bytes(args.shapes) or bytes(args.old_shapes)
+            inputs = RawSignature(shapes, bytes(args.dtypes), bytes(args.strides), bytes(args.arguments), args.stack)
+            sequence = -1 if args.sequence is None or args.sequence < 0 else args.sequence & _LARGEST_ID
+            add_span(event.name, kind, thread, event.ts, event.dur, signatures[inputs], sequence)
+        else:
+            add_span(event.name, kind, thread, event.ts, event.dur, link=link if kind is SpanKind.RUNTIME else -1)
+    timeline = builder.finish("kineto", _device(trace, builder))
+    rank = _dict(trace.metadata("distributedInfo")).get("rank")
+    timeline.rank = rank if isinstance(rank, int) else None
+    return timeline
+
+
+def _device(trace: ChromeTrace, builder: TimelineBuilder) -> Device | None:
+    listed = trace.metadata("deviceProperties")
+    devices = [_dict(entry) for entry in listed] if isinstance(listed, list) else []
+    found = next(
+        (entry for entry in devices if entry.get("id") in list(builder.devices)), devices[0] if devices else {}
+    )
+    name = str(found.get("name", ""))
+    # An MI300X reports compute capability 9.4, which must not be read as Hopper.
+    if found.get("warpSize") == 64 or any(known.startswith("hip") for known in builder.names):
+        return Device("rocm", name)
+    if not found:
+        return None
+    major, minor, processors = found.get("computeMajor"), found.get("computeMinor"), found.get("numSms")
+    capability = (major, minor) if isinstance(major, int) and isinstance(minor, int) else None
+    return Device("cuda", name, capability, processors if isinstance(processors, int) else None)
+
+
+def _dict(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}

@@ -1,0 +1,180 @@
+"""Explains a device's idle time: waiting for input, for a stuck host, after a synchronisation, or for launches."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ampdoctor.record.profile import Place, Wait
+from ampdoctor.traces.context import INPUT_PREFIX, Context
+from ampdoctor.traces.intervals import Intervals
+from ampdoctor.traces.timeline import Floats, Ints, SpanKind, WorkKind
+from ampdoctor.traces.window import Window, named
+
+_LOADER = r"enumerate\(DataLoader\)|enumerate\(DataPipe\)|IteratorGetNext"
+_BLOCKING = r"(cuda|hip|cu)((Stream|Device|Event|Ctx)Synchronize|Memcpy)"
+_COMPILING = r"_compile\.|entire_frame_compile|.*\(dynamo_timed\)|compile_inner"
+_ALLOCATING = r"(cuda|hip)(Malloc|Free|HostAlloc)"
+# Launching an operator takes tens of microseconds, and building a plan for it tens of milliseconds.
+_STALL_US = 2000.0
+_SLOW_HOST_OPERATOR_US = 300.0
+
+
+@dataclass
+class Waits:
+    inputs: list[Wait] = field(default_factory=list)
+    syncs: list[Wait] = field(default_factory=list)
+    stalls: list[Wait] = field(default_factory=list)
+    host_lines: list[Wait] = field(default_factory=list)
+    stall_us_by_owner: dict[int, float] = field(default_factory=dict)
+    launch_gaps: Intervals = field(default_factory=lambda: Intervals(np.zeros(0), np.zeros(0)))
+    sync_us: float = 0.0  # the part of `launch_gaps` that is put down to synchronisation
+    communication_us: float = 0.0
+
+
+class _Splitter:
+    """Takes one cause after another out of the idle time, so that none is counted twice."""
+
+    def __init__(self, context: Context, window: Window, idle: Intervals) -> None:
+        self.context, self.window, self.idle = context, window, idle
+        self.spans = context.timeline.spans
+
+    def select(self, pattern: str) -> Ints:
+        return np.flatnonzero(named(self.context.timeline, pattern) & self.window.spans)
+
+    def take(self, indices: Ints, starts: Floats | None = None) -> Floats:
+        starts = self.spans.start[indices] if starts is None else starts
+        ends = self.spans.end[indices]
+        amounts = self.idle.within(starts, ends)
+        before, self.idle = self.idle.total, self.idle.without(Intervals(starts, ends))
+        # Spans can nest, and their amounts then add up to more than was taken.
+        return amounts * ((before - self.idle.total) / amounts.sum()) if amounts.sum() > 0 else amounts
+
+    def waits(self, places: Iterable[Place], amounts: Floats) -> list[Wait]:
+        totals: dict[Place, list[float]] = defaultdict(list)
+        for place, amount in zip(places, amounts.tolist(), strict=True):
+            totals[place].append(amount)
+        steps = self.window.steps or 1
+        found = [Wait(place, self.window.per_step_ms(sum(us)), len(us) / steps) for place, us in totals.items()]
+        return sorted((wait for wait in found if wait.ms > 0), key=lambda wait: -wait.ms)
+
+    def take_waits(self, indices: Ints, op: str | None = None, starts: Floats | None = None) -> list[Wait]:
+        places = [self.context.place(index) for index in indices.tolist()]
+        places = [Place(place.file, place.line, place.module, op or place.op) for place in places]
+        return self.waits(places, self.take(indices, starts))
+
+
+def explain_idle(context: Context, window: Window, idle: Intervals, heavy_owners: list[int]) -> Waits:
+    splitter = _Splitter(context, window, idle)
+    spans = splitter.spans
+    found = Waits(inputs=_input_waits(splitter))
+    found.stalls = splitter.take_waits(splitter.select(_COMPILING), "compiling")
+    found.communication_us = float(splitter.take(splitter.select("gloo:")).sum())
+    if len(window.work):
+        owners = np.array(heavy_owners, dtype=np.int64)
+        stuck = owners[splitter.idle.within(spans.start[owners], spans.end[owners]) > _STALL_US]
+        stuck = stuck[_launch_counts(splitter, stuck) * 100 < spans.end[stuck] - spans.start[stuck]]
+        found.stall_us_by_owner = dict(zip(stuck.tolist(), splitter.take(stuck).tolist(), strict=True))
+        found.stalls += splitter.take_waits(splitter.select(_ALLOCATING), "allocating")
+        found.syncs, found.sync_us = _sync_waits(splitter)
+    found.launch_gaps = splitter.idle
+    if context.lines:
+        starts = np.array(context.line_starts)
+        amounts = splitter.idle.within(starts, np.append(starts[1:], window.end))
+        found.host_lines = splitter.waits((Place(file, line) for file, line in context.lines), amounts)[:5]
+    return found
+
+
+def loading(context: Context, window: Window) -> Intervals:
+    """When the host was fetching input, in a DataLoader or in the user's own function."""
+    splitter = _Splitter(context, window, Intervals(np.zeros(0), np.zeros(0)))
+    loaders, (functions, starts) = splitter.select(_LOADER), _input_functions(splitter)
+    spans = splitter.spans
+    return Intervals(np.append(spans.start[loaders], starts), np.append(spans.end[loaders], spans.end[functions]))
+
+
+def _input_functions(splitter: _Splitter) -> tuple[Ints, Floats]:
+    """The probe marks the end of such a function with how long it ran."""
+    marks = splitter.select(INPUT_PREFIX + r"\d{1,12}$")
+    durations = [float(splitter.context.name(index).removeprefix(INPUT_PREFIX)) for index in marks.tolist()]
+    return marks, splitter.spans.start[marks] - np.array(durations)
+
+
+def _input_waits(splitter: _Splitter) -> list[Wait]:
+    found = []
+    for index in splitter.select(_LOADER).tolist():
+        serial = "SingleProcess" in splitter.context.name(index)
+        found += splitter.take_waits(np.array([index]), "DataLoader without workers" if serial else "DataLoader")
+    functions, starts = _input_functions(splitter)
+    found += splitter.take_waits(functions, "input function", starts)
+    if len(splitter.window.work):
+        found += splitter.take_waits(_host_preparation(splitter))
+    amounts = np.array([wait.ms for wait in found]) * 1000 * (splitter.window.steps or 1)
+    return splitter.waits((wait.place for wait in found), amounts)
+
+
+def _host_preparation(splitter: _Splitter) -> Ints:
+    """Slow operators outside the model that compute on the CPU or upload to the device."""
+    context, spans, work = splitter.context, splitter.spans, splitter.context.timeline.work
+    is_operator = named(context.timeline, "aten::") & splitter.window.spans
+    outermost = is_operator & ~np.append(is_operator, False)[spans.parent]
+    slow = np.flatnonzero(outermost & (spans.end - spans.start > _SLOW_HOST_OPERATOR_US))
+    is_upload = np.array(["HtoD" in name for name in context.timeline.names])[work.name]
+    calls = _Calls(splitter, spans.kind == SpanKind.RUNTIME)
+    uploads = _Calls(splitter, np.isin(np.arange(len(spans)), work.launch[is_upload & (work.kind == WorkKind.COPY)]))
+    keep = [
+        index
+        for index in slow.tolist()
+        if context.module[index] < 0
+        and context.node[index] < 0
+        and not context.in_optimizer[index]
+        and (not calls.inside(index) or uploads.inside(index))
+    ]
+    return np.array(keep, dtype=np.int64)
+
+
+class _Calls:
+    """Counts chosen spans beneath another. A span's descendants follow it directly."""
+
+    def __init__(self, splitter: _Splitter, chosen: NDArray[np.bool_]) -> None:
+        self._spans = splitter.spans
+        self._before = np.concatenate(([0], np.cumsum(chosen)))
+
+    def inside(self, index: int) -> int:
+        spans = self._spans
+        thread_end = int(np.searchsorted(spans.thread, spans.thread[index], side="right"))
+        stop = index + int(np.searchsorted(spans.start[index:thread_end], spans.end[index]))
+        return int(self._before[stop] - self._before[index])
+
+
+def _launch_counts(splitter: _Splitter, indices: Ints) -> Floats:
+    launches = _Calls(splitter, np.isin(np.arange(len(splitter.spans)), splitter.context.timeline.work.launch))
+    return np.array([launches.inside(index) for index in indices.tolist()], dtype=float)
+
+
+def _sync_waits(splitter: _Splitter) -> tuple[list[Wait], float]:
+    """Without a synchronisation the host would have run ahead by the time it waited, and hidden that much idling."""
+    context, spans, window = splitter.context, splitter.spans, splitter.window
+    calls = splitter.select(_BLOCKING)
+    calls = calls[np.argsort(spans.start[calls])]
+    # A copy blocks only when it is long; a short one is just a launch.
+    is_copy = np.array(["Memcpy" in context.name(index) for index in calls.tolist()], dtype=bool)
+    calls = calls[~is_copy | (spans.end[calls] - spans.start[calls] > 100)]
+    if not len(calls):
+        return [], 0.0
+    begin, finish = spans.start[calls], spans.end[calls]
+    waited = finish - begin - splitter.idle.within(begin, finish)
+    # Calls that found the device idle changed nothing, and pass the blame to the one before.
+    effective = waited > 20
+    calls, begin, waited = calls[effective], begin[effective], waited[effective]
+    if not len(calls):
+        return [], 0.0
+    amounts = np.minimum(waited, splitter.idle.within(begin, np.append(begin[1:], window.end)))
+    places = [context.place(context.owner[i] if context.owner[i] >= 0 else i) for i in calls.tolist()]
+    scaler_checks = spans.end[splitter.select("aten::_amp_foreach_non_finite_check")]
+    for position in np.searchsorted(spans.end[calls], scaler_checks).tolist():
+        if position < len(places) and places[position].op == "aten::_local_scalar_dense":
+            places[position] = Place(places[position].file, places[position].line, None, "GradScaler.step")
+    return splitter.waits(places, amounts), float(amounts.sum())
