@@ -4,16 +4,30 @@ The names in `__all__` are the public API. Every submodule is internal.
 """
 
 import sys as _sys
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["step"]
+if TYPE_CHECKING:
+    from ampdoctor.api import Diagnosis, apply, diagnose, load
+    from ampdoctor.errors import AmpdoctorError
+
+__all__ = ["AmpdoctorError", "Diagnosis", "apply", "diagnose", "load", "step"]
 __version__ = "0.1.0"
 
 
 def step() -> None:
     """Mark the start of a step, for a loop that ampdoctor cannot find by itself.
 
-    Outside `ampdoctor run` it does nothing.
+    Outside `ampdoctor run` and `ampdoctor tune` it does nothing.
     """
     probe = _sys.modules.get("_ampdoctor_probe.start")
     if probe is not None:
         probe.mark_step()
+
+
+def __getattr__(name: str) -> Any:
+    """Imports the API late, so that the command line starts quickly."""
+    if name not in __all__:
+        raise AttributeError(f"module 'ampdoctor' has no attribute {name!r}")
+    from ampdoctor import api
+
+    return getattr(api, name)

@@ -72,3 +72,25 @@ def preferred_half(device: Device) -> str:
     if device.kind == "cpu" or supports(device, "bf16") is not False:
         return "bf16"
     return "fp16"
+
+
+# First match wins.
+_CAPABILITIES = [
+    (r"RTX 50\d\d(?! Ada)(?<!5000)|RTX PRO .*Blackwell", (12, 0)),
+    (r"\bG?B[123]00\b", (10, 0)),
+    (r"\b(H100|H200|H800|H20|GH200)\b", (9, 0)),
+    (r"RTX 40[5-9]0|\bL(4|20|40S?)\b|Ada\b", (8, 9)),
+    (r"\bA(100|800|30)\b", (8, 0)),
+    (r"RTX 30[5-9]0|RTX A\d{3,4}|\bA(2|10G?|16|40)\b", (8, 6)),
+    (r"RTX 20[6-8]0|GTX 16\d\d|\bT(4|400|600|1000|1200|2000)\b|Quadro RTX|TITAN RTX|\bMX ?[45]50", (7, 5)),
+    (r"V100|TITAN V", (7, 0)),
+    (r"P100", (6, 0)),
+    (r"GTX 10[5-8]0|\bP(4|40|\d000)\b|TITAN X(p| \(Pascal\))|\bMX ?[123]50", (6, 1)),
+    (r"GTX 9\d\d|\bM[46]0\b|TITAN X", (5, 2)),
+    (r"\bK(20|40|80)[cm]?\b", (3, 5)),
+]
+
+
+def capability_of(name: str) -> tuple[int, int] | None:
+    """The compute capability of an NVIDIA GPU, from its name."""
+    return next((capability for pattern, capability in _CAPABILITIES if re.search(pattern, name, re.I)), None)

@@ -8,13 +8,18 @@ from typing import Annotated
 import typer
 
 from ampdoctor import __version__
-from ampdoctor.cli import demo, explain, report, run, trace
+from ampdoctor.cli import apply, check, compare, demo, explain, report, repro, run, trace, tune
 from ampdoctor.cli.targets import TargetCommand
 from ampdoctor.errors import AmpdoctorError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command(cls=TargetCommand)(run.run)
+app.command(cls=TargetCommand)(tune.tune)
+app.command(cls=apply.RecipeCommand)(apply.apply)
 app.command()(trace.trace)
+app.command()(check.check)
+app.command()(compare.compare)
+app.command()(repro.repro)
 app.command()(report.report)
 app.command()(explain.explain)
 app.command()(demo.demo)

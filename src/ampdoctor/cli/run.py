@@ -7,6 +7,7 @@ from ampdoctor.cli.output import Html, Json, Source, check_writable, deliver, pr
 from ampdoctor.cli.targets import Python, Timeout
 
 INTERRUPTED = 130
+FOLLOWED = "This node has done its part. The report is on the node of rank 0."
 
 
 def run(
@@ -60,7 +61,7 @@ def run(
             else compare_live(targets, folder, options)
         )
     if record is None:
-        print("This node has done its part. The report is on the node of rank 0.")
+        print(FOLLOWED)
         return
     deliver(record, json, html, source, folder)
     if record.interrupted:

@@ -115,7 +115,7 @@ def _warnings(first: Record, second: Record, changes: list[SettingChange]) -> li
         else {}
         for record in (first, second)
     ]
-    for side, ours, theirs in (("first", *defects), ("second", *reversed(defects))):
+    for side, ours, theirs in (("first", defects[0], defects[1]), ("second", defects[1], defects[0])):
         notes += [
             Note("known-defect", f"Only in the {side}: {ours[name].text}") for name in ours.keys() - theirs.keys()
         ]
@@ -126,7 +126,10 @@ def _verdict(record: Record, first: Record, second: Record) -> str:
     difference = record.difference
     assert difference is not None
     if not difference.variants:
-        return f"The records have no timing in common. Their environments differ in {len(difference.environment)} place(s)."
+        return (
+            "The records have no timing in common. Their environments differ in "
+            f"{len(difference.environment)} place(s)."
+        )
     main = difference.variants[0]
     speedup, verdict = main.comparison.speedup, main.comparison.verdict
     if verdict not in ("faster", "slower"):

@@ -58,7 +58,8 @@ def _read_folder(folder: Path) -> TraceFile:
         if rank in by_rank or (rank is None and by_rank and not trace.profile.ledger["communication"]):
             other = by_rank[rank] if rank is not None else next(iter(by_rank.values()))
             raise BadInput(
-                f"{path} and {other.path} are not two ranks of one recording. Pass one of them, or both as BASELINE HALF."
+                f"{path} and {other.path} are not two ranks of one recording. Pass one of them, or both as "
+                "BASELINE HALF."
             )
         by_rank[max(by_rank, default=-1) + 1 if rank is None else rank] = trace
     if not by_rank:

@@ -23,9 +23,9 @@ from ampdoctor.measure.source import line_that_grows
 from ampdoctor.measure.target import Target
 from ampdoctor.record.environment import Environment
 from ampdoctor.record.profile import HALF, Place, Profile
-from ampdoctor.record.results import Note, Overflow, Rank
+from ampdoctor.record.results import Note, Rank
 from ampdoctor.record.run import Record
-from ampdoctor.record.script import Holder, Phase, Script
+from ampdoctor.record.script import Holder, Overflow, Phase, Script
 from ampdoctor.record.setting import AS_WRITTEN
 from ampdoctor.rules import ranked
 
@@ -131,7 +131,8 @@ class Examination:
         if not any(arm.blocks for arm in distinct):
             raise ScriptFailed(
                 f"The script failed as written: {arms[AS_WRITTEN].error}\n"
-                f"Make it run for a few more steps on its own first. Its whole output is in {session.folder / 'script.log'}."
+                "Make it run for a few more steps on its own first. Its whole output is in "
+                f"{session.folder / 'script.log'}."
             )
 
     def update_script(self) -> None:
@@ -149,7 +150,8 @@ class Examination:
             for reply in self.bench.ask(subject, {"do": "inspect", "deep": True}, 1) or []:
                 if first := reply["first"]:
                     subject.finite = False
-                    place = Place(*(first["site"] or (None, None)), first["module"])
+                    file, line = first["site"] or (None, None)
+                    place = Place(file, line, first["module"])
                     self._overflow = Overflow(place, first.get("kind"), first["largest_input"])
         if sum(block.growth_mb > 0 for block in subject.blocks) >= 0.8 * len(subject.blocks):
             replies = self.bench.ask(subject, {"do": "holders"}, 2)

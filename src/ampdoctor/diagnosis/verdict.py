@@ -58,7 +58,10 @@ def trace_verdict(record: Record) -> str:
     if len(record.traces) == 1:
         what = f"A step takes {ms(profile.step_ms)}" if profile.steps else f"The profile covers {ms(profile.step_ms)}"
         first = f"{what}{f', with its heavy operators mostly in {dtype}' if dtype else ''}."
-        return f"{first} {_causes(record.findings, False) if record.findings else 'No rule finds a fault in what it records.'}"
+        return (
+            f"{first} "
+            f"{_causes(record.findings, False) if record.findings else 'No rule finds a fault in what it records.'}"
+        )
     ratio, basis = trace_speedup(record.traces[0].profile, profile)
     name = dtype if dtype in HALF else "The second profile"
     if ratio is None:
@@ -66,7 +69,10 @@ def trace_verdict(record: Record) -> str:
     elif 1 / 1.1 < ratio < 1.1:
         first = f"{name} is about as fast as the baseline ({basis})."
     else:
-        first = f"{name} is {f'{times(ratio)} faster' if ratio > 1 else f'{times(1 / ratio)} slower'} than the baseline ({basis})."
+        first = (
+            f"{name} is {f'{times(ratio)} faster' if ratio > 1 else f'{times(1 / ratio)} slower'} than the "
+            f"baseline ({basis})."
+        )
     if not record.findings and ratio is not None and ratio >= 1.1:
         return f"{first} No rule finds a fault in what they record."
     return f"{first} {_causes(record.findings, ratio is not None and ratio >= 1.1)}"
@@ -92,5 +98,8 @@ def _causes(findings: list[Finding], gains: bool) -> str:
     one = len(findings) == 1
     sentence = f"{count} {'holds' if one else 'hold'} it back"
     if first.proof:
-        return f"{sentence}, and {'its' if one else 'the first'} remedy makes the step {times(first.proof.speedup)} faster."
+        return (
+            f"{sentence}, and {'its' if one else 'the first'} remedy makes the step "
+            f"{times(first.proof.speedup)} faster."
+        )
     return f"{sentence}: {first.rule}{'' if one else ' first'}."

@@ -80,6 +80,17 @@ class Bench:
                 continue
         return None
 
+    def forget_all_but(self, kept: list[Arm]) -> None:
+        """Frees the graphs and compiled code of every other setting."""
+        session = self.session
+        if session.launch is not None:
+            session.warm &= {arm.setting.key for arm in kept}
+            try:
+                order = {"do": "forget", "kept": [session.for_probe(arm.setting) for arm in kept]}
+                session.launch.request(order, session.options.timeout)
+            except Ended:
+                session.stop()
+
     def send(self, arm: Arm, order: Message, steps: int) -> list[Message]:
         try:
             return self.session.request(arm, order, steps)

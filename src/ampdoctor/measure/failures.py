@@ -31,7 +31,8 @@ def explain(ended: Ended, target: Target, log: Path, timeout: float) -> Ampdocto
         cause = f"{error}\n" if error and error not in ended.output else ""
         how = "" if error else f": {ended.reason}"
         return ScriptFailed(
-            f"The script failed as written{how}.{output}{cause}Make it run on its own first. Its whole output is in {log}."
+            f"The script failed as written{how}.{output}{cause}Make it run on its own first. Its whole output "
+            f"is in {log}."
         )
     if not ended.statuses:
         return BadInput(

@@ -13,7 +13,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 
@@ -66,6 +66,23 @@ class Outgrown(Exception):
 
 class Follower(Exception):
     """This node is one of several, and another one leads."""
+
+
+class Running(Protocol):
+    """What a session needs of the loop that it measures."""
+
+    step: int
+    readings: list[Message]
+    phases: list[Message]
+    several_nodes: bool
+
+    def greeting(self, timeout: float) -> list[Message]: ...
+
+    def request(self, order: Message, timeout: float, stop_on_error: bool = False) -> list[Message]: ...
+
+    def follow(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Launch:

@@ -32,7 +32,7 @@ def prove(findings: list[Finding], bench: Bench, subject: Arm, measured: list[Ar
             ([a for a in new if a not in beside], subject),
         ):
             if group and (
-                session.clock() < deadline or session.options.budget is None and not any(f.proof for f in findings)
+                session.clock() < deadline or (session.options.budget is None and not any(f.proof for f in findings))
             ):
                 bench.measure(group, reference, min(3.0 + len(group), max(0.0, deadline - session.clock())))
         for (finding, trial), arm in zip(turn, arms, strict=True):

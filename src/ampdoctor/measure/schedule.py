@@ -24,7 +24,7 @@ def block_steps(step_s: float) -> int:
 
 
 def warm_up(time_block: Callable[[int], Block], fewest_steps: int, most_steps: int) -> tuple[float, float]:
-    """Runs until steps stop getting faster and the loss scale has settled. Gives the steady step and the excess, in s."""
+    """Runs until steps stop getting faster and the loss scale settles. Gives the steady step and the excess, in s."""
     blocks = [time_block(1)]
     while (done := sum(block.steps for block in blocks)) < most_steps:
         step_s = blocks[-1].step_ms / 1000

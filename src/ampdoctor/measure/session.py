@@ -1,7 +1,8 @@
 """Keeps the user's command running for as long as there is something to measure, restarting it as needed."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import msgspec
 
 from ampdoctor.measure import failures
 from ampdoctor.measure.arms import Arm
-from ampdoctor.measure.launch import Ended, Launch, Message, Outgrown
+from ampdoctor.measure.launch import Ended, Launch, Message, Outgrown, Running
 from ampdoctor.measure.target import Target
 from ampdoctor.record.setting import Setting
 
@@ -24,6 +25,7 @@ class Options:
     timeout: float = 300.0
     prove: bool = True
     progress: Callable[[str], None] = lambda _: None
+    launcher: Callable[[Target, Path, Message, Mapping[str, str | None]], Running] = Launch
 
 
 class NoRestart(Exception):
@@ -33,7 +35,7 @@ class NoRestart(Exception):
 class Session:
     def __init__(self, target: Target, folder: Path, options: Options) -> None:
         self.target, self.folder, self.options = target, folder, options
-        self.launch: Launch | None = None
+        self.launch: Running | None = None
         self.launches = 0
         self.lifetime: int | None = None  # the step boundaries that one launch reaches, once known
         self.steps_seen = 0
@@ -44,6 +46,7 @@ class Session:
         self.cycle: Message | None = None
         self.warm: set[str] = set()  # the keys of settings that are warm in this launch
         self.profiled = False  # the profiler leaves this launch's host slower for good
+        self.longest_wait: float | None = None  # for a remedy that compiles
         self._key: str | None = None
         self._relaxed, self._searched, self._lowest_level = False, True, 0
         self._began = time.monotonic()
@@ -76,10 +79,8 @@ class Session:
 
     def replay(self, steps: int) -> None:
         """Runs the script as written for some steps, for the sake of its clock readings."""
-        try:
+        with contextlib.suppress(Ended):
             self._start(Arm("as-written", Setting())).request({"do": "observe", "steps": steps}, self.options.timeout)
-        except Ended:
-            pass
         self.stop()
 
     def follow(self) -> None:
@@ -105,7 +106,7 @@ class Session:
     def serves(self, arm: Arm) -> bool:
         return self.launch is not None and self._key == arm.process_key
 
-    def launch_for(self, arm: Arm, fresh: bool = False, seed: int | None = None) -> Launch:
+    def launch_for(self, arm: Arm, fresh: bool = False, seed: int | None = None) -> Running:
         if self.launch is not None and self.serves(arm) and not fresh:
             return self.launch
         return self._start(arm, seed)
@@ -113,9 +114,11 @@ class Session:
     def request(self, arm: Arm, order: Message, steps: int) -> list[Message]:
         launch = self.launch_for(arm)
         timeout = self.options.timeout
-        if arm.setting.remedies and not arm.starts_slowly:
+        if arm.starts_slowly and self.longest_wait is not None:
+            timeout = self.longest_wait
+        elif arm.setting.remedies and not arm.starts_slowly:
             timeout = min(timeout, 60 + 20 * steps * (arm.step_s or 1))
-        order = order | {"setting": self._for_probe(arm.setting)}
+        order = order | {"setting": self.for_probe(arm.setting)}
         return launch.request(order, timeout, stop_on_error=not arm.is_as_written)
 
     def stop(self) -> None:
@@ -125,12 +128,12 @@ class Session:
             self.readings.append(launch.readings)
             launch.close()
 
-    def note_progress(self, launch: Launch) -> None:
+    def note_progress(self, launch: Running) -> None:
         self.steps_seen = max(self.steps_seen, launch.step)
         if len(launch.phases) > len(self.phases) or not any(phase["models"] for phase in self.phases):
             self.phases = launch.phases
 
-    def _start(self, arm: Arm, seed: int | None = None) -> Launch:
+    def _start(self, arm: Arm, seed: int | None = None) -> Running:
         if self.several_nodes:
             raise NoRestart
         began = time.monotonic()
@@ -143,13 +146,13 @@ class Session:
             "cycle": self.cycle,
             "relaxed": self._relaxed,
             "lowest_level": self._lowest_level,
-            "setting": self._for_probe(arm.setting) if arm.from_the_start else None,
+            "setting": self.for_probe(arm.setting) if arm.from_the_start else None,
             "seed": seed,
         }
         self._searched = self.cycle is None
         self._key, self.warm, self.profiled = arm.process_key, set(), False
         try:
-            self.launch = Launch(self.target, self.folder, plan, arm.setting.env)
+            self.launch = self.options.launcher(self.target, self.folder, plan, arm.setting.env)
             self.launch.greeting(self.options.timeout)
         finally:
             self.start_up_s += time.monotonic() - began
@@ -173,5 +176,5 @@ class Session:
         raise failures.explain(ended, self.target, self.folder / "script.log", self.options.timeout)
 
     @staticmethod
-    def _for_probe(setting: Setting) -> Message:
+    def for_probe(setting: Setting) -> Message:
         return {"precision": setting.precision, "remedies": msgspec.to_builtins(setting.remedies)}

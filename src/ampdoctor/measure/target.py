@@ -21,7 +21,7 @@ class Target:
     shown: list[str]  # as the user typed it
     env: dict[str, str | None] = field(default_factory=dict)
 
-    def environment(self, plan: Path, changes: Mapping[str, str | None]) -> dict[str, str]:
+    def environment(self, plan: Path | str, changes: Mapping[str, str | None]) -> dict[str, str]:
         merged = {**os.environ, **self.env, **changes}
         search = [str(PROBE / "boot"), *filter(None, [merged.get("PYTHONPATH")])]
         merged |= {"PYTHONPATH": os.pathsep.join(search), PLAN_VARIABLE: str(plan)}

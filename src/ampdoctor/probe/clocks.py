@@ -22,6 +22,8 @@ class Clocks:
         self.on_reading: Callable[[dict[str, Any]], None] | None = None
         self.early: list[dict[str, Any]] = []  # from before torch was imported
         self._counts: dict[tuple[str, int], int] = {}
+
+    def install(self) -> None:
         for name in _CLOCKS:
             setattr(time, name, Builtin(time, name, self._read))
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib.metadata
+import importlib.util
 import os
 import platform
 import sys
@@ -59,6 +61,8 @@ def fingerprint(device: str) -> dict[str, Any]:
     if device == "cuda":
         versions.update(cudnn=_cudnn_version(), cublas=_cublas_version())
     versions.update({name: str(getattr(sys.modules.get(name), "__version__", "")) for name in _PACKAGES})
+    if importlib.util.find_spec("torchao"):
+        versions["torchao"] = importlib.metadata.version("torchao")
     return {
         "device": devices.describe(device),
         "cpu": devices.describe("cpu"),

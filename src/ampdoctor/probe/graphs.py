@@ -98,7 +98,8 @@ class _Graph:
 
     def replay(self, leaves: list[Any]) -> Any:
         tensors = [leaves[index] for index in self._tensors]
-        results = iter(_Replay.apply(self, *tensors, *self._weights) if self._used else self.run_forward(tensors))
+        differentiable: Function = _Replay.apply
+        results = iter(differentiable(self, *tensors, *self._weights) if self._used else self.run_forward(tensors))
         outputs = [next(results) if isinstance(leaf, torch.Tensor) else leaf for leaf in self._outputs]
         return private.unflatten(outputs, self._output_structure)
 

@@ -56,7 +56,7 @@ def _variables(scope: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _graph_size(tensor: torch.Tensor) -> int:
-    seen, pending = set(), [tensor.grad_fn]
+    seen, pending = set[Any](), [tensor.grad_fn]
     while pending and len(seen) < _DEEPEST_GRAPH:
         node = pending.pop()
         if node is not None and node not in seen:

@@ -49,7 +49,7 @@ def _hook_modules(job: Job) -> None:
         return job.call_model(module, functools.partial(original, module), args, kwargs)
 
     job.patches.set(torch.nn.Module, "__call__", call)
-    when_imported("torch._dynamo", lambda _: private.keep_dynamo_out(call.__code__))
+    when_imported("torch._dynamo", lambda _: private.keep_dynamo_out(call))
     job.patches.wrap(torch, "compile", functools.partial(_compile, job))
 
 
@@ -125,4 +125,5 @@ def _hook_generate(job: Job, mixin: Any) -> None:
             return original(module, *args, **kwargs)
         return job.call_model(module, functools.partial(original, module), args, kwargs, whole=False)
 
-    job.patches.wrap(mixin, "generate", generate)
+    if "__wrapped__" in vars(torch.nn.Module.__call__):  # the job may have ended before this import
+        job.patches.wrap(mixin, "generate", generate)

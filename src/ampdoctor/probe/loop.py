@@ -25,11 +25,12 @@ from .witness import Witness
 
 
 class Loop(Listener):
-    def __init__(self, plan: dict[str, Any], clocks: Clocks, status: Status) -> None:
+    def __init__(self, plan: dict[str, Any], clocks: Clocks, status: Status | None) -> None:
+        """`status` is None inside the user's own process, where nothing needs to outlive a crash."""
         self.plan, self.status = plan, status
         self.job = Job(self, measuring=True)
         self.job.any_module = plan["relaxed"]
-        self.witness = Witness(clocks)
+        self.witness = Witness(clocks, self.job.patches)
         self.meter = Meter(self.job)
         self.steps = Steps(now, Cycle(**plan["cycle"]) if plan["cycle"] else None, plan["lowest_level"])
         self.step_count = 0
@@ -42,9 +43,10 @@ class Loop(Listener):
         self._stand_ins: dict[tuple[int, int], int] = {}
         self._kinds: dict[tuple[int, int], tuple[str, int]] = {}
         self._first_call = ""
-        hooks.install(self.job, whole_generate=not plan["relaxed"])
-        status.describe = self._describe
-        status.write(torch=str(torch.__version__))
+        hooks.install(self.job, whole_generate=not plan["relaxed"], late=status is None)
+        if status is not None:
+            status.describe = self._describe
+            status.write(torch=str(torch.__version__))
         if plan["seed"] is not None:
             _seed_everything(plan["seed"])
         if plan["setting"] is not None:
@@ -62,7 +64,7 @@ class Loop(Listener):
         learns = module.training and torch.is_grad_enabled()
         token = f"{number}:{int(module.training)}{int(torch.is_grad_enabled())}"
         self._first_call = self._first_call or token
-        if not self.witness.calls:
+        if not self.witness.calls and self.status:
             self.status.note_running()
         if not self.manual:
             if self.steps.cycle is None:
@@ -137,10 +139,14 @@ class Loop(Listener):
         if self.steps.outgrown and self.channel is not None:
             self.channel.send({"outgrown": self.steps.outgrown})
 
-    def _boundary_outside_model(self) -> None:
+    def hold_autocast_without_model(self) -> None:
+        """A loop of plain functions has no model call around which a variant could put its autocast."""
         if not self.job.registry.models():
             self.job.device = "cuda" if torch.cuda.is_initialized() else "cpu"
             self.job.autocasting.held_for = self.job.device
+
+    def _boundary_outside_model(self) -> None:
+        self.hold_autocast_without_model()
         self._boundary()
         self.job.autocasting.refresh_held()
 
@@ -149,7 +155,8 @@ class Loop(Listener):
         self.meter.next_step()
         if self._orders is None:
             self.site = user_site()
-            self.status.note_running()
+            if self.status:
+                self.status.note_running()
             self.channel = connect(self.plan["socket"], self.plan["folder"])
             self._orders = orders.follow(self, self.channel)
         next(self._orders)

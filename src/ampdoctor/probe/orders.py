@@ -13,7 +13,7 @@ import torch
 from . import environment, holders, numerics, overflow, private, profiling
 from .channel import Channel, Message, is_distributed
 from .clocks import now
-from .frames import all_frames
+from .frames import all_frames, user_frames
 from .taps import Tap, tapped
 from .tensors import DTYPE_NAMES
 
@@ -40,10 +40,14 @@ def follow(loop: Loop, channel: Channel) -> Iterator[None]:
         asked = now()
         order = channel.exchange(reply)
         loop.witness.paused += now() - asked
-        if "setting" in order:
-            loop.witness.stop_watching()
-            loop.job.switch(order["setting"])
-        reply = yield from _ORDERS[order["do"]](loop, order)
+        reply = yield from carry_out(loop, order)
+
+
+def carry_out(loop: Loop, order: Message) -> Order:
+    if "setting" in order:
+        loop.witness.stop_watching()
+        loop.job.switch(order["setting"])
+    return _ORDERS[order["do"]](loop, order)
 
 
 def phases(loop: Loop) -> list[Message]:
@@ -76,6 +80,7 @@ def _observe(loop: Loop, order: Message) -> Order:
         "script": {
             "site": loop.site,
             "models": [model.name for model in models[:5]],
+            "variable": _variable_of(models[0].reference()) if models else None,
             "parameters": sum(model.size for model in models),
             "trains": job.trains,
             "optimizers": [
@@ -94,6 +99,12 @@ def _observe(loop: Loop, order: Message) -> Order:
             "other_calls": loop.meter.foreign_calls,
         },
     }
+
+
+def _variable_of(module: object) -> str | None:
+    frame = next(user_frames(), None)
+    scope = {**frame.f_globals, **frame.f_locals} if frame else {}
+    return next((name for name, value in scope.items() if value is module and name != "self"), None)
 
 
 def _framework() -> str | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from types import CodeType
 from typing import Any
 
 import torch
@@ -81,11 +80,10 @@ def ready_batches(iterator: Any) -> int | None:
         return None
 
 
-def keep_dynamo_out(*codes: CodeType) -> None:
+def keep_dynamo_out(function: Any) -> None:
     """`skip_code`. Without it dynamo compiles the hooks' own frames, and recompiles more often."""
     with contextlib.suppress(Exception):
-        for code in codes:
-            sys.modules["torch._dynamo.eval_frame"].skip_code(code)
+        sys.modules["torch._dynamo.eval_frame"].skip_code(function.__code__)
 
 
 def has_compiled() -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +11,13 @@ from .imports import when_imported
 _on_step: list[Callable[[], None]] = []
 
 
-def start(plan_path: str) -> None:
-    with open(plan_path, encoding="utf-8") as file:
-        plan = json.load(file)
-    if "recipe" in plan:
-        when_imported("torch", lambda _: _apply(plan["recipe"]))
-    else:
-        _prepare_measuring(plan, os.path.dirname(plan_path))
+def start(plan_text: str) -> None:
+    """The plan is JSON, or the path of a file that holds it."""
+    if not plan_text.startswith("{"):
+        with open(plan_text, encoding="utf-8") as file:
+            _prepare_measuring(json.load(file))
+    elif recipe := json.loads(plan_text).get("recipe"):
+        when_imported("torch", lambda _: _apply(recipe))
 
 
 def mark_step() -> None:
@@ -32,14 +31,15 @@ def _apply(recipe: dict[str, Any]) -> None:
     apply_recipe(recipe)
 
 
-def _prepare_measuring(plan: dict[str, Any], folder: str) -> None:
+def _prepare_measuring(plan: dict[str, Any]) -> None:
     from . import guard
     from .clocks import Clocks
     from .status import Status
 
-    status = Status(folder)
+    status = Status(plan["folder"])
     clocks = Clocks()
-    guard.install(folder, plan["scratch"])
+    clocks.install()
+    guard.install(plan["folder"], plan["scratch"])
 
     def attach(_: object) -> None:
         from .loop import Loop

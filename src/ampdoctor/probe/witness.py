@@ -19,7 +19,7 @@ _CALLS_MARKED_PER_PHASE = 200
 class Witness:
     """While `watching`, the script runs as written and readings carry device times. Afterwards they only count."""
 
-    def __init__(self, clocks: Clocks) -> None:
+    def __init__(self, clocks: Clocks, lasting: Patches) -> None:
         self.watching = True
         self.calls = 0
         self.phase_starts = [0]
@@ -27,12 +27,12 @@ class Witness:
         self.work = 0
         self.paused = 0.0  # seconds for which the probe has held the script up
         self._unsynced = False
-        self._readings = [dict(reading, watched=True) for reading in clocks.early]
+        self._readings: list[dict[str, Any]] = [dict(reading, watched=True) for reading in clocks.early]
         self._origin: tuple[Any, float] | None = None
         self._patches = Patches()
         self._record = torch.cuda.Event.record
         clocks.on_reading = self._note
-        Patches().wrap(torch.cuda.Event, "record", self._event_recorded)
+        lasting.wrap(torch.cuda.Event, "record", self._event_recorded)
 
     def new_phase(self, first_call: int) -> None:
         self.phase_starts.append(first_call)

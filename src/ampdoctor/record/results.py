@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ampdoctor.record.profile import Place, Profile
+from ampdoctor.record.profile import Operator, Place, Profile
 from ampdoctor.record.script import Overflow
 from ampdoctor.record.setting import Change, Setting
 
@@ -76,6 +76,7 @@ class Finding(Struct):
     trials: list[Trial] = []
     untested_because: str | None = None
     more_places: int = 0
+    operator: Operator | None = None  # the costliest one, from which `repro` makes its script
 
 
 class Note(Struct):
@@ -132,7 +133,7 @@ class Check(Struct, omit_defaults=True):
 class Ingredient(Struct):
     summary: str
     change: Change
-    speedup: float | None  # of the recipe over the recipe without it
+    speedup: float | None  # what it gained when it was added; None if it is there for correctness
     start_up_s: float
 
 

@@ -63,6 +63,7 @@ class Overflow(Struct):
 class Script(Struct, omit_defaults=True):
     site: Site | None = None  # where a step begins
     models: list[str] = []
+    variable: str | None = None  # the name by which the loop knows its largest model
     parameters: int = 0
     trains: bool = False
     optimizers: list[Optimizer] = []

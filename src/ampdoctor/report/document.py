@@ -84,12 +84,17 @@ def _variant_table(record: Record) -> Table:
     return Table("", ["variant", "step", "95%", "vs fp32", "peak memory", ""], rows, {1, 2, 3, 4}, "variants")
 
 
+def module_text(module: str | None) -> str | None:
+    """The path of a Sequential's child is a bare number, which needs saying what it is."""
+    return f"module {module}" if module and module[0].isdigit() else module
+
+
 def place_text(place: Place, folder: str | None) -> str:
     file = place.file
     if file and folder and file.startswith(os.path.join(folder, "")):
         file = os.path.relpath(file, folder)
     source = f"{file}:{place.line}" if file and place.line else file
-    return "   ".join(part for part in (source, place.module or (None if source else place.op)) if part)
+    return "   ".join(part for part in (source, module_text(place.module) or (None if source else place.op)) if part)
 
 
 def _item(record: Record, position: int, finding: Finding) -> Item:
@@ -98,7 +103,8 @@ def _item(record: Record, position: int, finding: Finding) -> Item:
     if finding.cost_ms > 0 and not (finding.severity == "wrong" and finding.rule.startswith("missing")) and profile:
         about = "" if finding.proof else "about "
         heading.append(
-            f"{about}{ms(finding.cost_ms, 3 if finding.proof else 2)} of {'each step' if profile.steps else 'the profile'}"
+            f"{about}{ms(finding.cost_ms, 3 if finding.proof else 2)} of "
+            f"{'each step' if profile.steps else 'the profile'}"
         )
     if record.script is not None and not finding.rule.startswith("missing"):
         heading.append(finding.status)
@@ -164,7 +170,9 @@ def operator_table(record: Record, count: int) -> Table:
     for change in record.operators[:count]:
         name = change.op.removeprefix("aten::") + (f" ({change.kind})" if change.kind in ("cast", "layout") else "")
         name += ", backward" if change.backward and "backward" not in name.lower() else ""
-        where = change.module or " ".join("x".join(map(str, shape)) for shape in change.shapes[-2:] if shape)
+        where = module_text(change.module) or " ".join(
+            "x".join(map(str, shape)) for shape in change.shapes[-2:] if shape
+        )
         kernels = [change.baseline_kernel or "-", change.kernel or "-"] if paired else [change.kernel or "-"]
         before = [number(change.baseline_ms)] if paired else []
         rows.append([name, where, *before, number(change.ms), "" if set(kernels) == {"-"} else " -> ".join(kernels)])
@@ -191,4 +199,7 @@ def _notes(record: Record) -> Iterator[str]:
             else f"A step is {'training' if script.trains else 'inference'} of {models},"
         )
         device = record.environment.device.name if record.environment and record.environment.device else "this device"
-        yield f"{found} at {place_text(Place(*script.site), record.folder)}, on {device}. Timing stopped because {record.stopped_because}."
+        yield (
+            f"{found} at {place_text(Place(*script.site), record.folder)}, on {device}. Timing stopped because "
+            f"{record.stopped_because}."
+        )

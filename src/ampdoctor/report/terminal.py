@@ -42,7 +42,7 @@ def _print(console: Console, title: str, parts: list[Text | RichTable], indent: 
 
 
 def _table(block: Table) -> RichTable:
-    table = RichTable(box=None, pad_edge=False, header_style="dim", padding=(0, 2, 0, 0))
+    table = RichTable(box=None, pad_edge=False, header_style="dim", padding=(0, 1))
     for index, title in enumerate(block.header):
         numeric = index in block.numeric
         table.add_column(_text(title), justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")

@@ -15,7 +15,7 @@ def tuning_blocks(record: Record) -> Iterator[Block]:
             [each.summary, times(each.speedup) if each.speedup else "needed", f"{number(each.start_up_s, 2)} s"]
             for each in recipe.ingredients
         ]
-        yield Table("The recipe", ["ingredient", "gain when added last", "start-up"], rows, {1, 2})
+        yield Table("The recipe", ["ingredient", "gain", "start-up"], rows, {1, 2})
         yield Paragraphs("", list(_facts(recipe)))
     if record.candidates:
         rows = [[each.summary, ms(each.step_ms) if each.step_ms else "", each.outcome] for each in record.candidates]
@@ -24,9 +24,14 @@ def tuning_blocks(record: Record) -> Iterator[Block]:
 
 def _facts(recipe: Tuning) -> Iterator[str]:
     interval = f" ({recipe.interval[0]:.2f}x to {recipe.interval[1]:.2f}x)" if recipe.interval else ""
-    yield f"In a fresh process a step takes {ms(recipe.step_ms)}, against {ms(recipe.as_written_ms)} as written{interval}."
+    yield (
+        f"In a fresh process a step takes {ms(recipe.step_ms)}, against {ms(recipe.as_written_ms)} as "
+        f"written{interval}."
+    )
     if recipe.pays_back_after_steps:
-        yield f"Its start-up of {number(recipe.start_up_s, 2)} s pays back after {recipe.pays_back_after_steps:,} steps."
+        yield (
+            f"Its start-up of {number(recipe.start_up_s, 2)} s pays back after {recipe.pays_back_after_steps:,} steps."
+        )
     if recipe.check:
         yield _check_text(recipe.check)
     if recipe.curve:
@@ -36,7 +41,9 @@ def _facts(recipe: Tuning) -> Iterator[str]:
         follows = "follows" if recipe.curve.follows else "does NOT follow"
         yield f"Over {recipe.curve.steps} steps the loss {follows} fp32's; the gap is {gap}."
     else:
-        yield "A check of a few steps is no proof of convergence. --curve 300 compares 300 steps of the loss with fp32's."
+        yield (
+            "A check of a few steps is no proof of convergence. --curve 300 compares 300 steps of the loss with fp32's."
+        )
     if recipe.patch:
         yield recipe.patch
 

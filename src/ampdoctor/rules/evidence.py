@@ -125,6 +125,7 @@ class Rule:
             "wrong" if wrong else "slow",
             trials=list(trials),
             more_places=max(0, len(places) - _PLACES_KEPT),
+            operator=max(claimed, key=lambda operator: operator.ms, default=None),
         )
         return Claim(finding, claimed)
 

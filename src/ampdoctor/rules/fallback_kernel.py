@@ -59,7 +59,8 @@ def check(evidence: Evidence) -> Claim | None:
     )
     because, advice, trials = _cause(evidence, operators, path)
     facts = [
-        f"They take {ms(total_ms(operators))} in {sum(op.launches for op in operators):,.0f} launches: {main_kernels(operators)}."
+        f"They take {ms(total_ms(operators))} in {sum(op.launches for op in operators):,.0f} launches: "
+        f"{main_kernels(operators)}."
     ]
     if not evidence.profile.on_gpu:
         facts = [f"They take {ms(total_ms(operators))}."]

@@ -46,7 +46,8 @@ def check(evidence: Evidence) -> Claim | None:
 
     per = "a step" if profile.steps else "in the trace"
     facts = [
-        f"{launches:,.0f} kernels {per} average {number(1000 * profile.busy_ms / sum(op.launches for op in profile.operators), 2)} us each."
+        f"{launches:,.0f} kernels {per} average "
+        f"{number(1000 * profile.busy_ms / sum(op.launches for op in profile.operators), 2)} us each."
     ]
     if evidence.baseline and evidence.baseline.steps and profile.steps:
         facts.append(f"fp32 launches {sum(operator.launches for operator in evidence.baseline.operators):,.0f}.")

@@ -26,13 +26,16 @@ def pages() -> dict[str, str]:
     }
     found["rules/README.md"] = (
         _GENERATED.format("rules/")
-        + "# Rules\n\nA finding is listed when it costs 5% of the step or makes your numbers wrong. Wrong numbers and crashes "
-        "come first, then cost.\nThe rules run in the order below, and each sees only the operators that no earlier one "
+        + "# Rules\n\nA finding is listed when it costs 5% of the step or makes your numbers wrong. Wrong numbers "
+        "and crashes "
+        "come first, then cost.\nThe rules run in the order below, and each sees only the operators that no "
+        "earlier one "
         "has explained, so a root cause wins over its symptoms.\n\n| Rule | Fires when |\n|---|---|\n"
         + "".join(f"| [{name}]({name}.md) | {summary(rule)} |\n" for name, rule in RULES.items())
     )
     found["remedies.md"] = _GENERATED.format("probe/remedies/") + (
-        "# Remedies\n\nEach acts from outside the script. Besides these, a setting has a precision and may set or unset "
+        "# Remedies\n\nEach acts from outside the script. Besides these, a setting has a precision and may "
+        "set or unset "
         "environment variables.\n"
     )
     for name, about in catalog().items():

@@ -30,7 +30,10 @@ def check(evidence: Evidence) -> Claim | None:
     watch = max(watches, key=lambda watch: watch.true_ms / max(watch.shown_ms, 1e-9))
     error = max(0.0, watch.true_ms - watch.shown_ms)
     is_off = error > LISTED_SHARE * watch.true_ms
-    summary = f"Your clock stops without waiting for the GPU: it shows {ms(watch.shown_ms)}, and the true figure is {ms(watch.true_ms)}."
+    summary = (
+        f"Your clock stops without waiting for the GPU: it shows {ms(watch.shown_ms)}, and the true figure is "
+        f"{ms(watch.true_ms)}."
+    )
     facts = (
         [] if is_off else ["The two agree only because the GPU keeps up with the host. With more work they will not."]
     )

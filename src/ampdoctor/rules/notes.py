@@ -12,7 +12,8 @@ from ampdoctor.traces.ledger import HOST, REMAINDER
 _HOW_TO_RECORD = {
     "kernels": "It has kernel launches but no kernels, so CUPTI failed while it was recorded and nothing can be said "
     "about the GPU. Check the job's log for CUPTI warnings, and record again with no other profiler attached.",
-    "operators": "It has no operators, so kernels are judged by name alone. Record CPU activity too, or use emit_nvtx().",
+    "operators": "It has no operators, so kernels are judged by name alone. Record CPU activity too, or use "
+    "emit_nvtx().",
     "shapes": "It has no shapes, so alignment, attention patterns and rates are not checked. Use record_shapes=True.",
     "stacks": "It has no stacks, so there are no source lines. Use with_stack=True.",
     "steps": "It has no steps, so times cover the whole file. Call profiler.step() after each one.",
@@ -34,12 +35,18 @@ def _tf32(evidence: Evidence) -> Iterator[Note]:
     times_by_dtype = evidence.baseline.heavy_time_by_dtype() if evidence.baseline else {}
     fp32, ieee, tf32 = (evidence.variants.get(name) for name in ("fp32", "ieee", "tf32"))
     if times_by_dtype.get("tf32", 0.0) > 0.25 * sum(times_by_dtype.values()):
-        text = "The fp32 baseline already uses Tensor Cores through TF32, so half precision can at most double its matmul rate."
+        text = (
+            "The fp32 baseline already uses Tensor Cores through TF32, so half precision can at most double its "
+            "matmul rate."
+        )
         if ieee and ieee.step_ms and ieee.versus_fp32 and ieee.versus_fp32.verdict == "slower":
             text += f" Strict fp32 takes {ms(ieee.step_ms)}."
         yield Note("tf32-baseline", text)
     elif fp32 and tf32 and tf32.versus_fp32 and tf32.versus_fp32.verdict == "faster" and tf32.versus_fp32.speedup > 1.2:
-        text = f'TF32 alone makes fp32 {times(tf32.versus_fp32.speedup)} faster: torch.set_float32_matmul_precision("high").'
+        text = (
+            f"TF32 alone makes fp32 {times(tf32.versus_fp32.speedup)} faster: "
+            'torch.set_float32_matmul_precision("high").'
+        )
         yield Note("tf32-unused", text)
 
 
@@ -62,7 +69,10 @@ def _gpu(evidence: Evidence) -> Iterator[Note]:
         )
     reasons = [reason for reason, share in gpu.throttled.items() if share > 0.2]
     if reasons and gpu.clock_mhz and gpu.max_clock_mhz and gpu.clock_mhz[0] < 0.85 * gpu.max_clock_mhz:
-        text = f"The GPU's {' and '.join(reasons)} limit lowered its clock to {gpu.clock_mhz[0]} of {gpu.max_clock_mhz} MHz at times."
+        text = (
+            f"The GPU's {' and '.join(reasons)} limit lowered its clock to {gpu.clock_mhz[0]} of {gpu.max_clock_mhz} "
+            "MHz at times."
+        )
         yield Note("throttled", text)
 
 
@@ -75,7 +85,10 @@ def _script(evidence: Evidence) -> Iterator[Note]:
             "phases", f"The script changes precision as it goes. 'Yours' stands for its {script.half or 'first'} phase."
         )
     if script.apex:
-        text = "The script uses apex amp, which patches torch in ways that cannot be undone. As written it is timed correctly; "
+        text = (
+            "The script uses apex amp, which patches torch in ways that cannot be undone. As written it is "
+            "timed correctly; "
+        )
         yield Note(
             "apex", text + 'for the other variants, run it with opt_level="O0". torch.autocast replaces apex amp.'
         )

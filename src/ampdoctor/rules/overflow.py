@@ -30,7 +30,8 @@ def check(evidence: Evidence) -> Claim | None:
             return RULE.claim(
                 0.0,
                 "GradScaler skipped every optimizer update in this trace, so the gradients were not finite.",
-                "If these were not the job's first 20 steps, switch to bf16, or use `ampdoctor run` to find the module.",
+                "If these were not the job's first 20 steps, switch to bf16, or use `ampdoctor run` to "
+                "find the module.",
                 wrong=True,
             )
         return None

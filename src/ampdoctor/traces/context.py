@@ -105,9 +105,9 @@ def context_of(timeline: Timeline) -> Context:
         role = roles[names[index]]
         if role is _Role.PLAIN_OPERATOR or role is _Role.OWNING_OPERATOR:
             # The same name nested is autocast's second dispatch, which has the dtypes that really ran.
-            if kinds[index] == SpanKind.OPERATOR or role is _Role.OWNING_OPERATOR:
-                if not sealed[index] or names[owner[index]] == names[index]:
-                    owner[index], sealed[index] = index, role is _Role.OWNING_OPERATOR
+            can_own = kinds[index] == SpanKind.OPERATOR or role is _Role.OWNING_OPERATOR
+            if can_own and (not sealed[index] or names[owner[index]] == names[index]):
+                owner[index], sealed[index] = index, role is _Role.OWNING_OPERATOR
         elif role is _Role.COPY:
             in_math = sealed[index] and is_math[names[owner[index]]]
             is_cast = not in_math and _converts(decode(timeline.signatures[signatures[index]]).dtypes)

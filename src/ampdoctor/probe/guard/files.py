@@ -48,7 +48,7 @@ def install(overlay: Overlay) -> None:
             if original in supported:
                 supported.add(replacement)
         if hasattr(accessor, name):
-            setattr(accessor, name, io.open if getattr(accessor, name) is io.open.__wrapped__ else replacement)  # type: ignore[attr-defined]
+            setattr(accessor, name, io.open if getattr(accessor, name) is io.open.__wrapped__ else replacement)
     when_imported("shutil", lambda shutil: setattr(shutil, "rmtree", Builtin(shutil, "rmtree", guard.rmtree)))
 
 
@@ -92,7 +92,7 @@ class _Files:
             path = self._overlay.for_writing(file, keep="w" not in mode)
         stream = original(path, mode, *args, **kwargs)
         if path is not file:
-            raw = getattr(stream, "buffer", stream)
+            raw: Any = getattr(stream, "buffer", stream)
             getattr(raw, "raw", raw).name = os.fspath(file)
         return stream
 
@@ -120,7 +120,7 @@ class _Files:
     def listdir(self, original: Function, path: Any = ".") -> Any:
         if self._overlay.is_untouched() or not isinstance(path, (str, os.PathLike)):
             return original(path)
-        return [entry.name for entry in os.scandir(path)]
+        return [entry.name for entry in os.scandir(os.fsdecode(path))]
 
     def scandir(self, original: Function, path: Any = ".") -> Any:
         overlay = self._overlay

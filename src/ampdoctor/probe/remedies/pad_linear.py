@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch.nn import functional
 
@@ -31,13 +33,9 @@ def _padding(size: int) -> int:
     return -size % _MULTIPLE if size % 8 else 0
 
 
-def _linear(
-    linear: Function, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
-) -> torch.Tensor:
-    output: torch.Tensor
+def _linear(linear: Function, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
     if weight.dim() != 2 or input.is_nested or (weight.shape[0] % 8 == 0 and weight.shape[1] % 8 == 0):
-        output = linear(input, weight, bias)
-        return output
+        return linear(input, weight, bias)
     outputs, inputs = weight.shape
     if input.numel() * outputs >= _SMALLEST_PRODUCT:
         dtype = private.autocast_dtype(weight.device.type)

@@ -1,0 +1,18 @@
+"""Trains convolutions on crops of random size, with cudnn.benchmark on."""
+
+import sys
+
+import torch
+from torch import nn
+
+mended = "--mended" in sys.argv
+torch.backends.cudnn.benchmark = not mended
+model = nn.Sequential(nn.Conv2d(128, 128, 3), nn.ReLU(), nn.Conv2d(128, 128, 3)).cuda()
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+for _ in range(10_000):
+    x = torch.randn(32, 128, *torch.randint(96, 192, (2,)).tolist(), device="cuda")
+    optimizer.zero_grad()
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = model(x).square().mean()
+    loss.backward()
+    optimizer.step()

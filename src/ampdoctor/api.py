@@ -1,0 +1,112 @@
+"""The Python API. Import these names from `ampdoctor` itself."""
+
+import io
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ampdoctor.errors import AmpdoctorError as AmpdoctorError
+from ampdoctor.errors import BadInput
+from ampdoctor.record import run as records
+
+_Path = str | os.PathLike[str]
+
+
+class Diagnosis:
+    """The result of `diagnose` or `load`. It prints as a report, and renders as one in Jupyter."""
+
+    def __init__(self, record: records.Record) -> None:
+        self._record = record
+
+    @property
+    def verdict(self) -> str:
+        return self._record.verdict
+
+    @property
+    def speedup(self) -> float | None:
+        """Of half precision over fp32, where both were timed."""
+        subject = self._record.variant(self._record.subject)
+        return subject.versus_fp32.speedup if subject and subject.versus_fp32 else None
+
+    @property
+    def step_ms(self) -> dict[str, float]:
+        """By the name of each variant that could run."""
+        return {variant.name: variant.step_ms for variant in self._record.variants if variant.step_ms is not None}
+
+    @property
+    def rules(self) -> list[str]:
+        """The rule of each finding, most important first."""
+        return [finding.rule for finding in self._record.findings]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The record, as `--json` writes it."""
+        return dict(msgspec.json.decode(msgspec.json.encode(self._record)))
+
+    def save(self, path: _Path) -> None:
+        records.save(self._record, Path(path))
+
+    def __repr__(self) -> str:
+        from rich.console import Console
+
+        from ampdoctor.report import terminal
+
+        text = io.StringIO()
+        terminal.show(self._record, Console(file=text, width=120, force_jupyter=False, color_system=None))
+        return text.getvalue().rstrip()
+
+    def _repr_html_(self) -> str:
+        from ampdoctor.report import html
+
+        return html.render(self._record, with_source=True, fragment=True)
+
+
+def load(path: _Path) -> Diagnosis:
+    """Open a record that a command or `Diagnosis.save` wrote."""
+    return Diagnosis(records.load(Path(path)))
+
+
+def diagnose(work: Callable[..., object], inputs: object = None, *, budget: float | None = None) -> Diagnosis:
+    """Time a step in every precision in this process, and explain the result.
+
+    `work` is a function that runs one step, or a model to call on `inputs`: a tensor, a tuple of arguments or a
+    dict of keyword arguments. A model in training mode also gets a backward pass. Afterwards weights, optimizer
+    state, random state and torch's settings are as they were. `budget` is in seconds.
+    """
+    from ampdoctor.diagnosis.live import examination
+    from ampdoctor.measure.local import LocalLaunch
+    from ampdoctor.measure.session import Options
+    from ampdoctor.measure.target import Target
+    from ampdoctor.probe.local import as_step
+
+    if not callable(work):
+        raise BadInput(f"diagnose() takes a step function or a model, and was given a {type(work).__name__}.")
+    args = () if inputs is None or isinstance(inputs, Mapping) else inputs if isinstance(inputs, tuple) else (inputs,)
+    step = as_step(work, args, dict(inputs) if isinstance(inputs, Mapping) else {})
+    options = Options(budget, launcher=partial(LocalLaunch, step))
+    name = getattr(work, "__name__", type(work).__name__)
+    target = Target([sys.executable], [name])
+    with (
+        tempfile.TemporaryDirectory(prefix="ampdoctor-") as folder,
+        examination(target, Path(folder), options) as examined,
+    ):
+        examined.run()
+        record = examined.finish()
+    record.log = None
+    return Diagnosis(record)
+
+
+def apply(recipe: _Path) -> None:
+    """Run the rest of this process under a recipe from `ampdoctor tune`. Call it before the first model call."""
+    from ampdoctor.probe.applying import apply_recipe
+    from ampdoctor.tune.recipe import read_recipe
+
+    loaded = read_recipe(Path(recipe))
+    for name, value in loaded.setting().env.items():
+        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+    apply_recipe(loaded.for_probe())

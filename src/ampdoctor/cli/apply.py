@@ -1,0 +1,34 @@
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ampdoctor.cli.targets import Python, TargetCommand, single
+from ampdoctor.errors import BadInput
+
+
+class RecipeCommand(TargetCommand):
+    own_arguments = 1
+
+
+def apply(
+    context: typer.Context,
+    recipe: Annotated[Path, typer.Argument(help="A recipe from `ampdoctor tune`.")],
+    python: Python = None,
+) -> None:
+    """Run the real job with a recipe. Nothing is measured, and its files are not guarded."""
+    from ampdoctor.measure.target import target_of
+    from ampdoctor.tune.recipe import read_recipe
+
+    loaded = read_recipe(recipe)
+    target = target_of(context.obj, single(python))
+    environment = target.environment(json.dumps({"recipe": loaded.for_probe()}), loaded.setting().env)
+    try:
+        # The job takes this process's place, and so has its terminal, signals and exit code.
+        os.execve(target.command[0], target.command, environment)
+    except (OSError, ValueError) as error:
+        raise BadInput(
+            f"Cannot start {target.command[0]}: {error}. Check the command, and the recipe's [env]."
+        ) from error

@@ -1,0 +1,55 @@
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ampdoctor.cli.output import Html, Json, Source, check_writable, deliver, free_name, progress
+from ampdoctor.cli.run import FOLLOWED, INTERRUPTED
+from ampdoctor.cli.targets import Python, Timeout, single
+
+
+def tune(
+    context: typer.Context,
+    budget: Annotated[
+        float, typer.Option(min=1, metavar="SECONDS", help="Time to spend, the script's start-up aside.")
+    ] = 300,
+    recipe: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Where to write the recipe. [default: ampdoctor.toml, or a free name like it]"
+        ),
+    ] = None,
+    patch: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the plain edits as a unified diff.")
+    ] = None,
+    curve: Annotated[
+        int, typer.Option(min=0, metavar="STEPS", help="Compare this many steps of the loss with fp32's.")
+    ] = 0,
+    python: Python = None,
+    timeout: Timeout = 300,
+    json: Json = None,
+    html: Html = None,
+    source: Source = True,
+) -> None:
+    """Find the fastest setting that keeps your numbers, and write it as a recipe."""
+    from ampdoctor.measure.session import Options
+    from ampdoctor.measure.target import target_of
+    from ampdoctor.measure.workspace import new_run_folder
+    from ampdoctor.tune.tuning import Wishes, tune_script
+
+    target = target_of(context.obj, single(python))
+    check_writable(recipe, patch, json, html, keep=context.obj)
+    folder = new_run_folder(context.obj)
+    with progress() as show:
+        wishes = Wishes(budget, recipe or free_name("ampdoctor", ".toml"), patch, curve)
+        record = tune_script(target, folder, Options(timeout=timeout, progress=show), wishes)
+    if record is None:
+        print(FOLLOWED)
+        return
+    deliver(record, json, html, source, folder)
+    if record.recipe and record.recipe.path:
+        chosen = ["--python", python[0]] if python else []
+        print(f"Run the real job with: {shlex.join(['ampdoctor', 'apply', *chosen, record.recipe.path, *context.obj])}")
+    if record.interrupted:
+        raise typer.Exit(INTERRUPTED)

@@ -1,0 +1,84 @@
+"""Which changes are worth trying for a script, most promising first."""
+
+from ampdoctor.hardware import supports
+from ampdoctor.record.profile import HALF, Profile
+from ampdoctor.record.run import Record
+from ampdoctor.record.script import Script
+from ampdoctor.record.setting import Change, Setting, use
+from ampdoctor.remedies import catalog
+from ampdoctor.rules.wording import can_fuse
+from ampdoctor.traces.operators import matmul_sizes
+
+# What the host takes to launch one kernel from eager PyTorch.
+_LAUNCH_MS = 0.015
+
+
+def moves_for(record: Record) -> list[Change]:
+    """The findings' remedies, and then those that the profile leaves room for. Each move has one ingredient."""
+    moves: list[Change] = []
+    for finding in record.findings:
+        changes = [finding.proof.change] if finding.proof and finding.proof.change else []
+        for change in changes + [trial.change for trial in finding.trials]:
+            moves += [Change(remedies=[remedy]) for remedy in change.remedies if not catalog()[remedy.name].proof_only]
+            moves += [Change(env=change.env)] if change.env else []
+    profile = record.main_profile()
+    if record.script and profile:
+        moves += _cheap_moves(record, record.script, profile)
+    return [move for index, move in enumerate(moves) if move not in moves[:index]]
+
+
+def _cheap_moves(record: Record, script: Script, profile: Profile) -> list[Change]:
+    rules = {finding.rule for finding in record.findings}
+    settings = record.environment.settings if record.environment else {}
+    images = sum(op.ms for op in profile.operators if op.kind == "convolution" and op.shapes and len(op.shapes[0]) > 3)
+    launching = _LAUNCH_MS * sum(operator.launches for operator in profile.operators)
+    fixed_shapes = not any(block.new_shapes for variant in record.variants for block in variant.blocks)
+    wanted = [
+        (not script.trains and not script.optimizers, use("no-grad")),
+        (not script.trains and not script.casts_weights, use("half-weights")),
+        (
+            profile.on_gpu and fixed_shapes and not script.parallel and launching > 0.2 * profile.busy_ms,
+            use("cuda-graphs"),
+        ),
+        (can_fuse(script), use("fused-optimizer")),
+        (images > 0.05 * profile.busy_ms, use("channels-last")),
+        (
+            settings.get("cudnn_benchmark") is False
+            and fixed_shapes
+            and "shape-churn" not in rules
+            and images > 0.4 * profile.step_ms,
+            use("cudnn", benchmark=True),
+        ),
+    ]
+    return [move for applies, move in wanted if applies]
+
+
+def precision_moves(record: Record, current: Setting) -> list[Change]:
+    """Remedies can change which precision is fastest."""
+    device = record.environment.device if record.environment else None
+    ran = [variant.name for variant in record.variants if variant.step_ms and variant.finite and not variant.same_as]
+    usable = [
+        name
+        for name in ("bf16", "fp16", "tf32", "fp32")
+        if name in ran and (name not in HALF or supports(device, name) is not False)
+    ]
+    return [Change(precision=name) for name in usable if name != current.precision]
+
+
+def slow_moves(record: Record, current: Setting) -> list[Change]:
+    """Those that have to compile."""
+    script, profile = record.script, record.main_profile()
+    if script is None or profile is None or script.compiled or not script.models:
+        return []
+    names = {remedy.name for remedy in current.remedies}
+    moves = [use("compile")]
+    if (
+        profile.on_gpu
+        and "cuda-graphs" not in names
+        and any(finding.rule == "launch-bound" for finding in record.findings)
+    ):
+        moves.append(use("compile", mode="reduce-overhead"))
+    wide = sum(op.ms for op in profile.operators if (sizes := matmul_sizes(op)) and min(sizes[1:]) >= 2048)
+    if wide > 0.5 * profile.step_ms and record.environment and "torchao" in record.environment.versions:
+        moves.append(use("fp8-linear"))
+    return moves

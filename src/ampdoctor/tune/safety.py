@@ -1,0 +1,94 @@
+"""Decides whether a setting keeps the numbers: a check of a few steps, and a longer comparison of the loss."""
+
+from statistics import fmean
+
+from ampdoctor.measure.arms import Arm
+from ampdoctor.measure.bench import Bench, Interrupted
+from ampdoctor.measure.launch import Ended, Message
+from ampdoctor.record.results import Check, Curve
+from ampdoctor.record.setting import Setting
+from ampdoctor.remedies import catalog
+
+_CHECKED_STEPS = 3
+_MANTISSA_BITS = {"bf16": 7, "fp16": 10, "tf32": 10, "fp32": 10, "ieee": 23}
+# Each bound is the larger of so many unit roundoffs, and so many times the error that rounding alone causes.
+_ROUNDOFFS = {"outputs": 8, "loss": 8, "gradients": 16}
+_TIMES_ROUNDING = 6
+# Another order of summation moves fp32 results by this much.
+_SMALLEST_BOUND = 1e-4
+_LARGEST_CURVE_GAP = 0.1
+
+
+def mantissa_bits(setting: Setting, scripts_half: str | None, on_gpu: bool) -> int:
+    """Plain fp32 on a GPU keeps the script's TF32 flags, and so gets TF32's bounds."""
+    precision = scripts_half or "fp32" if setting.precision == "as-written" else setting.precision
+    bits = 23 if precision == "fp32" and not on_gpu else _MANTISSA_BITS[precision]
+    return min([bits, *(catalog()[use.name].mantissa_bits for use in setting.remedies)])
+
+
+def check_numbers(bench: Bench, arm: Arm, bits: int) -> Check:
+    if not arm.finite:
+        return Check(False, reason="its outputs are not finite")
+    replies = bench.ask(arm, {"do": "check", "steps": _CHECKED_STEPS, "mantissa_bits": bits}, _CHECKED_STEPS)
+    if replies is None:
+        return Check(False, reason=f"the check did not finish: {arm.error or 'the script ended'}")
+    return judge_numbers(replies[0], bits)
+
+
+def judge_numbers(reply: Message, bits: int) -> Check:
+    if reply["updated"] is False:
+        return Check(False, reason="the optimizer no longer changes the weights")
+    errors: dict[str, tuple[float | None, float]] = {}
+    for comparison in reply["comparisons"]:
+        if "mismatch" in comparison:
+            return Check(False, reason=comparison["mismatch"])
+        for name in _ROUNDOFFS.keys() & comparison.keys():
+            rounding = max(each.get("rounding", {}).get(name) or 0.0 for each in reply["comparisons"])
+            bound = max(_SMALLEST_BOUND, _ROUNDOFFS[name] * 2.0 ** -(bits + 1), _TIMES_ROUNDING * rounding)
+            error = comparison[name]
+            if error is None or error > bound:
+                how = (
+                    "are not finite"
+                    if error is None
+                    else f"differ from fp32's by {error:.1e}, over the bound of {bound:.1e}"
+                )
+                return Check(False, {name: (error, bound)}, f"its {'losses' if name == 'loss' else name} {how}")
+            errors[name] = (max(error, errors.get(name, (0.0, 0.0))[0] or 0.0), bound)
+    if not errors:
+        return Check(False, reason=f"it could not be compared with fp32: {reply['unchecked'] or 'no model was called'}")
+    return Check(True, {name: errors[name] for name in _ROUNDOFFS if name in errors})
+
+
+def compare_curves(bench: Bench, setting: Setting, steps: int) -> Curve | None:
+    """Both runs start from the same seed. None for a script that has no loss."""
+    session = bench.session
+    steps = min(steps, (session.lifetime or 1 << 60) - 1)
+    curves = []
+    for arm in (Arm("fp32", Setting("fp32", env=setting.env), alone=True), Arm("the recipe", setting, alone=True)):
+        losses: list[float | None] = []
+        try:
+            session.launch_for(arm, fresh=True, seed=0)
+            for done in range(0, steps, 10):
+                session.options.progress(f"Following the loss of {arm.name}, step {done} of {steps}")
+                losses += bench.send(arm, {"do": "losses", "steps": min(10, steps - done)}, 10)[0]["losses"]
+        except (Ended, Interrupted):
+            session.stop()
+        curves.append(losses)
+    return curve_of(curves[0], curves[1])
+
+
+def curve_of(fp32: list[float | None], recipe: list[float | None]) -> Curve | None:
+    length = min(len(fp32), len(recipe))
+    if not length:
+        return None
+    finite = [[loss for loss in curve[:length] if loss is not None] for curve in (fp32, recipe)]
+    if any(len(curve) < length for curve in finite):
+        return Curve(length, fp32, recipe, None, False)
+    width = max(1, length // 10)
+    ours, theirs = (
+        [fmean(curve[start : start + width]) for start in range(0, length - width + 1, width)] for curve in finite
+    )
+    # A flat curve has no range to speak of, and is judged against its level.
+    span = max(max(ours) - min(ours), 0.1 * abs(fmean(ours)), 1e-12)
+    gap = max(abs(first - second) for first, second in zip(ours, theirs, strict=True)) / span
+    return Curve(length, fp32, recipe, gap, gap <= _LARGEST_CURVE_GAP)

@@ -1,0 +1,136 @@
+"""The whole of `tune`: diagnose, search, confirm in a fresh process, and write the result down."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ampdoctor.diagnosis.live import DEFAULT_BUDGET_S, Examination, examination
+from ampdoctor.errors import BadInput
+from ampdoctor.measure import stats
+from ampdoctor.measure.arms import Arm
+from ampdoctor.measure.launch import Follower
+from ampdoctor.measure.session import Options
+from ampdoctor.measure.target import Target
+from ampdoctor.record.results import Note, Tuning
+from ampdoctor.record.run import Record, write_file
+from ampdoctor.record.setting import AS_WRITTEN
+from ampdoctor.remedies import describe
+from ampdoctor.rules.wording import times
+from ampdoctor.tune.patch import write_patch
+from ampdoctor.tune.recipe import recipe_text
+from ampdoctor.tune.safety import compare_curves
+from ampdoctor.tune.search import Best, Search
+
+_CONFIRMING_S = 8.0
+
+
+@dataclass(frozen=True)
+class Wishes:
+    budget: float
+    recipe: Path
+    patch: Path | None
+    curve_steps: int
+
+
+def tune_script(target: Target, folder: Path, options: Options, wishes: Wishes) -> Record | None:
+    """None on a node that only follows another's lead."""
+    short = wishes.budget < 4 * DEFAULT_BUDGET_S
+    # The search tries the remedies anyway, and in combination.
+    options = replace(options, budget=wishes.budget / 3 if short else None, prove=False)
+    search, tuning, interrupted = None, None, False
+    with examination(target, folder, options) as examined:
+        try:
+            examined.run()
+            search = Search(examined, wishes.budget - min(_CONFIRMING_S, wishes.budget / 8))
+            search.run()
+            tuning = _confirm(examined, search.best)
+            if tuning and wishes.curve_steps:
+                tuning.curve = compare_curves(examined.bench, tuning.setting, wishes.curve_steps)
+        except KeyboardInterrupt:
+            interrupted = True
+        except Follower:
+            examined.session.follow()
+            return None
+        record = examined.finish(interrupted)
+    record.command, record.candidates, record.recipe = "tune", search.tried if search else [], tuning
+    if tuning is not None:
+        _write(record, tuning, target, folder, options, wishes)
+    record.verdict = f"{_verdict(record)} {record.verdict}" if tuning is None else _verdict(record)
+    return record
+
+
+def _confirm(examined: Examination, best: Best) -> Tuning | None:
+    if not best.ingredients:
+        return None
+    examined.session.options.progress("Confirming in a fresh process")
+    if not examined.session.several_nodes:
+        examined.session.stop()
+    original = examined.arms[AS_WRITTEN]
+    written = Arm(AS_WRITTEN, original.setting, is_as_written=True)
+    winner = Arm("the recipe", best.arm.setting)
+    examined.bench.measure([written, winner], written, _CONFIRMING_S)
+    if winner.error or not winner.blocks or not winner.finite:
+        examined.record.notes.append(
+            Note("unconfirmed", f"{describe(winner.setting)} failed in a fresh process: {winner.error}")
+        )
+        return None
+    reference = written.blocks or original.blocks
+    comparison = stats.compare(reference, winner.blocks)
+    if comparison.verdict != "faster" and all(each.speedup for each in best.ingredients):
+        examined.record.notes.append(
+            Note("unconfirmed", f"{describe(winner.setting)} was no faster in a fresh process.")
+        )
+        return None
+    step_ms, written_ms = stats.mean_ms(winner.blocks), stats.mean_ms(reference)
+    # By now the compiler's cache is warm, so the first measurement of each start-up counts too.
+    start_up_s = max(
+        [max(0.0, (winner.warm_up_ms or 0) - (written.warm_up_ms or 0)) / 1000]
+        + [each.start_up_s for each in best.ingredients]
+    )
+    pays_back = math.ceil(1000 * start_up_s / (written_ms - step_ms)) if written_ms > step_ms else 0
+    return Tuning(
+        comparison.speedup,
+        None,
+        winner.setting,
+        step_ms,
+        written_ms,
+        comparison.interval,
+        best.ingredients,
+        start_up_s,
+        pays_back,
+        best.check,
+    )
+
+
+def _write(record: Record, tuning: Tuning, target: Target, folder: Path, options: Options, wishes: Wishes) -> None:
+    assert record.environment is not None
+    text = recipe_text(tuning.setting, record.environment, tuning.speedup)
+    for path in (folder / "recipe.toml", wishes.recipe):
+        try:
+            write_file(path, text)
+            tuning.path = str(path)
+        except BadInput as error:
+            record.notes.append(Note("unwritten", str(error)))
+    if wishes.patch is not None and not record.interrupted:
+        tuning.patch = write_patch(record, tuning, wishes.patch, target, folder, options)
+
+
+def _verdict(record: Record) -> str:
+    tuning = record.recipe
+    if tuning is None:
+        return (
+            "The search was interrupted before a recipe was confirmed."
+            if record.interrupted
+            else "Nothing beats the script as written."
+        )
+    if tuning.curve and not tuning.curve.follows:
+        return (
+            f"{describe(tuning.setting)} is {times(tuning.speedup)} faster, but its loss strays from fp32's. "
+            "Do not use it."
+        )
+    if tuning.speedup < 1:
+        return f"{describe(tuning.setting)} makes the numbers right, at {times(1 / tuning.speedup)} the step time."
+    return (
+        f"{describe(tuning.setting)} is {times(tuning.speedup)} faster than the script as written, and keeps "
+        "the numbers."
+    )

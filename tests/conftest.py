@@ -1,0 +1,128 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+DATA = Path(__file__).parent / "data"
+MODEL = """\
+import torch
+from torch import nn
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4))
+x, y = torch.randn(16, 32), torch.randint(4, (16,))
+"""
+TRAINING = (
+    MODEL
+    + """\
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+def train():
+    optimizer.zero_grad()
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = nn.functional.cross_entropy(model(x), y)
+    loss.backward()
+    optimizer.step()
+    return loss
+"""
+)
+QUICK = ("--budget", "2", "--no-prove")
+
+
+def pytest_collection_modifyitems(items):
+    import torch
+
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+    record: dict | None
+
+    @property
+    def rules(self):
+        return [finding["rule"] for finding in self.record["findings"]]
+
+    def variant(self, name):
+        return next(variant for variant in self.record["variants"] if variant["name"] == name)
+
+    def finding(self, rule):
+        return next(finding for finding in self.record["findings"] if finding["rule"] == rule)
+
+
+class Project:
+    """A user's folder, in which the real command runs."""
+
+    def __init__(self, root, on_gpu):
+        self.folder, self.home = root / "my próject", root / "home"
+        self.folder.mkdir()
+        self.env = os.environ | {"AMPDOCTOR_HOME": str(self.home), "OMP_NUM_THREADS": "1"}
+        self.env |= {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
+
+    def write(self, *parts, name="train.py"):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("".join(map(textwrap.dedent, parts)))
+        return path
+
+    def start(self, *args, **options):
+        command = [sys.executable, "-m", "ampdoctor", *map(str, args)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(command, cwd=self.folder, env=self.env, **pipes, **options)
+
+    def finish(self, process, code=0, record=None):
+        out, err = process.communicate(timeout=400)
+        logs = "".join(log.read_text()[-3000:] for log in self.home.rglob("script.log"))
+        assert process.returncode == code, f"{out}\n{err}\n{logs}"
+        assert 'ampdoctor/cli/__init__.py", line' not in err, err
+        return Result(code, out, err, json.loads(record.read_text()) if record and record.exists() else None)
+
+    def call(self, command, *args, code=0):
+        record = self.home.with_name("record.json")
+        record.unlink(missing_ok=True)
+        saving = ["--json", record] if command in ("run", "tune", "trace", "check", "compare", "demo") else []
+        result = self.finish(self.start(command, *saving, *args), code, record)
+        assert not self.processes()
+        return result
+
+    def run(self, *parts, options=QUICK, code=0):
+        self.write(*parts)
+        return self.call("run", *options, "train.py", code=code)
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            try:
+                if process.environ().get("AMPDOCTOR_HOME") == str(self.home) and process.status() != "zombie":
+                    found.append(process)
+            except psutil.Error:
+                continue
+        return found
+
+    def files(self):
+        return {
+            str(path.relative_to(self.folder)): path.is_file() and path.read_bytes() for path in self.folder.rglob("*")
+        }
+
+
+@pytest.fixture
+def project(tmp_path, request):
+    return Project(tmp_path, request.node.get_closest_marker("gpu") is not None)
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("AMPDOCTOR_HOME", str(tmp_path / "own-home"))

@@ -1,0 +1,111 @@
+"""Faults that show on a CPU, from script to finding and proof."""
+
+import pytest
+from conftest import MODEL, TRAINING
+
+from ampdoctor.hardware import supports
+from ampdoctor.record.profile import Device
+
+
+def test_demo_blames_the_cpu_only_if_it_lacks_bf16(project):
+    result = project.call("demo")
+    if supports(Device("cpu", features=result.record["environment"]["device"]["features"]), "bf16"):
+        assert "no-hardware-support" not in result.rules
+    else:
+        assert result.rules[0] == "no-hardware-support"
+        assert result.finding("no-hardware-support")["proof"]["speedup"] > 1
+
+
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_slow_dataset(project, start_method):
+    result = project.run(
+        TRAINING,
+        f"""
+        import time
+        class Samples(torch.utils.data.Dataset):
+            def __len__(self): return 10**6
+            def __getitem__(self, index):
+                time.sleep(0.002)
+                return x[0]
+        if __name__ == "__main__":
+            torch.multiprocessing.set_start_method("{start_method}")
+            for x in torch.utils.data.DataLoader(Samples(), 16, num_workers={int(start_method == "spawn")}):
+                train()
+        """,
+        options=["--budget", "4"] if start_method == "fork" else ["--budget", "3", "--no-prove"],
+    )
+    assert result.rules[0] == "input-bound"
+    assert result.finding("input-bound")["where"][0]["line"] == 23
+
+
+def test_slow_generator(project):
+    result = project.run(
+        TRAINING,
+        """
+        import time
+        def batches():
+            while True:
+                time.sleep(0.03)
+                yield torch.randn(16, 32)
+        for x in batches(): train()
+        """,
+    )
+    assert result.rules[0] == "input-bound"
+
+
+def test_slow_logging_is_not_called_input(project):
+    result = project.run(TRAINING, "import time\nwhile True:\n    train()\n    time.sleep(0.03)\n")
+    assert result.rules == []
+    assert "train.py:17" in next(note["text"] for note in result.record["notes"] if note["topic"] == "unexplained")
+
+
+def test_overflow_names_the_first_module(project):
+    result = project.run(
+        MODEL,
+        """
+        model[2].weight.data *= 1e6
+        optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0), torch.amp.GradScaler("cpu")
+        while True:
+            with torch.autocast("cpu", torch.float16):
+                loss = model(x).float().mean()
+            scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update(); optimizer.zero_grad()
+        """,
+    )
+    assert result.rules[0] == "overflow"
+    assert result.finding("overflow")["where"][0]["module"] == "2"
+
+
+def test_kept_graphs(project):
+    result = project.run(
+        """
+        import time, torch
+        model = torch.nn.Sequential(torch.nn.Linear(1, 64), torch.nn.Tanh(), torch.nn.AdaptiveAvgPool1d(1))
+        scores = []
+        while True:
+            out = model(torch.ones(20_000, 1))
+            scores.append(out.mean())
+            time.sleep(0.02)
+        """
+    )
+    assert result.rules[0] == "memory-growth"
+    assert result.finding("memory-growth")["where"][0]["line"] == 7
+    assert "no_grad" in result.finding("memory-growth")["advice"]
+
+
+@pytest.mark.parametrize(
+    ("setup", "loop", "advice"),
+    [
+        ("", "out = model(x)\n    with torch.autocast('cpu'): out.sum()", "outside your autocast"),
+        ("model, x = model.double(), x.double()", "with torch.autocast('cpu'): model(x)", "fp64"),
+    ],
+)
+def test_not_applied(project, setup, loop, advice):
+    result = project.run(MODEL, f"{setup}\nwhile True:\n    {loop}\n")
+    assert advice in result.finding("not-applied")["advice"]
+    assert result.variant("bf16")["ran_in"] == "bf16"
+
+
+def test_anomaly_detection_is_proven(project):
+    result = project.run(TRAINING, "torch.autograd.set_detect_anomaly(True)\nwhile True: train()", options=[])
+    assert result.rules[0] == "debug-mode"
+    assert result.finding("debug-mode")["status"] == "proven"
