@@ -51,7 +51,7 @@ def test_lightning(project, arguments):
     result = project.call("run", *QUICK, "train.py")
     assert_switched(result)
     assert result.record["script"]["framework"] == "lightning"
-    assert result.record["script"]["site"][1] == 13
+    assert result.record["script"]["site"][1] == (19 if "ddp" in arguments else 13)
     assert calls_per_step(result, "aten::addmm") == 2
     assert len(result.record["ranks"]) == (2 if "ddp" in arguments else 0)
     assert project.files() == before
@@ -86,7 +86,7 @@ def test_hugging_face_trainer(project):
         """
         data = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 10**5
         arguments = transformers.TrainingArguments(
-            "out", bf16=True, use_cpu=True, gradient_accumulation_steps=2, save_steps=5, save_total_limit=1, report_to=[])
+            "out", bf16=True, use_cpu=True, gradient_accumulation_steps=2, save_steps=5, save_total_limit=1)
         transformers.Trainer(model, arguments, train_dataset=data).train()
         """,
     )

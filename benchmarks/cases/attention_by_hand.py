@@ -22,7 +22,7 @@ torch.set_float32_matmul_precision("high")
 model = nn.Sequential(*[Attention() for _ in range(6)]).cuda()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 x = torch.randn(48, 577, 512, device="cuda")
-for step in range(1000):
+for _ in range(1000):
     optimizer.zero_grad()
     with torch.autocast("cuda", torch.bfloat16):
         loss = model(x).square().mean()

@@ -6,7 +6,7 @@ from torch import nn
 model = nn.Sequential(*[nn.Sequential(nn.Linear(4096, 4096), nn.GELU()) for _ in range(4)]).cuda()
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 x, y = torch.randn(2, 8192, 4096, device="cuda")
-for step in range(1000):
+for _ in range(1000):
     optimizer.zero_grad()
     prediction = model(x)
     with torch.autocast("cuda", torch.bfloat16):

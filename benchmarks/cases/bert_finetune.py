@@ -6,7 +6,7 @@ from transformers import BertConfig, BertForSequenceClassification
 with torch.device("cuda"):
     model = BertForSequenceClassification(BertConfig()).train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
-for step in range(3000):
+for _ in range(3000):
     ids = torch.randint(0, 30000, (8, 128), device="cuda")
     with torch.autocast("cuda", torch.bfloat16):
         loss = model(input_ids=ids, labels=ids[:, 0] % 2).loss

@@ -6,7 +6,7 @@ from torch import nn
 model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 16))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 x, y = torch.randn(256, 256), torch.randint(0, 16, (256,))
-for step in range(5000):
+for _ in range(5000):
     optimizer.zero_grad()
     with torch.autocast("cpu", torch.bfloat16):
         loss = nn.functional.cross_entropy(model(x), y)

@@ -18,7 +18,7 @@ model = Messages().cuda()
 optimizer = torch.optim.Adam(model.parameters())
 scaler = torch.amp.GradScaler()
 nodes, senders = torch.randn(64, 16, device="cuda"), torch.randint(0, 64, (2_000_000,), device="cuda")
-for step in range(2000):
+for _ in range(2000):
     optimizer.zero_grad()
     with torch.autocast("cuda", torch.float16):
         loss = model(nodes, senders).square().mean()

@@ -9,7 +9,7 @@ model = nn.Sequential(
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 scaler = torch.amp.GradScaler()
 readings, targets = 50_000 * torch.randn(16384, 4096, device="cuda"), torch.randn(16384, 8, device="cuda")
-for step in range(2000):
+for _ in range(2000):
     optimizer.zero_grad()
     with torch.autocast("cuda", torch.float16):
         loss = nn.functional.mse_loss(model(readings), targets)

@@ -18,7 +18,7 @@ model = torchvision.models.resnet18(num_classes=10).cuda()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, nesterov=True)
 scaler = torch.amp.GradScaler()
 
-for epoch in range(3):
+for _ in range(3):
     for images, labels in loader:
         optimizer.zero_grad()
         with torch.autocast("cuda", torch.float16):

@@ -5,7 +5,7 @@ import torchvision
 
 model = torchvision.models.resnet101().cuda().eval()
 scores = []
-for batch in range(500):
+for _ in range(500):
     images = torch.randn(8, 3, 224, 224, device="cuda")
     with torch.autocast("cuda", torch.float16):
         scores.append(model(images))

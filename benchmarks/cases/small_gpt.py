@@ -40,7 +40,7 @@ def main():
     with torch.device("cuda"):
         model = GPT(args.vocab)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
-    for step in range(5000):
+    for _ in range(5000):
         text = torch.randint(0, 50257, (8, 1025), device="cuda")
         with torch.autocast("cuda", torch.bfloat16):
             loss = model(text[:, :-1], text[:, 1:])

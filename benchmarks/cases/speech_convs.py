@@ -7,7 +7,7 @@ layers = [nn.Sequential(nn.Conv1d(512, 512, 31, padding=15, groups=512), nn.SiLU
 model = nn.Sequential(*layers).cuda()
 optimizer = torch.optim.AdamW(model.parameters())
 audio = torch.randn(64, 512, 1000, device="cuda")
-for step in range(2000):
+for _ in range(2000):
     optimizer.zero_grad()
     with torch.autocast("cuda", torch.bfloat16):
         loss = model(audio).square().mean()

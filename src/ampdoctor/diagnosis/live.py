@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 
 import msgspec
 
@@ -31,6 +32,7 @@ from ampdoctor.rules import ranked
 
 DEFAULT_BUDGET_S = 30.0
 _TIMING_SHARE = 0.5
+_SMALLEST_GROWTH_MB = 0.01
 _LONGEST_REPLAY_S, _SHORT_REPLAY_STEPS = 15.0, 60
 
 
@@ -81,8 +83,7 @@ class Examination:
     def profile(self, arms: list[Arm]) -> None:
         on_gpu = self.environment.device is not None and self.environment.device.kind in ("cuda", "rocm")
         for index, arm in enumerate(arms):
-            over_budget = self.session.options.budget is not None and self.session.clock() > self._budget
-            if not arm.blocks or (arm.error and not arm.is_as_written) or (over_budget and index > 1):
+            if not arm.blocks or (arm.error and not arm.is_as_written):
                 continue
             ranks = profile_ranks(self.bench, arm, on_gpu, briefly=index > 1)
             if ranks:
@@ -153,7 +154,7 @@ class Examination:
                     file, line = first["site"] or (None, None)
                     place = Place(file, line, first["module"])
                     self._overflow = Overflow(place, first.get("kind"), first["largest_input"])
-        if sum(block.growth_mb > 0 for block in subject.blocks) >= 0.8 * len(subject.blocks):
+        if median(block.growth_mb for block in subject.blocks) > _SMALLEST_GROWTH_MB:
             replies = self.bench.ask(subject, {"do": "holders"}, 2)
             self.script.holders = [
                 Holder(

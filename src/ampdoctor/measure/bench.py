@@ -30,6 +30,7 @@ class Bench:
         # A script that leaks is restarted before it reaches this.
         self._memory_mb = (device.memory_mb or math.inf) * (0.25 if device.kind == "cpu" else 0.7)
         self._round = 0
+        self._block_s = schedule.BLOCK_S
         self._poisonings = 0
         self._growth: dict[Arm, float] = {}
         self._most_steps = 1 << 30
@@ -38,6 +39,8 @@ class Bench:
         """Times `arms` against `reference`, which may have been timed earlier. Gives the reason for stopping."""
         session = self.session
         deadline = session.clock() + seconds
+        # A small budget is better spent on enough short blocks than on too few long ones.
+        self._block_s = max(0.01, min(schedule.BLOCK_S, seconds / (8 * len(arms))))
         strict = session.options.budget is not None
         rounds = Rounds(reference, self._time_round, session.clock, deadline, strict, minor, self._has_room)
         reason, pending = "", list(arms)
@@ -184,7 +187,7 @@ class Bench:
     def _steps_for(self, arm: Arm) -> tuple[int, int]:
         """The steps to time, and the untimed ones before them in which the last variant's effects fade."""
         step_s = arm.step_s or 1.0
-        steps = min(schedule.block_steps(step_s), self._most_steps)
+        steps = min(schedule.block_steps(step_s, self._block_s), self._most_steps)
         waits = arm.blocks and arm.blocks[-1].loader_ms > 0.2 * arm.blocks[-1].step_ms
         if self._workers > 1 and waits and self._most_steps > self._workers:
             # Workers deliver their batches in bursts.

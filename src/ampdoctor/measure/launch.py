@@ -101,7 +101,7 @@ class Launch:
         except OSError as error:
             self.close()
             raise BadInput(
-                f"Cannot start {target.command[0]}: {error}. Check that it runs, and that {run_folder} has space."
+                f"Cannot start {target.command[0]}: {error}. Check it, and the space in {run_folder}."
             ) from error
 
     def _start(self, target: Target, run_folder: Path, plan: Message, env: Mapping[str, str | None]) -> None:
@@ -120,8 +120,6 @@ class Launch:
         paths = {"socket": address, "folder": str(self.folder), "scratch": str(self.folder / "scratch")}
         self._plan.write_text(json.dumps(plan | paths))
         environment = target.environment(self._plan, env) | {"PYTHONUNBUFFERED": "1"}
-        # Bytecode of the user's modules would otherwise appear, or be replaced, beside them.
-        environment.setdefault("PYTHONDONTWRITEBYTECODE", "1")
         with self._log.open("ab") as log:
             self._log_start = log.tell()
             self._process = subprocess.Popen(
@@ -140,7 +138,7 @@ class Launch:
         return self._reply(timeout, stop_on_error=False)
 
     def request(self, order: Message, timeout: float, stop_on_error: bool = False) -> list[Message]:
-        """One reply for each rank. `stop_on_error` gives up on an exception in the model that the script might catch."""
+        """One reply for each rank. `stop_on_error` gives up on an error in the model that the script might catch."""
         assert self._connection is not None
         with contextlib.suppress(OSError):
             self._connection.sendall(json.dumps(order).encode() + b"\n")

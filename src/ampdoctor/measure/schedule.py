@@ -18,9 +18,9 @@ _WARM_UP_BLOCK_S = 0.03
 _LONGEST_WARM_UP_S = 3.0
 
 
-def block_steps(step_s: float) -> int:
+def block_steps(step_s: float, block_s: float = BLOCK_S) -> int:
     """Two steps at least, so that the synchronisation at the edges weighs little, unless steps are slow."""
-    return max(1 if step_s > SLOW_STEP_S else 2, round(BLOCK_S / step_s))
+    return max(1 if step_s > SLOW_STEP_S else 2, round(block_s / step_s))
 
 
 def warm_up(time_block: Callable[[int], Block], fewest_steps: int, most_steps: int) -> tuple[float, float]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from ampdoctor.measure import failures
+from ampdoctor.measure import failures, stats
 from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.launch import Ended, Launch, Message, Outgrown, Running
 from ampdoctor.measure.target import Target
@@ -153,6 +153,7 @@ class Session:
         self._key, self.warm, self.profiled = arm.process_key, set(), False
         try:
             self.launch = self.options.launcher(self.target, self.folder, plan, arm.setting.env)
+            stats.load_while_waiting()
             self.launch.greeting(self.options.timeout)
         finally:
             self.start_up_s += time.monotonic() - began

@@ -70,6 +70,11 @@ def _verdict(centre: float, reach: float, strict_reach: float) -> Verdict:
     return "same" if abs(centre) + reach < smallest else "undecided"
 
 
+def load_while_waiting() -> None:
+    """SciPy takes a moment to import, which is free while the script starts."""
+    _quantile(1, _CONFIDENCE)
+
+
 def _quantile(freedom: float, confidence: float) -> float:
     from scipy.special import stdtrit
 

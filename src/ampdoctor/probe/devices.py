@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import platform
 import resource
@@ -14,6 +15,13 @@ import torch
 _CPU_FEATURES = {"amx_bf16", "amx_fp16", "avx512_bf16", "avx512_fp16", "avx512f", "avx2", "bf16", "asimdhp"}
 
 
+_MAPPED, _IN_USE = 4, 7  # hblkhd and uordblks
+
+
+class _MallInfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
 def synchronize(device: str) -> None:
     if device == "cuda":
         torch.cuda.synchronize()
@@ -22,11 +30,18 @@ def synchronize(device: str) -> None:
 
 
 def memory_in_use(device: str) -> int:
-    """Bytes in tensors on a GPU; the resident size of the process on the CPU."""
+    """Bytes in tensors on a GPU. On the CPU, what glibc has handed out, or else the resident size."""
     if device == "cuda":
         return torch.cuda.memory_allocated()
     if device == "mps":
         return torch.mps.current_allocated_memory()
+    with contextlib.suppress(AttributeError):
+        mallinfo = ctypes.CDLL(None).mallinfo2
+        mallinfo.restype = _MallInfo
+        counts = mallinfo().counts
+        # It reads 0 where another allocator has been preloaded.
+        if counts[_MAPPED] + counts[_IN_USE] > 1 << 20:
+            return int(counts[_MAPPED] + counts[_IN_USE])
     with contextlib.suppress(OSError), open("/proc/self/statm") as file:
         return int(file.read().split()[1]) * mmap.PAGESIZE
     return peak_memory(device)

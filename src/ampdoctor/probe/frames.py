@@ -10,18 +10,21 @@ from types import FrameType
 
 Site = tuple[str, int]
 
-_NOT_THE_USERS = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.abspath(__file__)) + os.sep)
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_AMPDOCTOR = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 
 
 @cache
 def is_users(filename: str) -> bool:
     if filename.startswith("<"):
-        return filename == "<string>" or filename.startswith("<ipython")
+        return sys.argv[:1] == ["-c"] if filename == "<string>" else filename.startswith("<ipython")
+    if filename.startswith(_AMPDOCTOR):
+        return filename.startswith(os.path.join(_AMPDOCTOR, "examples"))
     if "site-packages" in filename or "dist-packages" in filename:
         # `run -m package` makes an installed package the user's code.
         spec = getattr(sys.modules.get("__main__"), "__spec__", None)
         return spec is not None and f"-packages{os.sep}{spec.name.partition('.')[0]}{os.sep}" in filename
-    return not filename.startswith(_NOT_THE_USERS) and "torchinductor_" not in filename
+    return not filename.startswith(_STANDARD_LIBRARY) and "torchinductor_" not in filename
 
 
 def all_frames() -> Iterator[FrameType]:

@@ -227,10 +227,11 @@ def _raising_on_sync() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.cuda.set_sync_debug_mode("error")
-    try:
+    with Patches() as patches:
+        patches.callback(torch.cuda.set_sync_debug_mode, before)
+        # Libraries leave out their own synchronising checks during a capture.
+        patches.set(torch.cuda, "is_current_stream_capturing", lambda: True)
         yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
 
 
 @contextmanager

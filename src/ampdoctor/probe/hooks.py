@@ -62,7 +62,9 @@ class CompiledFunction(torch.nn.Module):
         closure = [cell.cell_contents for cell in getattr(function, "__closure__", None) or () if _is_filled(cell)]
         names = getattr(getattr(function, "__code__", None), "co_names", ())
         used = [getattr(function, "__globals__", {}).get(name) for name in names]
-        self._candidates = [owner, *closure, *used]
+        defaults = getattr(function, "__defaults__", None) or ()
+        members = () if isinstance(owner, torch.nn.Module) else getattr(owner, "__dict__", {}).values()
+        self._candidates = [owner, *members, *closure, *defaults, *used]
 
     def with_models(self, arguments: Any) -> CompiledFunction:
         found = [value for value in (*self._candidates, *arguments) if isinstance(value, torch.nn.Module)]

@@ -47,7 +47,7 @@ class Job:
         self.patches = Patches()
         self.registry = Registry()
         self.autocasting = Autocasting(self.patches)
-        self.recasting = Recasting(self.registry.optimizers)
+        self.recasting = Recasting(self.registry.optimizers, lambda: self.busy)
         self.scaling = Scaling(self.patches)
         self.scaling.optimizers = self.registry.optimizers
         self.tf32 = tf32.Switch()
@@ -125,6 +125,7 @@ class Job:
         device = self.device if weight is None or weight.is_meta else weight.device.type
         if device == "cuda":
             self.tf32.hold(self.precision)
+        args, kwargs = self.recasting.as_the_script_made((args, kwargs))
         if self.precision == "as-written":
             return call(*args, **kwargs)
 
@@ -138,9 +139,12 @@ class Job:
             call = self.recasting.call(module, stored, target, self.trains, call)
         if stored in HALF:
             return call(*args, **kwargs)
-        if wanted not in HALF or weight is None:
+        if wanted not in HALF:
             # Autocast let the script feed half tensors to fp32 weights.
             args, kwargs = map_tensors(widen, (args, kwargs))
+        for _, asked in self.autocasting.asked:
+            if asked is not wanted:
+                self.recasting.redirect_casts(asked, wanted)
         if wanted not in HALF or private.autocast_dtype(device) is wanted:
             return call(*args, **kwargs)
         with self.autocasting.imposed(device, wanted):

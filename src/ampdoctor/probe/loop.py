@@ -36,13 +36,13 @@ class Loop(Listener):
         self.step_count = 0
         self.site: Site | None = None
         self.manual = False
-        self.styles: list[dict[int, tuple[Any, ...]]] = [{}]  # for each phase, by model
+        self.styles: list[dict[str, tuple[Any, ...]]] = [{}]  # for each phase, by the token of a model call
         self.tap: Tap | None = None
         self.channel: Channel | None = None
         self._orders: Iterator[None] | None = None
         self._stand_ins: dict[tuple[int, int], int] = {}
         self._kinds: dict[tuple[int, int], tuple[str, int]] = {}
-        self._first_call = ""
+        self._first_call = self._token = ""
         hooks.install(self.job, whole_generate=not plan["relaxed"], late=status is None)
         if status is not None:
             status.describe = self._describe
@@ -62,7 +62,7 @@ class Loop(Listener):
     def before_model(self, model: Model, module: torch.nn.Module, inputs: Any) -> None:
         number = self._number(0, model.number, (model.name, model.size))
         learns = module.training and torch.is_grad_enabled()
-        token = f"{number}:{int(module.training)}{int(torch.is_grad_enabled())}"
+        token = self._token = f"{number}:{int(module.training)}{int(torch.is_grad_enabled())}"
         self._first_call = self._first_call or token
         if not self.witness.calls and self.status:
             self.status.note_running()
@@ -86,8 +86,7 @@ class Loop(Listener):
         # A remedy may replay the model without running its Python.
         if self.meter.in_foreign_call or self.job.remedies:
             return
-        # The same model may be called with and without gradients, each in a precision of its own.
-        key = 2 * self._stand_ins.get((0, model.number), model.number) + torch.is_grad_enabled()
+        key = self._token
         known = self.styles[-1].get(key, style)
         if known != style and self._is_new_phase(key, style):
             self.styles.append({})
@@ -114,7 +113,7 @@ class Loop(Listener):
     def around_loader(self, fetch: Function, iterator: Any) -> Any:
         return self.meter.fetch(fetch, iterator)
 
-    def _is_new_phase(self, key: int, style: tuple[Any, ...]) -> bool:
+    def _is_new_phase(self, key: str, style: tuple[Any, ...]) -> bool:
         """A style that comes and goes within every step is part of the step."""
         return len(self.styles) < 20 and not any(phase.get(key) == style for phase in self.styles[-2:-1])
 

@@ -6,7 +6,7 @@ import gc
 import sys
 import time
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -27,8 +27,6 @@ _FRAMEWORKS = {
     "transformers.trainer": "transformers",
     "lightning.pytorch.trainer.trainer": "lightning",
     "pytorch_lightning.trainer.trainer": "lightning",
-    "lightning.fabric.wrappers": "fabric",
-    "lightning_fabric.wrappers": "fabric",
 }
 
 
@@ -53,14 +51,14 @@ def carry_out(loop: Loop, order: Message) -> Order:
 def phases(loop: Loop) -> list[Message]:
     """The precision in which the script itself runs each of its phases."""
 
-    def named(dtype: Any) -> str | None:
-        return DTYPE_NAMES.get(dtype)
+    def in_step(token: str) -> bool:
+        return loop.manual or loop.steps.cycle is None or token in loop.steps.cycle.members
 
     return [
         {
             "first_call": first_call,
             "tf32": next((style[3] for style in styles.values()), loop.job.tf32.scripts),
-            "models": [[named(weights), named(outer), named(inner)] for weights, outer, inner, _ in styles.values()],
+            "models": [list(map(DTYPE_NAMES.get, style[:3])) for token, style in styles.items() if in_step(token)],
         }
         for first_call, styles in zip(loop.witness.phase_starts, loop.styles)
     ]
@@ -90,7 +88,7 @@ def _observe(loop: Loop, order: Message) -> Order:
             "scaler": job.scaling.script_scales,
             "autocast": [[device, DTYPE_NAMES[dtype], site] for (device, dtype), site in job.autocasting.asked.items()],
             "loader": loop.meter.loader,
-            "framework": _framework(),
+            "framework": "fabric" if "_FabricModule" in parts else _framework(),
             "apex": "apex.amp" in sys.modules,
             "compiled": private.has_compiled(),
             "parallel": sorted(part for part in parts if "DataParallel" in part or part.startswith("FSDP")),

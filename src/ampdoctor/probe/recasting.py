@@ -14,8 +14,10 @@ from .tensors import HALF, map_tensors, state_tensors
 
 
 class Recasting:
-    def __init__(self, optimizers: Callable[[], list[Any]]) -> None:
-        self._optimizers = optimizers
+    def __init__(self, optimizers: Callable[[], list[Any]], in_model: Callable[[], bool]) -> None:
+        self._optimizers, self._in_model = optimizers, in_model
+        self._redirected: tuple[Any, Any] | None = None
+        self._left_over: tuple[Any, Any] | None = None
         self._original: dict[int, tuple[torch.dtype, torch.dtype]] = {}  # by model: the script's dtype, and ours
         self._inputs: dict[int, tuple[weakref.ref[torch.Tensor], int, torch.Tensor]] = {}
         self._patches = Patches()
@@ -31,6 +33,7 @@ class Recasting:
 
     def undo(self) -> None:
         self._patches.close()
+        self._left_over, self._redirected = self._redirected or self._left_over, None
         self._original.clear()
         self._inputs.clear()
 
@@ -38,8 +41,8 @@ class Recasting:
         self, model: torch.nn.Module, source: torch.dtype, target: torch.dtype, trains: bool, call: Function
     ) -> Function:
         if id(model) not in self._original:
-            if not self._original and source in HALF:
-                self._redirect_casts(source, target)
+            # In training the script's targets must keep their dtype, so only casts inside the model change.
+            self.redirect_casts(source, target, everywhere=not trains)
             self._original[id(model)] = (source, target)
             casts = self._cast(model, source, target)
             self._patches.callback(self._cast, model, target, source, casts)
@@ -64,15 +67,31 @@ class Recasting:
             self._inputs[key] = (weakref.ref(tensor, lambda _: self._inputs.pop(key, None)), version, cast)
         return cast
 
-    def _redirect_casts(self, source: torch.dtype, target: torch.dtype) -> None:
+    def redirect_casts(self, source: torch.dtype, target: torch.dtype, everywhere: bool = False) -> None:
+        """Makes the script's own `.half()` and `.to(dtype)` give the variant's dtype."""
+        if self._redirected or source not in HALF or private.has_compiled():
+            return
+        self._redirected = (source, target) if everywhere else (source, source)
+
+        def wanted(dtype: Any) -> Any:
+            return target if dtype is source and (everywhere or self._in_model()) else dtype
+
         def to(original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            if kwargs.get("dtype") is source:
-                kwargs["dtype"] = target
-            return original(tensor, *[target if value is source else value for value in args], **kwargs)
+            if "dtype" in kwargs:
+                kwargs["dtype"] = wanted(kwargs["dtype"])
+            return original(tensor, *map(wanted, args), **kwargs)
 
         self._patches.wrap(torch.Tensor, "to", to)
         name = "half" if source is torch.float16 else "bfloat16"
-        self._patches.wrap(torch.Tensor, name, lambda _, tensor, **options: tensor.type(target))
+        self._patches.wrap(torch.Tensor, name, lambda _, tensor, **options: tensor.type(wanted(source)))
+
+    def as_the_script_made(self, inputs: Any) -> Any:
+        """The first inputs after a switch were cast under the last variant."""
+        left_over, self._left_over = self._left_over, None
+        if left_over is None or left_over[0] is left_over[1]:
+            return inputs
+        source, target = left_over
+        return map_tensors(lambda tensor: tensor.type(source) if tensor.dtype == target else tensor, inputs)
 
     def _cast(
         self, model: torch.nn.Module, source: torch.dtype, target: torch.dtype, only: set[int] | None = None

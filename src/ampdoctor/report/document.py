@@ -71,6 +71,7 @@ def _variant_table(record: Record) -> Table:
             if len(variant.blocks) > 1
             else ""
         )
+        spread = "wide" if _spread(variant) > 0.5 else spread
         versus = relation(variant.versus_fp32) if variant.versus_fp32 else ""
         rows.append(
             [label, step_text(variant), spread, versus, f"{variant.peak_memory_mb or 0:,.0f} MB", ", ".join(remarks)]

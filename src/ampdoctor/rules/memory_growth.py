@@ -24,13 +24,14 @@ _STEPS_WITH_GRAPH, _STEPS_WITHOUT = 20_000, 2_000
 
 def check(evidence: Evidence) -> Claim | None:
     subject, script, device = evidence.subject, evidence.script, evidence.device
-    if subject is None or script is None or device is None or not device.memory_mb or len(subject.blocks) < 2:
+    if subject is None or script is None or device is None or not device.memory_mb or not subject.blocks:
         return None
     rising = [block.growth_mb > 0 for block in subject.blocks]
     growth = median(block.growth_mb for block in subject.blocks)
     holder = script.holders[0] if script.holders else None
-    # The resident size of a process wanders, so on the CPU a variable has to be seen growing too.
-    if growth <= 0 or sum(rising) < 0.8 * len(rising) or (device.kind == "cpu" and holder is None):
+    # A process's memory wanders, so on the CPU a variable has to be seen growing too.
+    is_certain = holder is not None or (device.kind != "cpu" and len(rising) >= 3)
+    if growth <= 0 or sum(rising) < 0.8 * len(rising) or not is_certain:
         return None
     steps_left = device.memory_mb / growth
     keeps_graph = holder is not None and holder.keeps_graph

@@ -56,8 +56,11 @@ def scaled_to(profile: Profile, step_ms: float, loader_ms: float) -> Profile:
         host_scale = min(1.0, left / launching) if launching else 1.0
     else:
         input_ms = min(input_ms, step_ms)
-        computing = work_ms + launching + stalled
-        work_scale = stall_scale = host_scale = min(1.25, (step_ms - input_ms) / computing) if computing else 1.0
+        # Operators are slowed too here, so the host is trusted to have been slowed no more than three times.
+        host_scale = max(1 / 3, min(1.0, (step_ms - input_ms - work_ms - stalled) / launching)) if launching else 1.0
+        computing = work_ms + launching * host_scale + stalled
+        work_scale = stall_scale = min(1.25, (step_ms - input_ms) / computing) if computing else 1.0
+        host_scale *= work_scale
 
     rows = {row: ms * work_scale for row, ms in ledger.items()}
     rows[INPUT], rows[SYNC] = input_ms, ledger[SYNC] * host_scale

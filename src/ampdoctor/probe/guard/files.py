@@ -9,11 +9,12 @@ import os
 import stat
 import sys
 from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from ..frames import all_frames
+from ..frames import all_frames, is_users
 from ..imports import when_imported
-from ..patching import Builtin, Function
+from ..patching import Builtin, Function, Patches
 from .overlay import Overlay, real
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -49,7 +50,14 @@ def install(overlay: Overlay) -> None:
                 supported.add(replacement)
         if hasattr(accessor, name):
             setattr(accessor, name, io.open if getattr(accessor, name) is io.open.__wrapped__ else replacement)
+    Patches().wrap(SourceFileLoader, "set_data", _cache_libraries_only)
     when_imported("shutil", lambda shutil: setattr(shutil, "rmtree", Builtin(shutil, "rmtree", guard.rmtree)))
+
+
+def _cache_libraries_only(write: Function, loader: SourceFileLoader, *args: Any, **kwargs: Any) -> None:
+    """Bytecode would otherwise appear, or be replaced, beside the user's modules."""
+    if not is_users(loader.path):
+        write(loader, *args, **kwargs)
 
 
 def _error(number: int, path: Any) -> OSError:

@@ -59,7 +59,10 @@ class Overlay:
                 name = os.path.join(real.readlink(f"/proc/self/fd/{dir_fd}"), name)
             if not name or "\0" in name or name.startswith(("/dev/", "/proc/")):
                 return None
-            name = _real_path(name, follow)
+            name = _real_path(name, follow=False)
+            # A link that the script has removed or replaced no longer leads anywhere.
+            if follow and not self.has_copy(name) and not self.is_deleted(name):
+                name = _real_path(name, follow=True)
         except (TypeError, OSError):
             return None
         inside = os.path.join(name, "")
@@ -96,8 +99,8 @@ class Overlay:
             if not stat.S_ISREG(kind) and not stat.S_ISLNK(kind):
                 return path
             copy = self._new_copy(name)
-            if keep and not self.is_deleted(name):
-                self._copy_up(name, copy)
+            if not self.is_deleted(name):
+                self._copy_up(name, copy) if keep else _open(copy, "wb").close()
             return copy
         if not _exists(os.path.dirname(name)):
             return path  # let it fail as it would
