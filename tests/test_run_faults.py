@@ -91,7 +91,9 @@ def test_interruption_ends_every_child_and_keeps_the_timings(project, tmp_path, 
     )
     process = project.start("run", *QUICK, "--json", tmp_path / "r.json", "train.py")
     wait_for(lambda: any("timing is over" in log.read_text() for log in project.home.rglob("script.log")))
-    process.send_signal(number)
+    for _ in range(3):
+        process.send_signal(number)
+        time.sleep(0.01)
     result = project.finish(process, 130, tmp_path / "r.json")
     assert result.variant("bf16")["step_ms"] > 0
     assert not project.processes()

@@ -10,7 +10,7 @@ mended = "--mended" in sys.argv
 
 class Gate(nn.Linear):
     def forward(self, x):
-        hidden = super().forward(x)
+        hidden = super().forward(x).float()
         return hidden * torch.tanh(hidden) * torch.sigmoid(hidden + 1) + torch.sin(hidden) * torch.cos(hidden)
 
 

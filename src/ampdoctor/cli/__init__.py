@@ -12,6 +12,8 @@ from ampdoctor.cli import apply, check, compare, demo, explain, report, repro, r
 from ampdoctor.cli.targets import TargetCommand
 from ampdoctor.errors import AmpdoctorError
 
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command(cls=TargetCommand)(run.run)
 app.command(cls=TargetCommand)(tune.tune)
@@ -38,10 +40,17 @@ def _ampdoctor(
     """Find out why fp16 or bf16 is not faster than fp32. Start with: ampdoctor run train.py"""
 
 
+def _interrupt(*_: object) -> None:
+    """Only once: a second signal must not cut short the ending of the job and the saving of the record."""
+    for number in _ENDING:
+        signal.signal(number, lambda *_: None)
+    raise KeyboardInterrupt
+
+
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in _ENDING:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+            signal.signal(number, _interrupt)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")

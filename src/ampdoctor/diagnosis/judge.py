@@ -48,7 +48,7 @@ def judge(record: Record) -> None:
         record.operators = operator_changes(evidence.baseline, evidence.profile)
         is_fp32 = evidence.profile.main_dtype() in ("fp32", "tf32")
         fp32 = evidence.baseline or (evidence.profile if is_fp32 else None)
-        record.ceiling = ceiling_of(fp32, evidence.rates) if fp32 else None
+        record.ceiling = ceiling_of(fp32, evidence.rates, evidence.is_live) if fp32 else None
 
 
 def add_notes(record: Record) -> None:

@@ -41,8 +41,10 @@ def live_verdict(record: Record) -> str:
     elif comparison.verdict == "same":
         first = f"{name} is no faster than fp32 here."
     elif comparison.verdict == "undecided":
-        spread = f" ({comparison.interval[0]:.2f}x to {comparison.interval[1]:.2f}x)" if comparison.interval else ""
-        first = f"Undecided: {name} and fp32 are too close to tell apart in this noise{spread}."
+        spread = (
+            f" (speed-up {comparison.interval[0]:.2f}x to {comparison.interval[1]:.2f}x)" if comparison.interval else ""
+        )
+        first = f"Undecided: the timings are too few or too noisy to tell {name} from fp32{spread}."
     else:
         first = f"{name} {'is' if record.subject == AS_WRITTEN else 'would be'} {relation(comparison)} than fp32 here."
     if subject.profile is None:

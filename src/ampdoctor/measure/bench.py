@@ -52,8 +52,7 @@ class Bench:
                     tries[arm] += 1
                     self._prepare(arm, batch)
                 reason = rounds.run(batch, self._round)
-                enough = 1 if strict and session.clock() > deadline else FEWEST_ROUNDS
-                pending = [arm for arm in pending if arm not in batch or len(arm.blocks) < enough]
+                pending = [arm for arm in pending if arm not in batch or len(arm.blocks) < rounds.fewest_blocks(arm)]
                 if any(arm in batch for arm in pending):
                     session.stop()
             except Interrupted:

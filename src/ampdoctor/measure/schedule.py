@@ -47,7 +47,7 @@ class Rounds:
     time_block: Callable[[Arm, int], None]  # times one block of an arm in a round, and adds it to the arm
     clock: Callable[[], float]
     deadline: float
-    strict: bool = False  # the deadline holds even before the fewest rounds are done
+    strict: bool = False  # past the deadline, minor arms make do with one block
     minor: Collection[Arm] = ()  # these stop after the usual rounds, settled or not
     has_room: Callable[[list[Arm]], bool] = lambda _: True
 
@@ -58,12 +58,13 @@ class Rounds:
             active = [arm for arm in arms if arm.error is None]
             round_s = sum((arm.step_s or 0) * (1 + block_steps(arm.step_s or 1)) for arm in active)
             usual = FEWEST_ROUNDS if round_s > _SLOW_ROUND_S else _USUAL_ROUNDS
-            fewest = min((len(arm.blocks) for arm in active), default=usual)
             wanted = [arm for arm in active if len(arm.blocks) < usual or self._is_open(arm)]
             if not wanted:
                 return "every comparison was settled"
-            if self.clock() > self.deadline and fewest >= (1 if self.strict else FEWEST_ROUNDS):
-                return "the budget ran out"
+            if self.clock() > self.deadline:
+                wanted = [arm for arm in wanted if len(arm.blocks) < self.fewest_blocks(arm)]
+                if not wanted:
+                    return "the budget ran out"
             if self.reference in active and self.reference not in wanted:
                 wanted.append(self.reference)
             if not self.has_room(wanted):
@@ -72,6 +73,9 @@ class Rounds:
             for arm in wanted:
                 self.time_block(arm, number)
         return f"{_MOST_ROUNDS} rounds did not settle every comparison"
+
+    def fewest_blocks(self, arm: Arm) -> int:
+        return 1 if self.strict and arm in self.minor and self.clock() > self.deadline else FEWEST_ROUNDS
 
     def _is_open(self, arm: Arm) -> bool:
         if arm is self.reference or arm in self.minor or len(self.reference.blocks) < 2:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .frames import Site, user_site
+from .frames import user_frames
 
 
 class Model:
@@ -20,7 +20,15 @@ class Model:
         self.has_weights = next(module.parameters(), None) is not None or isinstance(module, torch.jit.ScriptModule)
         self.size = sum(weight.numel() for weight in weights)
         self.name = type(unwrapped(module)).__name__
-        self.site: Site | None = user_site()
+        self.path = _path_in_caller(module)
+
+
+def _path_in_caller(module: torch.nn.Module) -> str | None:
+    """For `self.net(x)` in a method such as `training_step`, this is "net"."""
+    frame = next(user_frames(), None)
+    owner = frame.f_locals.get("self") if frame and frame.f_code.co_varnames[:1] == ("self",) else None
+    parts = owner.named_modules() if isinstance(owner, torch.nn.Module) else ()
+    return next((path for path, part in parts if part is module and path), None)
 
 
 class Registry:

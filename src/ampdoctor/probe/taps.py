@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .models import Model, named_modules
+from .models import Model, named_modules, unwrapped
 from .patching import Function
 
 if TYPE_CHECKING:
@@ -30,13 +30,13 @@ def tapped(loop: Loop, tap: Tap, steps: int, nested: Function | None = None) -> 
 
 
 def module_paths(job: Job) -> dict[int, str]:
-    """By id. Where there are several models, a path begins with its model's class."""
-    modules = job.registry.modules()
+    """By id. Where there are several models, a path begins with its model's attribute or class."""
+    models = job.registry.models()
     paths = {}
-    for module in modules:
-        parts = named_modules(module)
-        name = type(parts[0][1]).__name__
-        for path, part in parts:
-            paths[id(part)] = (f"{name}.{path}" if len(modules) > 1 else path) if path else name
-        paths[id(module)] = name
+    for model in models:
+        module = model.reference()
+        if module is not None:
+            prefix = model.path or (model.name if len(models) > 1 else None)
+            paths.update({id(part): f"{prefix}.{path}" if prefix else path for path, part in named_modules(module)})
+            paths[id(module)] = paths[id(unwrapped(module))] = model.path or model.name
     return paths

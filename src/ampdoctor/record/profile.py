@@ -61,6 +61,14 @@ class Wait(Struct):
     calls: float = 0.0
 
 
+class Pace(Struct):
+    """The step, leaving out input and stalls, if the host took this share of its time under the profiler."""
+
+    host_share: float
+    step_ms: float
+    unsynced_ms: float  # with no synchronisation
+
+
 class Profile(Struct, omit_defaults=True):
     format: str
     on_gpu: bool
@@ -78,6 +86,7 @@ class Profile(Struct, omit_defaults=True):
     marks: dict[str, float] = {}  # per-step counts of tell-tale events
     unknown_share: float = 0.0
     missing: list[str] = []
+    paces: list[Pace] = []
 
     def time_in(self, *kinds: str) -> float:
         return sum(operator.ms for operator in self.operators if operator.kind in kinds)

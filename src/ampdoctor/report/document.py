@@ -101,7 +101,7 @@ def place_text(place: Place, folder: str | None) -> str:
 def _item(record: Record, position: int, finding: Finding) -> Item:
     profile = record.main_profile()
     heading = [f"{position}. {finding.rule}"]
-    if finding.cost_ms > 0 and not (finding.severity == "wrong" and finding.rule.startswith("missing")) and profile:
+    if finding.cost_ms > 0 and not finding.rule.startswith("missing") and profile:
         about = "" if finding.proof else "about "
         heading.append(
             f"{about}{ms(finding.cost_ms, 3 if finding.proof else 2)} of "

@@ -9,8 +9,11 @@ from ampdoctor.traces.operators import flops, half_bytes
 _UNCHANGED = ("optimizer", "communication")
 
 
-def ceiling_of(baseline: Profile, rates: Rates | None) -> Ceiling | None:
-    """From the fp32 step: heavy operators at the device's full rate, others at half the bytes, and no casts."""
+def ceiling_of(baseline: Profile, rates: Rates | None, is_timed: bool) -> Ceiling | None:
+    """From the fp32 step: heavy operators at the device's full rate, others at half the bytes, and no casts.
+
+    Unless the step `is_timed` without the profiler, its idle time may be the profiler's, and only the device's counts.
+    """
     if rates is None or not baseline.step_ms or not baseline.busy_ms:
         return None
     best = 0.0
@@ -26,7 +29,11 @@ def ceiling_of(baseline: Profile, rates: Rates | None) -> Ceiling | None:
         else:
             best += operator.ms if operator.kind in _UNCHANGED else operator.ms / 2
     idle = baseline.step_ms - baseline.busy_ms
-    # Where the device already waits for the host, shorter kernels only make it wait longer.
-    host_bound = baseline.on_gpu and idle - baseline.ledger.get(INPUT, 0.0) > 0.5 * baseline.step_ms
-    step_ms = baseline.step_ms if host_bound else best + idle
-    return Ceiling(baseline.step_ms / step_ms, step_ms, baseline.time_in(*HEAVY) / baseline.step_ms)
+    # A host that cannot keep up with fp32's kernels is no faster at launching shorter ones.
+    launching = sum(operator.idle_ms for operator in baseline.operators)
+    step_ms = baseline.step_ms if launching > 0.5 * baseline.step_ms else best + idle
+    before = baseline.step_ms
+    if not is_timed:
+        waiting = baseline.ledger.get(INPUT, 0.0)
+        before, step_ms = baseline.busy_ms + waiting, best + waiting
+    return Ceiling(before / step_ms, step_ms, baseline.time_in(*HEAVY) / before)

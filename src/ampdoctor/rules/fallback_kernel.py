@@ -11,6 +11,8 @@ PyTorch's own kernel where fp16 gets cuDNN's. A recurrent layer without cuDNN la
 **False alarms.** For a few shapes the generic kernel is the best there is. `run` then finds no gain and says so.
 """
 
+from statistics import median_low
+
 from ampdoctor.defects import known_slow_operator
 from ampdoctor.hardware import supports
 from ampdoctor.record.profile import HALF, HEAVY, Operator
@@ -36,15 +38,15 @@ _MOST_MODULES = 8
 def check(evidence: Evidence) -> Claim | None:
     if evidence.profile.format == "mxnet":
         return _slower_by_name(evidence)
-    paths: dict[str | None, list[Operator]] = {}
+    slower = _slower(evidence)
+    paths: dict[tuple[str, str | None], list[Operator]] = {}
     for operator in evidence.operators(*HEAVY):
         path = _path(operator) if evidence.profile.on_gpu else None
-        if operator.dtype in HALF and (path or _is_slower(evidence, operator)):
-            paths.setdefault(path, []).append(operator)
+        if operator.dtype in HALF and (path or id(operator) in slower):
+            paths.setdefault((operator.kind, path), []).append(operator)
     if not paths:
         return None
-    path = max(paths, key=lambda path: _cost(evidence, paths[path]))
-    operators = paths[path]
+    (_, path), operators = max(paths.items(), key=lambda item: _cost(evidence, item[1]))
     if operators[0].kind == "rnn":
         operators += _time_steps(evidence, operators)
     cost = _cost(evidence, operators)
@@ -55,7 +57,7 @@ def check(evidence: Evidence) -> Claim | None:
     summary = (
         f"Your {evidence.dtype} {noun} run in {path}"
         if path
-        else f"Your {evidence.dtype} {noun} get slower kernels than fp32's"
+        else f"Your {evidence.dtype} {noun} get slower kernels than in {slower[id(operators[0])]}"
     )
     because, advice, trials = _cause(evidence, operators, path)
     facts = [
@@ -83,17 +85,30 @@ def _path(operator: Operator) -> str | None:
     return None if path == _DEPTHWISE and shapes and len(shapes[0]) == 4 and shapes[0][2] > 1 else path
 
 
-def _is_slower(evidence: Evidence, operator: Operator) -> bool:
-    sizes = matmul_sizes(operator)
-    if (
-        operator.kind == "attention"
-        or not operator.shapes
-        or (sizes and any(size % 8 for size in sizes[1:] if size > 1))
-    ):
-        return False
-    others = [found[id(operator)] for found in (evidence.in_baseline, evidence.in_other_half) if id(operator) in found]
-    # Very short kernels differ by more than this from run to run.
-    return bool(others) and operator.ms > _SLOWER * min(others) and operator.ms > 0.02 * operator.calls
+def _slower(evidence: Evidence) -> dict[int, str]:
+    """By id, the operators of aligned sizes that are clearly slower than in another dtype, and that dtype."""
+    gpu = evidence.environment.gpu
+    alike: dict[str, list[Operator]] = {}
+    for operator in evidence.operators("matmul", "convolution", "rnn") if not (gpu and gpu.other_processes) else []:
+        sizes = matmul_sizes(operator) or ()
+        # Very short kernels differ by more than this from run to run.
+        if (
+            operator.shapes
+            and operator.ms > 0.02 * operator.calls
+            and not any(size % 8 for size in sizes[1:] if size > 1)
+        ):
+            alike.setdefault(f"{operator.name}{operator.shapes}", []).append(operator)
+    found = {}
+    for operators in alike.values():
+        references = {evidence.other_half: evidence.in_other_half, "fp32": evidence.in_baseline}
+        if operators[0].kind == "matmul":
+            del references[evidence.other_half]  # both half types get the same family of GEMM kernels
+        for name, others in references.items():
+            # The median over layers of one shape, since any single kernel may have been held up.
+            ratios = [operator.ms / others[id(operator)] for operator in operators if others.get(id(operator))]
+            if ratios and median_low(ratios) > _SLOWER:
+                found.update(dict.fromkeys(map(id, operators), name))
+    return found
 
 
 def _time_steps(evidence: Evidence, cells: list[Operator]) -> list[Operator]:

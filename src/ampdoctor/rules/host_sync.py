@@ -1,7 +1,7 @@
 """`.item()` and its kind, or GradScaler, make the host wait for the device, which then waits for the host.
 
-**Evidence.** The device's idle time after each synchronising call, up to the time that the host spent waiting in it:
-that is how far ahead the host would otherwise have been. Time inside the call is not a cost, since the device is busy.
+**Evidence.** The step's launches are replayed with and without its synchronising calls, at the pace that the host has
+without the profiler. The difference is the cost. Time inside such a call is no cost, since the device is busy.
 
 **Remedy.** Keep running totals on the device and read them every 100 steps. For GradScaler, use bf16 or a fused
 optimizer.
@@ -14,6 +14,8 @@ from ampdoctor.record.setting import use
 from ampdoctor.rules.debug_mode import stops_the_host
 from ampdoctor.rules.evidence import Claim, Evidence, Rule
 from ampdoctor.rules.wording import can_fuse, fused_optimizer, ms
+from ampdoctor.traces.ledger import SYNC
+from ampdoctor.traces.pacing import USUAL_HOST_SHARE, at_share
 
 _NAMES = {
     "aten::_local_scalar_dense": ".item(), or a tensor used as a Python number or condition,",
@@ -25,8 +27,11 @@ _NAMES = {
 
 def check(evidence: Evidence) -> Claim | None:
     syncs, script = evidence.profile.syncs, evidence.script
-    cost = sum(wait.ms for wait in syncs)
-    if not evidence.matters(cost) or stops_the_host(evidence) or "shape-churn" in evidence.fired:
+    cost = evidence.profile.ledger.get(SYNC, 0.0)
+    if not evidence.is_live and evidence.profile.paces:
+        pace = at_share(evidence.profile.paces, USUAL_HOST_SHARE)
+        cost = pace.step_ms - pace.unsynced_ms
+    if not syncs or not evidence.matters(cost) or stops_the_host(evidence) or "shape-churn" in evidence.fired:
         return None
     first = syncs[0]
     operator = first.place.op or ""
@@ -47,7 +52,7 @@ def check(evidence: Evidence) -> Claim | None:
         cost,
         f"{what} stops the host {first.calls:.3g} times a step, and the device then idles for {ms(cost)}.",
         advice,
-        where=[wait.place for wait in syncs if wait.ms > 0.1 * cost],
+        where=[wait.place for wait in syncs if wait.ms > 0.1 * first.ms],
         trials=trials,
     )
 

@@ -4,7 +4,7 @@ Half precision shortens the kernels and adds casts to launch, so such a step get
 when operators are so small that Python and dispatch take most of the time.
 
 **Evidence.** Idle time between kernels that no other finding explains. `run` takes it from the step as timed without
-the profiler. The profiler slows the host about 1.7 times, so for a trace the host's time is discounted by that much.
+the profiler. The profiler about doubles the host's time, so for a trace half of that time is counted.
 
 **Remedy.** CUDA graphs, a fused optimizer, `torch.compile(mode="reduce-overhead")` or a larger batch. Failing those,
 fp32 launches less.
@@ -18,8 +18,8 @@ from ampdoctor.rules.debug_mode import stops_the_host
 from ampdoctor.rules.evidence import Claim, Evidence, Rule, places_of
 from ampdoctor.rules.wording import can_fuse, compiled, fused_optimizer, ms, number
 from ampdoctor.traces.ledger import HOST
+from ampdoctor.traces.pacing import USUAL_HOST_SHARE, at_share
 
-PROFILER_SLOWDOWN = 1.7
 # Launching a kernel from PyTorch takes 5 to 30 us. Far longer gaps are some other work of the host's.
 _LONGEST_GAP_MS = 0.25
 _SMALLEST_SHARE = 0.1
@@ -38,9 +38,13 @@ def check(evidence: Evidence) -> Claim | None:
     idle = sum(
         operator.idle_ms for operator in operators if "shape-churn" not in evidence.fired or not operator.stall_ms
     )
-    if not launches or idle / launches > _LONGEST_GAP_MS * (1 if evidence.is_live else PROFILER_SLOWDOWN):
+    if not launches or idle / launches > _LONGEST_GAP_MS / (1 if evidence.is_live else USUAL_HOST_SHARE):
         return None
-    cost = idle if evidence.is_live else (idle + profile.busy_ms) / PROFILER_SLOWDOWN - profile.busy_ms
+    cost = idle
+    if not evidence.is_live:
+        cost = (idle + profile.busy_ms) * USUAL_HOST_SHARE - profile.busy_ms
+        if profile.paces:
+            cost = min(cost, at_share(profile.paces, USUAL_HOST_SHARE).unsynced_ms - profile.paces[0].unsynced_ms)
     if cost < _SMALLEST_SHARE * (profile.step_ms - idle + cost) or not evidence.matters(cost):
         return None
 

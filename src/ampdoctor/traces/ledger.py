@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from ampdoctor.record.profile import Profile, Wait
+from ampdoctor.traces.pacing import at_step
 
 INPUT, HOST, SYNC, REMAINDER = "waiting for input", "host overhead", "synchronisation", "remainder"
 ROW_OF_KIND = {
@@ -63,11 +64,16 @@ def scaled_to(profile: Profile, step_ms: float, loader_ms: float) -> Profile:
         host_scale *= work_scale
 
     rows = {row: ms * work_scale for row, ms in ledger.items()}
-    rows[INPUT], rows[SYNC] = input_ms, ledger[SYNC] * host_scale
-    rows[HOST] = (launching - ledger[SYNC]) * host_scale + stalled * stall_scale
+    launch_ms = launching * host_scale
+    rows[INPUT], rows[SYNC] = input_ms, 0.0
+    if profile.paces:
+        pace = at_step(profile.paces, work_ms + launch_ms)
+        rows[SYNC] = max(0.0, min(launch_ms, pace.step_ms - pace.unsynced_ms))
+    rows[HOST] = launch_ms - rows[SYNC] + stalled * stall_scale
+    gap_scale = (launch_ms - rows[SYNC]) / (launching - ledger[SYNC]) if launching > ledger[SYNC] else 0.0
     rows[REMAINDER] = max(0.0, step_ms - sum(ms for row, ms in rows.items() if row != REMAINDER))
     operators = [
-        replace(op, ms=op.ms * work_scale, idle_ms=op.idle_ms * host_scale, stall_ms=op.stall_ms * stall_scale)
+        replace(op, ms=op.ms * work_scale, idle_ms=op.idle_ms * gap_scale, stall_ms=op.stall_ms * stall_scale)
         for op in profile.operators
     ]
     return replace(
@@ -76,7 +82,6 @@ def scaled_to(profile: Profile, step_ms: float, loader_ms: float) -> Profile:
         busy_ms=work_ms * work_scale,
         ledger=rows,
         operators=operators,
-        syncs=_scaled(profile.syncs, host_scale),
         stalls=_scaled(profile.stalls, stall_scale),
         host_lines=_scaled(profile.host_lines, host_scale),
     )

@@ -59,6 +59,7 @@ def summarise(timeline: Timeline, on_gpu: bool | None = None) -> Profile:
         marks_of(timeline, window),
         _unknown_share(timeline, window),
         _missing(timeline, context, window, on_gpu),
+        waits.paces,
     )
 
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ampdoctor.record.profile import Place, Wait
+from ampdoctor.record.profile import Pace, Place, Wait
+from ampdoctor.traces import pacing
 from ampdoctor.traces.context import INPUT_PREFIX, Context
-from ampdoctor.traces.intervals import Intervals
+from ampdoctor.traces.intervals import Intervals, exclusive_durations
 from ampdoctor.traces.timeline import Floats, Ints, SpanKind, WorkKind
 from ampdoctor.traces.window import Window, named
 
@@ -30,6 +31,7 @@ class Waits:
     host_lines: list[Wait] = field(default_factory=list)
     stall_us_by_owner: dict[int, float] = field(default_factory=dict)
     launch_gaps: Intervals = field(default_factory=lambda: Intervals(np.zeros(0), np.zeros(0)))
+    paces: list[Pace] = field(default_factory=list)
     sync_us: float = 0.0  # the part of `launch_gaps` that is put down to synchronisation
     communication_us: float = 0.0
 
@@ -78,7 +80,12 @@ def explain_idle(context: Context, window: Window, idle: Intervals, heavy_owners
         stuck = stuck[_launch_counts(splitter, stuck) * 100 < spans.end[stuck] - spans.start[stuck]]
         found.stall_us_by_owner = dict(zip(stuck.tolist(), splitter.take(stuck).tolist(), strict=True))
         found.stalls += splitter.take_waits(splitter.select(_ALLOCATING), "allocating")
-        found.syncs, found.sync_us = _sync_waits(splitter)
+        found.syncs, found.paces = _sync_waits(splitter, idle)
+        if found.paces:
+            profiled = found.paces[-1]
+            found.sync_us = min(
+                splitter.idle.total, 1000 * (window.steps or 1) * (profiled.step_ms - profiled.unsynced_ms)
+            )
     found.launch_gaps = splitter.idle
     if context.lines:
         starts = np.array(context.line_starts)
@@ -154,27 +161,57 @@ def _launch_counts(splitter: _Splitter, indices: Ints) -> Floats:
     return np.array([launches.inside(index) for index in indices.tolist()], dtype=float)
 
 
-def _sync_waits(splitter: _Splitter) -> tuple[list[Wait], float]:
-    """Without a synchronisation the host would have run ahead by the time it waited, and hidden that much idling."""
+def _sync_waits(splitter: _Splitter, idle_before: Intervals) -> tuple[list[Wait], list[Pace]]:
+    """What each synchronising place costs at the host's usual pace, and the step at every pace."""
     context, spans, window = splitter.context, splitter.spans, splitter.window
-    calls = splitter.select(_BLOCKING)
-    calls = calls[np.argsort(spans.start[calls])]
-    # A copy blocks only when it is long; a short one is just a launch.
-    is_copy = np.array(["Memcpy" in context.name(index) for index in calls.tolist()], dtype=bool)
-    calls = calls[~is_copy | (spans.end[calls] - spans.start[calls] > 100)]
+    work = context.timeline.work
+    chosen = window.work[work.launch[window.work] >= 0]
+    if not len(chosen) or context.timeline.format == "xla":
+        return [], []
+    launched = spans.start[work.launch[chosen]]
+    calls = _blocking_calls(splitter)
+    # The host's own clock stands still while it is blocked, and in the waits that have other causes.
+    explained = idle_before.without(splitter.idle)
+    stopped = Intervals(np.append(spans.start[calls], explained.start), np.append(spans.end[calls], explained.end))
+    if _is_recorders(splitter, calls, float(launched.max())):
+        calls = calls[["DeviceSynchronize" not in context.name(index) for index in calls.tolist()]]
+    begin = float(window.step_starts[0]) if window.steps else float(launched.min())
+    finish = max(float(launched.max()), window.host_end if window.steps else begin)
+
+    def on_host_clock(times: Floats) -> Floats:
+        return np.maximum(times - begin - stopped.within(np.full(len(times), begin), times), 0.0)
+
+    durations = exclusive_durations(work.start[chosen], work.end[chosen])
+    length = float(on_host_clock(np.array([finish]))[0])
+    replay = (on_host_clock(launched), durations, np.minimum(on_host_clock(spans.start[calls]), length), length)
+    curve = [
+        Pace(pace.host_share, window.per_step_ms(pace.step_ms), window.per_step_ms(pace.unsynced_ms))
+        for pace in pacing.paces(*replay)
+    ]
     if not len(calls):
-        return [], 0.0
-    begin, finish = spans.start[calls], spans.end[calls]
-    waited = finish - begin - splitter.idle.within(begin, finish)
-    # Calls that found the device idle changed nothing, and pass the blame to the one before.
-    effective = waited > 20
-    calls, begin, waited = calls[effective], begin[effective], waited[effective]
-    if not len(calls):
-        return [], 0.0
-    amounts = np.minimum(waited, splitter.idle.within(begin, np.append(begin[1:], window.end)))
+        return [], curve
+    lasts, busy = pacing.stretches(*replay, pacing.USUAL_HOST_SHARE)
     places = [context.place(context.owner[i] if context.owner[i] >= 0 else i) for i in calls.tolist()]
     scaler_checks = spans.end[splitter.select("aten::_amp_foreach_non_finite_check")]
     for position in np.searchsorted(spans.end[calls], scaler_checks).tolist():
         if position < len(places) and places[position].op == "aten::_local_scalar_dense":
             places[position] = Place(places[position].file, places[position].line, None, "GradScaler.step")
-    return splitter.waits(places, amounts), float(amounts.sum())
+    return splitter.waits(places, np.maximum(lasts - busy, 0.0)), curve
+
+
+def _blocking_calls(splitter: _Splitter) -> Ints:
+    context, spans = splitter.context, splitter.spans
+    calls = splitter.select(_BLOCKING)
+    calls = calls[np.argsort(spans.start[calls])]
+    names = [context.name(index) for index in calls.tolist()]
+    # A copy blocks only when it is long; a short one is just a launch.
+    keep = np.array(["Memcpy" not in name for name in names], dtype=bool) | (
+        spans.end[calls] - spans.start[calls] > 100
+    )
+    return np.asarray(calls[keep])
+
+
+def _is_recorders(splitter: _Splitter, calls: Ints, last_launch: float) -> bool:
+    """Whether the last call is the one with which a recording ends, and no part of the loop."""
+    explicit = [index for index in calls.tolist() if "DeviceSynchronize" in splitter.context.name(index)]
+    return bool(explicit) and splitter.spans.start[explicit[0]] > last_launch

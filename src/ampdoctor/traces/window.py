@@ -16,6 +16,7 @@ class Window:
     step_starts: Floats  # empty when the file has no steps
     work: Ints  # indices into the timeline's work
     spans: NDArray[np.bool_]
+    host_end: float = 0.0  # of the last step
 
     @property
     def steps(self) -> int | None:
@@ -63,7 +64,7 @@ def window_of(timeline: Timeline) -> Window:
     start = float(work.end[earlier].max(initial=first))
     end = float(work.end[inside].max(initial=last_end))
     in_steps = in_process & (spans.start >= first) & (spans.start <= last_end)
-    return Window(min(start, end), end, step_starts, np.flatnonzero(inside), in_steps)
+    return Window(min(start, end), end, step_starts, np.flatnonzero(inside), in_steps, last_end)
 
 
 def _steps(timeline: Timeline, in_process: NDArray[np.bool_], launches: Floats) -> tuple[Floats, float]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..models import named_modules, unwrapped
+from ..models import named_modules
 from ..patching import Function, Patches
 from ..tensors import map_tensors, widen
 from . import Remedy
@@ -24,9 +24,10 @@ class Implementation(Remedy):
         self._chosen: set[int] = set()
 
     def prepare(self, model: torch.nn.Module, undo: Patches) -> None:
-        wanted, name = self.options.get("modules", []), type(unwrapped(model)).__name__
+        wanted, known = self.options.get("modules", []), self.job.registry.model(model)
         for path, part in named_modules(model):
-            if (path in wanted or f"{name}.{path}" in wanted) if path else name in wanted:
+            names = [f"{prefix}.{path}".rstrip(".") for prefix in (known.path, known.name)]
+            if any(name in wanted for name in (path, *names)):
                 self._chosen.add(id(part))
                 # On the class, so that nothing of ampdoctor's ends up in a pickled model.
                 if type(part) not in self._hooked:

@@ -1,0 +1,76 @@
+"""What the probe adds to a launch-bound step while it is timing.
+
+Two processes of such a step differ by far more than that, so the hooks go on and off in one.
+"""
+
+import statistics
+import time
+
+import torch
+from torch import nn
+
+from ampdoctor.probe import loop as probe_loop
+from ampdoctor.probe.clocks import Clocks
+from ampdoctor.probe.job import AS_WRITTEN
+
+ROUNDS, STEPS = 150, 10
+device = "cuda" if torch.cuda.is_available() else "cpu"
+side = 16 if device == "cuda" else 2
+blocks = [nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()) for _ in range(6)]
+model = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 8)).to(device)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+x, y = torch.randn(32, 16, side, side, device=device), torch.randint(8, (32,), device=device)
+
+
+class EndlessBlock:
+    def exchange(self, _):
+        return {"do": "block", "steps": 10**9, "settle": 0, "setting": {"precision": "bf16", "remedies": []}}
+
+
+def step_seconds(steps):
+    begin = time.perf_counter()
+    for _ in range(steps):
+        optimizer.zero_grad()
+        with torch.autocast(device, torch.bfloat16):
+            loss = nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+    loss.item()
+    return (time.perf_counter() - begin) / steps
+
+
+def plain():
+    step_seconds(4)
+    return step_seconds(STEPS)
+
+
+def probed():
+    plan = {
+        "relaxed": False,
+        "cycle": None,
+        "lowest_level": 0,
+        "seed": None,
+        "setting": None,
+        "socket": "",
+        "folder": "",
+    }
+    loop = probe_loop.Loop(plan, Clocks(), None)
+    try:
+        result = plain()
+        assert loop.step_count > STEPS
+        return result
+    finally:
+        loop.job.switch(AS_WRITTEN)
+        loop.job.patches.close()
+
+
+probe_loop.connect = lambda *_: EndlessBlock()
+probe_loop.hooks.gc = type("OnlyOurs", (), {"get_objects": staticmethod(lambda: [optimizer])})
+step_seconds(50)
+pairs = [(plain(), probed()) if number % 2 else (probed(), plain())[::-1] for number in range(ROUNDS)]
+ratios = [with_probe / without for without, with_probe in pairs]
+reach = 2 * statistics.stdev(ratios) / ROUNDS**0.5
+print(
+    f"{device}: {1000 * statistics.median(pair[0] for pair in pairs):.2f} ms a step; the probe adds "
+    f"{statistics.median(ratios) - 1:+.1%} (median), {statistics.fmean(ratios) - 1:+.1%} ± {reach:.1%} (mean)"
+)
