@@ -7,9 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
-
 import tomllib
+from pathlib import Path
 
 FORMS = {"fp32": (["--fp32"], []), "half": ([], []), "mended": ([], ["--mended"])}
 CASES_AT_ONCE = 5

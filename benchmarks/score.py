@@ -12,9 +12,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
-
 import tomllib
+from pathlib import Path
 
 HEADER = (
     "| case | right | findings | fp32 ms | half ms | proof | plain ms | off by | seconds "

@@ -40,6 +40,8 @@ def live_verdict(record: Record) -> str:
         first = f"{name} takes {ms(subject.step_ms)} a step; fp32 could not be measured."
     elif comparison.verdict == "same":
         first = f"{name} is no faster than fp32 here."
+    elif comparison.verdict == "undecided" and comparison.interval and _reach(comparison.interval) < 0.1:
+        first = f"{name} is within {_reach(comparison.interval):.0%} of fp32 here; which is faster is undecided."
     elif comparison.verdict == "undecided":
         spread = (
             f" (speed-up {comparison.interval[0]:.2f}x to {comparison.interval[1]:.2f}x)" if comparison.interval else ""
@@ -50,6 +52,10 @@ def live_verdict(record: Record) -> str:
     if subject.profile is None:
         return f"{first} No cause was looked for."
     return f"{first} {_causes(record.findings, comparison is not None and comparison.verdict == 'faster')}"
+
+
+def _reach(interval: tuple[float, float]) -> float:
+    return max(interval[1], 1 / interval[0]) - 1
 
 
 def trace_verdict(record: Record) -> str:

@@ -48,7 +48,7 @@ def _judge(finding: Finding, trial: Trial, arm: Arm, reference: Arm, step_ms: fl
             finding.untested_because or f"{remedy}: {arm.error or 'no budget was left to try it'}"
         )
         return
-    if not arm.finite and (reference.finite or finding.severity == "wrong"):
+    if not arm.finite and (reference.finite or finding.rule == "overflow"):
         finding.untested_because = f"{remedy}: the outputs are not finite"
         return
     comparison = stats.compare(reference.blocks, arm.blocks)

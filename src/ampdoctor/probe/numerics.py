@@ -46,7 +46,7 @@ def check(loop: Loop, order: dict[str, Any]) -> Generator[None, None, dict[str, 
 def _weights_digest(job: Job) -> list[float]:
     groups = [group for optimizer in job.registry.optimizers() for group in optimizer.param_groups]
     sums = [weight.detach().abs().sum(dtype=torch.float64) for group in groups for weight in group["params"]]
-    return [float(total) if math.isfinite(float(total)) else 0.0 for total in sums[-50:]]
+    return [float(total) if math.isfinite(float(total)) else 0.0 for total in sums]
 
 
 class _Run:

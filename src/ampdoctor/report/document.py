@@ -117,8 +117,8 @@ def _item(record: Record, position: int, finding: Finding) -> Item:
     if finding.proof:
         speedup = finding.proof.speedup
         effect = f"{times(speedup)} faster" if speedup >= 1 else f"{times(1 / speedup)} slower"
-        cured = "cures it, and " if finding.severity == "wrong" else ""
-        lines.append(f"Measured: {finding.proof.summary} {cured}makes the step {effect}.")
+        cured = "this is cured, and " if finding.severity == "wrong" else ""
+        lines.append(f"Measured with {finding.proof.summary}: {cured}the step is {effect}.")
     elif finding.untested_because:
         lines.append(f"Not proven. Tried {finding.untested_because}.")
     return Item("   ".join(heading), lines, finding)

@@ -7,8 +7,8 @@ from ampdoctor.rules.evidence import Evidence, Rule
 
 # Root causes come before their symptoms: a rule sees only the operators that no earlier one has claimed.
 _ORDER = (
-    "overflow",
     "memory_growth",
+    "overflow",
     "missing_warmup",
     "missing_sync",
     "wrong_device",
@@ -42,6 +42,6 @@ def apply_rules(evidence: Evidence) -> list[Finding]:
 
 
 def ranked(findings: list[Finding]) -> list[Finding]:
-    """Wrong numbers and crashes come first, in the rules' order, and then cost."""
+    """A crash comes first, since it leaves no numbers at all; then wrong numbers, and then cost."""
     order = list(RULES)
     return sorted(findings, key=lambda f: (0, order.index(f.rule)) if f.severity == "wrong" else (1, -f.cost_ms))

@@ -31,7 +31,8 @@ def check(evidence: Evidence) -> Claim | None:
     error = max(0.0, watch.true_ms - watch.shown_ms)
     is_off = error > LISTED_SHARE * watch.true_ms
     summary = (
-        f"Your clock stops without waiting for the GPU: it shows {ms(watch.shown_ms)}, and the true figure is "
+        f"Your clock stops without waiting for the GPU. In the first steps it shows {ms(watch.shown_ms)}, and the "
+        "true figure is "
         f"{ms(watch.true_ms)}."
     )
     facts = (

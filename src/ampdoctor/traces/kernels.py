@@ -56,10 +56,10 @@ def classify(name: str) -> Kernel:
 
 def short_name(name: str) -> str:
     """The part of a C++ kernel name that identifies it."""
-    name = _NOISE.sub("", name)
-    wrapped = re.match(r"cutlass\w*::Kernel2?<(\w+)", name)
+    wrapped = re.search(r"cutlass\w*::Kernel2?<(\w+)>", name)
     if wrapped:
         return wrapped[1]
+    name = _NOISE.sub("", name)
     functor = re.search(
         r"elementwise_kernel.*?(\w+(?:_kernel_cuda|Functor_\w+|Functor(?!<float, float, float, )))", name
     )

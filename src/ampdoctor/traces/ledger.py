@@ -32,6 +32,10 @@ ROWS = (
 )
 
 
+# Even queued kernels start about this long after one another.
+_GAP_MS = 0.002
+
+
 def scaled_to(profile: Profile, step_ms: float, loader_ms: float) -> Profile:
     """Fit a profile to the step as timed without the profiler, which slows the host and hardly the device.
 
@@ -47,9 +51,11 @@ def scaled_to(profile: Profile, step_ms: float, loader_ms: float) -> Profile:
 
     if profile.on_gpu:
         work_scale = min(1.0, step_ms / work_ms) if work_ms else 1.0
-        # With short gaps alone the device is the limit, and the difference lies in its clock rate or its inputs.
-        if work_ms and launching + stalled + input_ms < 0.05 * step_ms and step_ms < 1.15 * work_ms:
-            work_scale = max(work_scale, (step_ms - launching - stalled - input_ms) / work_ms)
+        # Where the device is the limit even with the profiler's slow host, a longer step means a lower clock rate.
+        slack = profile.paces[-1].step_ms - profile.paces[0].unsynced_ms if profile.paces else launching
+        if work_ms and slack + stalled + input_ms < 0.05 * step_ms and step_ms < 1.3 * work_ms:
+            between = min(launching, slack + _GAP_MS * sum(operator.launches for operator in profile.operators))
+            work_scale = max(work_scale, (step_ms - between - stalled - input_ms) / work_ms)
         idle = max(0.0, step_ms - work_ms * work_scale)
         input_ms = min(input_ms, idle)
         stall_scale = min(1.0, (idle - input_ms) / stalled) if stalled else 1.0

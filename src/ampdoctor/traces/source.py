@@ -95,7 +95,7 @@ def _marked_encoding(head: bytes) -> str | None:
         if head.startswith(bom):
             return encoding
     sample = head[:200]
-    for zeros, encoding in ((sample[1::2], "utf-16-le"), (sample[::2], "utf-16-be")):
-        if len(zeros) > 1 and zeros.count(0) > 0.9 * len(zeros):
+    for high, low, encoding in ((sample[1::2], sample[::2], "utf-16-le"), (sample[::2], sample[1::2], "utf-16-be")):
+        if len(high) > 1 and high.count(0) > 0.9 * len(high) and 0 not in low:
             return encoding
     return None

@@ -42,7 +42,7 @@ def judge_numbers(reply: Message, bits: int) -> Check:
     for comparison in reply["comparisons"]:
         if "mismatch" in comparison:
             return Check(False, reason=comparison["mismatch"])
-        for name in _ROUNDOFFS.keys() & comparison.keys():
+        for name in filter(comparison.__contains__, _ROUNDOFFS):
             rounding = max(each.get("rounding", {}).get(name) or 0.0 for each in reply["comparisons"])
             bound = max(_SMALLEST_BOUND, _ROUNDOFFS[name] * 2.0 ** -(bits + 1), _TIMES_ROUNDING * rounding)
             error = comparison[name]

@@ -6,7 +6,7 @@ from ..patching import Patches
 from . import Remedy
 
 ABOUT = {
-    "title": "attention backend",
+    "title": "attention backends",
     "does": "Switches backends of `scaled_dot_product_attention` on or off.",
     "applies": "cuDNN attention plans anew for every sequence length, or the fused backends were switched off.",
     "numbers": "The backends round differently and draw different dropout masks.",

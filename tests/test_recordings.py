@@ -1,0 +1,111 @@
+"""The rules on traces recorded on an H100. benchmarks/ holds each case's script and its answer."""
+
+import tomllib
+from functools import cache
+from pathlib import Path
+
+import pytest
+from conftest import DATA
+
+from ampdoctor.diagnosis.files import diagnose_files
+from ampdoctor.errors import BadInput
+from ampdoctor.traces.ledger import scaled_to
+
+ANSWERS = {
+    name: answer
+    for path in (Path(__file__).parent.parent / "benchmarks").glob("*/answers.toml")
+    for name, answer in tomllib.loads(path.read_text()).items()
+}
+
+
+def recorded(form):
+    return sorted(path.name.partition(".")[0] for path in (DATA / "h100").glob(f"*.{form}.json.gz"))
+
+
+@cache
+def diagnosis(name, *forms):
+    return diagnose_files([DATA / "h100" / f"{name}.{form}.json.gz" for form in forms])
+
+
+def rules(record):
+    return [finding.rule for finding in record.findings]
+
+
+@pytest.mark.parametrize("forms", [("fp32", "half"), ("half",)])
+@pytest.mark.parametrize("name", recorded("half"))
+def test_the_first_finding_is_the_fault(name, forms):
+    record, wanted = diagnosis(name, *forms), ANSWERS[name]["first"]
+    assert rules(record)[0] in wanted if wanted else rules(record) == []
+    profile = record.traces[-1].profile
+    assert sum(finding.cost_ms for finding in record.findings) <= profile.step_ms
+    assert sum(profile.ledger.values()) == pytest.approx(profile.step_ms)
+
+
+@pytest.mark.parametrize("name", [name for name in recorded("mended") if not ANSWERS[name].get("partly")])
+def test_a_mended_fault_is_gone(name):
+    assert not set(rules(diagnosis(name, "fp32", "mended"))) & set(ANSWERS[name]["first"])
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("small_gpt", "Make that size 50304"),
+        ("conv_bf16", "im2col"),
+        ("speech_convs", "Use fp16"),
+        ("graph_messages", "backward pass of gather"),
+        ("upsampling_in_half", "Run interpolate in fp32"),
+        ("three_dimensional_sdpa", "3 dimensions"),
+        ("scaler_waits", "GradScaler"),
+        ("gradient_norms", ".item()"),
+        ("double_weights", "fp64"),
+        ("autotuned_crops", "cudnn.benchmark"),
+        ("utterances", "enable_cudnn_sdp(False)"),
+        ("frozen_backbone", "weights that never change"),
+        ("blocking_launches", "CUDA_LAUNCH_BLOCKING"),
+    ],
+)
+def test_the_advice_is_specific(name, words):
+    first = diagnosis(name, "fp32", "half").findings[0]
+    assert words in first.summary + first.advice
+
+
+@pytest.mark.parametrize(
+    ("name", "symptom"),
+    [
+        ("attention_by_hand", "misaligned-shape"),
+        ("attention_by_hand", "cast-overhead"),
+        ("conv_bf16", "misaligned-shape"),
+    ],
+)
+def test_symptoms_are_not_listed(name, symptom):
+    assert symptom not in rules(diagnosis(name, "fp32", "half"))
+
+
+def test_a_pair_names_both_kernels():
+    changes = diagnosis("conv_bf16", "fp32", "half").operators
+    convolution = next(change for change in changes if change.kind == "convolution")
+    assert convolution.kernel == "im2col_kernel"
+    assert "tf32" in convolution.baseline_kernel
+
+
+def test_the_tf32_note_follows_the_baselines_kernels():
+    assert "tf32-baseline" in [note.topic for note in diagnosis("small_gpt", "fp32", "half").notes]
+    assert "tf32-baseline" not in [note.topic for note in diagnosis("wide_mlp", "fp32", "half").notes]
+
+
+@pytest.mark.parametrize("name", ["wide_mlp", "small_gpt", "resnet50_fp32", "speech_convs", "wide_decoder"])
+def test_the_ceiling_bounds_what_was_reached(name):
+    best = diagnosis(name, "fp32", "mended" if name != "wide_mlp" else "half")
+    reached = best.traces[0].profile.busy_ms / best.traces[1].profile.busy_ms
+    assert reached <= best.ceiling.speedup < 5 * reached
+
+
+def test_synchronisation_is_priced_at_the_unprofiled_pace():
+    # Without the profiler this step takes 11.54 ms, and 10.07 ms once it no longer synchronises.
+    profile = diagnosis("gradient_norms", "half").traces[0].profile
+    assert scaled_to(profile, 11.54, 0).ledger["synchronisation"] == pytest.approx(1.47, abs=0.6)
+
+
+def test_different_work_is_refused():
+    with pytest.raises(BadInput, match="different work"):
+        diagnose_files([DATA / "h100/small_gpt.fp32.json.gz", DATA / "h100/wide_mlp.half.json.gz"])

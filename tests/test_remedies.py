@@ -1,0 +1,207 @@
+"""Remedies and the numerical check, on the real probe in this process."""
+
+import contextlib
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from ampdoctor.probe import remedies
+from ampdoctor.probe.local import LocalLoop
+from ampdoctor.tune.safety import curve_of, judge_numbers
+
+PLAN = {"relaxed": False, "cycle": None, "lowest_level": 0, "seed": None, "setting": None}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def trainer(model, shape, device="cpu", scale=1.0, optimizer=None):
+    model.to(device)
+    optimizer = optimizer or torch.optim.AdamW(model.parameters(), lr=1e-3)
+
+    def step():
+        optimizer.zero_grad()
+        model(scale * torch.randn(shape, device=device)).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+@contextlib.contextmanager
+def running(step, precision, *names, **options):
+    torch.manual_seed(0)
+    loop = LocalLoop(step, PLAN)
+    setting = {"precision": precision, "remedies": [{"name": name, "options": options} for name in names]}
+    try:
+        loop.first_step()
+        yield lambda do, **order: loop.carry_out({"do": do, "setting": setting, **order})
+    finally:
+        loop.close()
+
+
+def checked(step, precision, *names, **options):
+    bits = {"bf16": 7, "fp16": 10, "ieee": 23}[precision]
+    with running(step, precision, *names, **options) as order:
+        problem = order("block", settle=0, steps=6)["problem"]
+        return problem or judge_numbers(order("check", steps=3, mantissa_bits=bits), bits)
+
+
+def mlp(*between):
+    return nn.Sequential(nn.Linear(32, 64), nn.GELU(), *between, nn.Linear(64, 8))
+
+
+class Images(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features, self.head = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()), nn.Linear(288, 4)
+
+    def forward(self, x):
+        return self.head(self.features(x).view(len(x), -1))
+
+
+class Attention(nn.Linear):
+    def forward(self, x):
+        return functional.scaled_dot_product_attention(*super().forward(x).chunk(3, -1), is_causal=True)
+
+
+class Gather(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).gather(0, torch.zeros(9, 8, dtype=torch.long, device=x.device))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["ieee", "bf16"])
+@pytest.mark.parametrize(
+    ("name", "options", "make", "shape"),
+    [
+        ("pad-linear", {}, lambda: nn.Linear(301, 1001), (256, 301)),
+        ("channels-last", {}, Images, (4, 3, 8, 8)),
+        ("reshape-attention", {}, lambda: Attention(8, 15), (2, 6, 8)),
+        ("fp32-operators", {"operators": ["gather"]}, lambda: Gather(8, 8), (4, 8)),
+        ("fp32-modules", {"modules": ["0"]}, mlp, (16, 32)),
+        ("fused-optimizer", {}, lambda: mlp(nn.Dropout()), (16, 32)),
+    ],
+)
+def test_remedies_keep_the_numbers(name, options, make, shape, precision, device):
+    check = checked(trainer(make(), shape, device), precision, name, **options)
+    assert check.passed, check
+    assert check.errors.keys() == {"outputs", "loss", "gradients"}
+
+
+def test_remedies_take_effect_and_leave_no_trace_in_a_pickle():
+    model, seen = Images(), {}
+    model.features[1].register_forward_pre_hook(lambda _, inputs: seen.update(stride=inputs[0].stride(1)))
+    model.head.register_forward_hook(lambda *args: seen.update(head=args[2].dtype))
+    optimizer = torch.optim.AdamW(model.parameters())
+    step = trainer(model, (4, 3, 8, 8), optimizer=optimizer)
+    with running(step, "bf16", "channels-last", "fp32-modules", "fused-optimizer", modules=["head"]) as order:
+        order("block", settle=0, steps=1)
+        assert seen == {"stride": 1, "head": torch.float32}
+        assert optimizer.param_groups[0]["fused"]
+        assert all(tensor.is_contiguous() for tensor in model.state_dict().values())
+        assert b"ampdoctor" not in pickle.dumps(model.features[0])
+    assert not optimizer.param_groups[0]["fused"]
+
+
+def test_only_weights_that_never_change_are_stored_in_half():
+    frozen, teacher = mlp().requires_grad_(False), mlp().requires_grad_(False)
+
+    def step():
+        frozen(torch.ones(2, 32)), teacher(torch.ones(2, 32))
+        teacher[0].weight.data.mul_(0.99)
+
+    with running(step, "bf16", "half-weights") as order:
+        order("block", settle=0, steps=6)
+        assert (frozen[0].weight.dtype, teacher[0].weight.dtype) == (torch.bfloat16, torch.float32)
+    assert frozen[0].weight.dtype == torch.float32
+
+
+def test_added_loss_scaling_gives_clipping_the_true_gradients():
+    model, norms = mlp(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+
+    def step():
+        optimizer.zero_grad()
+        model(torch.ones(2, 32)).square().mean().backward()
+        norms.append(float(nn.utils.clip_grad_norm_(model.parameters(), 1e9)))
+        optimizer.step()
+
+    with running(step, "fp16") as order:
+        order("block", settle=0, steps=2)
+    assert norms[-1] == pytest.approx(norms[0], rel=0.01)
+
+
+def test_an_overflowing_fp16_run_is_rejected():
+    assert not checked(trainer(mlp(), (16, 32), scale=1e5), "fp16").passed
+    assert checked(trainer(mlp(), (16, 32)), "fp16").passed
+
+
+def test_a_padding_that_changes_the_logits_is_rejected(monkeypatch):
+    pad = functional.pad
+    monkeypatch.setattr(functional, "pad", lambda tensor, sizes: pad(tensor, sizes, value=0.1))
+    assert "outputs differ" in checked(trainer(nn.Linear(301, 1001), (256, 301)), "bf16", "pad-linear").reason
+
+
+class Alternating(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * (1 + self.calls % 2)
+
+
+class StaleInput(remedies.Remedy):
+    def wrap(self, model, call):
+        return lambda x: call(vars(self).setdefault("first", x))
+
+
+class FrozenPython(remedies.Remedy):
+    def wrap(self, model, call):
+        return lambda x: 2 * functional.linear(x, model.weight, model.bias)
+
+
+@pytest.mark.parametrize(("fault", "make"), [(StaleInput, mlp), (FrozenPython, lambda: Alternating(32, 8))])
+def test_a_replay_of_stale_input_or_frozen_control_flow_is_rejected(monkeypatch, fault, make):
+    monkeypatch.setattr("ampdoctor.probe.job.create", lambda names, job: [fault(job, {}) for _ in names])
+    assert not checked(trainer(make(), (16, 32)), "bf16", "faulty").passed
+    assert checked(trainer(make(), (16, 32)), "bf16").passed
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_pass_the_check_and_a_stale_one_does_not(monkeypatch):
+    assert checked(trainer(mlp(nn.Dropout()), (16, 32), "cuda"), "bf16", "cuda-graphs").passed
+    assert "would freeze" in checked(trainer(Alternating(32, 8), (16, 32), "cuda"), "bf16", "cuda-graphs")
+    from ampdoctor.probe.graphs import _Graph
+
+    forward = _Graph.run_forward
+    monkeypatch.setattr(_Graph, "run_forward", lambda graph, tensors: forward(graph, []))
+    assert not checked(trainer(mlp(), (16, 32), "cuda"), "bf16", "cuda-graphs").passed
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_train_like_eager_with_accumulation_two_calls_and_short_batches():
+    start, finals = Images().cuda(), []
+    for names in ((), ("cuda-graphs",)):
+        model, sizes = copy.deepcopy(start), iter([4] * 30 + [3] + [4] * 99)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+        def step(model=model, sizes=sizes, optimizer=optimizer):
+            for calls in (1, 2):
+                batches = [torch.randn(next(sizes), 3, 8, 8, device="cuda") for _ in range(calls)]
+                sum(model(batch).square().mean() for batch in batches).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        with running(step, "ieee", *names) as order:
+            assert order("block", settle=0, steps=15)["problem"] is None
+            finals.append(copy.deepcopy(model.state_dict()))
+    torch.testing.assert_close(*finals, atol=1e-4, rtol=1e-3)
+
+
+def test_curves():
+    falling = [10 / (1 + step) for step in range(100)]
+    assert curve_of(falling, [1.01 * loss for loss in falling]).follows
+    assert not curve_of(falling, [10.0] * 100).follows
+    assert not curve_of(falling, [*falling[:99], None]).follows

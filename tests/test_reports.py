@@ -1,0 +1,139 @@
+import io
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import msgspec
+import pytest
+from conftest import DATA
+from hypothesis import given
+from hypothesis import strategies as st
+from rich.console import Console
+
+from ampdoctor.diagnosis.files import diagnose_files
+from ampdoctor.errors import BadInput
+from ampdoctor.record.profile import Place
+from ampdoctor.record.run import Record, load, save
+from ampdoctor.report import html, markdown, terminal
+from ampdoctor.rules import RULES, manual
+
+STORED = sorted((DATA / "records").glob("*.json"))
+HOSTILE = "<script>alert(1)</script> [bold]x | \x1b[2J"
+
+
+@pytest.fixture
+def record(tmp_path):
+    loaded = load(DATA / "records/conv_bf16.json")
+    (tmp_path / "net.py").write_text("secret = conv(frames)  # <b>\n")
+    loaded.findings[0].where = [Place(str(tmp_path / "net.py"), 1, HOSTILE), Place("/home/ada/ada/lib.py", 2)]
+    loaded.operators[0].module = HOSTILE
+    loaded.folder = "/home/ada/project"
+    return loaded
+
+
+@pytest.mark.parametrize("path", STORED, ids=lambda path: path.name)
+def test_stored_records_open_whole(path):
+    def holds(now, then):
+        if isinstance(then, dict):
+            return all(key in now and holds(now[key], value) for key, value in then.items())
+        return len(now) == len(then) and all(map(holds, now, then)) if isinstance(then, list) else now == then
+
+    assert holds(json.loads(msgspec.json.encode(load(path))), json.loads(path.read_text()))
+
+
+def test_the_fixed_keys():
+    record = json.loads(msgspec.json.encode(diagnose_files([DATA / "h100/small_gpt.half.json.gz"])))
+    assert (record["format"], record["recipe"], record["variants"]) == (1, None, [])
+    assert {"kernels", "kernel_time_us", "step_ms"} <= record["traces"][0].keys()
+    assert record["findings"][0]["proof"] is None
+    assert record["findings"][0]["where"] == [{"file": None, "line": None, "module": None, "op": "aten::mm"}]
+
+
+@given(st.text(), st.floats(0, 1e9))
+def test_a_record_survives_its_file(tmp_path_factory, text, seconds):
+    path, record = (
+        tmp_path_factory.mktemp("record") / "r.json",
+        Record(command="run", verdict=text, measuring_s=seconds),
+    )
+    save(record, path)
+    assert load(path) == record
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"format": 2}', "Upgrade ampdoctor"), ('{"format": 1', "not a whole"), ("[]", "not a whole")],
+)
+def test_unreadable_records(tmp_path, text, message):
+    (tmp_path / "r.json").write_text(text)
+    with pytest.raises(BadInput, match=message):
+        load(tmp_path / "r.json")
+
+
+def test_users_text_stays_text_in_the_terminal(record):
+    screen = io.StringIO()
+    terminal.show(record, Console(file=screen, width=200))
+    assert "<script>alert(1)</script> [bold]x" in screen.getvalue()
+    assert "\x1b" not in screen.getvalue()
+
+
+def test_the_post_is_escaped_and_anonymous(record):
+    post = markdown.render(record)
+    assert r"\<script\>alert(1)\</script\> \[bold\]x \|" in post
+    assert not re.search(r"\bada\b|/home", post)
+    assert r"TORCH\_CUDNN\_V8\_API\_DISABLED=1" in post
+
+
+def test_the_page_is_escaped_and_offline_and_can_leave_source_out(record):
+    page = html.render(record, with_source=True)
+    assert "&lt;script&gt;alert(1)&lt;/script&gt; [bold]x" in page
+    assert page.count("<script>") == 1
+    assert not re.search(r"src=|href=|url\(", page)
+    assert "secret = conv(frames)  # &lt;b&gt;" in page
+    assert "secret" not in html.render(record, with_source=False)
+
+
+@pytest.mark.skipif(shutil.which("chromium") is None, reason="needs chromium")
+@pytest.mark.parametrize("width", [360, 1200])
+def test_the_page_in_a_browser(record, tmp_path, width):
+    inspect = """<script>
+        const header = document.querySelectorAll(".sortable th")[3]; header.click(); header.click();
+        const column = [...document.querySelectorAll(".sortable tbody tr")].map(row => +row.cells[3].textContent);
+        document.title = `RESULT ${JSON.stringify([column, document.body.scrollWidth])}`;
+    </script>"""
+    (tmp_path / "page.html").write_text(
+        html.render(record, True) + f"<style>body {{ width: {width}px }}</style>{inspect}"
+    )
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--no-first-run",
+    ]
+    flags += [
+        "--disable-quic",
+        "--disable-sync",
+        f"--user-data-dir={tmp_path}/browser",
+        *["--no-sandbox"] * (os.geteuid() == 0),
+    ]
+    page = subprocess.run(
+        ["chromium", *flags, "--dump-dom", tmp_path / "page.html"], capture_output=True, text=True, timeout=120
+    )
+    column, scroll_width = json.loads(re.search(r"<title>RESULT (.*?)</title>", page.stdout)[1])
+    assert len(column) > 1
+    assert column == sorted(column)
+    assert scroll_width <= width
+
+
+def test_explain(project):
+    assert len(RULES) == len(project.call("explain").out.splitlines()) == 20
+    assert "_align1" in project.call("explain", "misaligned-shape").out
+    assert "Did you mean host-sync?" in project.call("explain", "hostsync", code=2).err
+
+
+def test_the_docs_match_the_rules_and_remedies():
+    docs = Path(__file__).parent.parent / "docs"
+    assert {name: (docs / name).read_text() for name in manual.pages()} == manual.pages(), "run `make docs`"

@@ -1,0 +1,77 @@
+"""Verdicts, warm-up and the stopping rule, on a fake clock."""
+
+import math
+import random
+
+import pytest
+
+from ampdoctor.measure import stats
+from ampdoctor.measure.arms import Arm
+from ampdoctor.measure.schedule import Rounds, warm_up
+from ampdoctor.record.results import Block
+from ampdoctor.record.setting import Setting
+
+
+def race(slowdown, noise, seed, drift=0.0, seconds=15, strict=False):
+    chance, now = random.Random(seed), [0.0]
+    reference, other = (Arm(name, Setting(), step_s=0.01) for name in "ab")
+
+    def time_block(arm, number):
+        step_ms = 10 * (slowdown if arm is other else 1) * math.exp(chance.gauss(0, noise) + drift * now[0])
+        now[0] += 20 * step_ms / 1000
+        arm.blocks.append(Block(1, number, 20, step_ms))
+
+    reason = Rounds(reference, time_block, lambda: now[0], seconds, strict).run([reference, other])
+    return stats.compare(reference.blocks, other.blocks), reason, now[0]
+
+
+@pytest.mark.parametrize(("noise", "drift"), [(0.01, 0), (0.05, 0), (0.2, 0), (0.02, 0.05)])
+def test_a_variant_is_rarely_called_different_from_itself(noise, drift):
+    verdicts = [race(1.0, noise, seed, drift)[0].verdict for seed in range(200)]
+    assert verdicts.count("faster") + verdicts.count("slower") <= 10
+
+
+def test_a_tenth_slower_is_found():
+    assert sum(race(1.1, 0.04, seed)[0].verdict == "slower" for seed in range(100)) >= 95
+
+
+def test_a_clear_result_stops_early_and_noise_stops_at_the_budget():
+    comparison, reason, seconds = race(2.0, 0.01, 0)
+    assert (comparison.verdict, reason) == ("slower", "every comparison was settled")
+    assert comparison.interval[0] < 0.5 < comparison.interval[1]
+    assert seconds < 3.2
+    comparison, reason, seconds = race(1.0, 0.3, 0, seconds=5)
+    assert (comparison.verdict, reason) == ("undecided", "the budget ran out")
+    assert 5 < seconds < 6
+
+
+def test_same_needs_evidence_and_small_effects_are_same():
+    assert race(1.01, 0.001, 0)[0].verdict == "same"
+    assert stats.compare([Block(1, 0, 5, 10)], [Block(1, 0, 5, 99)]).verdict == "undecided"
+
+
+def test_processes_must_differ_by_more_than_their_blocks():
+    def blocks(launch, step_ms):
+        return [Block(launch, number, 5, step_ms + number / 1000) for number in range(5)]
+
+    assert stats.compare(blocks(1, 10), blocks(1, 10.4)).verdict == "slower"
+    assert stats.compare(blocks(1, 10), blocks(2, 10.4)).verdict == "undecided"
+
+
+def test_the_mean_keeps_rare_slow_steps():
+    assert stats.mean_ms([Block(1, 0, 9, 10), Block(1, 1, 1, 110)]) == 20
+
+
+@pytest.mark.parametrize(
+    ("times", "skips", "blocks"),
+    [([900, 400, 100, 50, 49, 49], 0, 5), ([50] * 9, 4, 5), ([50] * 9, 0, 2), ([800] * 9, 0, 1)],
+)
+def test_warm_up_lasts_until_steps_and_loss_scale_are_steady(times, skips, blocks):
+    done = []
+
+    def time_block(steps):
+        done.append(Block(1, -1, steps, times[len(done)], skipped=len(done) < skips))
+        return done[-1]
+
+    steady_s, _ = warm_up(time_block, 2 if times[0] == 900 else 1, 1000)
+    assert (len(done), steady_s) == (blocks, times[blocks - 1] / 1000)

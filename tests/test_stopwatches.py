@@ -1,0 +1,57 @@
+"""The script's own timers, from readings as the probe records them on a GPU."""
+
+import pytest
+
+from ampdoctor.measure.stopwatches import Reading, stopwatches_of
+from ampdoctor.record.profile import Operator, Profile
+from ampdoctor.record.script import Phase, Script
+from ampdoctor.rules import missing_sync
+from ampdoctor.rules.evidence import Evidence
+
+SOURCE = """\
+begin = time.perf_counter()
+end = time.perf_counter()
+print(end - begin, time.time())
+"""
+
+
+def finding(tmp_path, stop_synced, start_synced, steps_seen=1000, line=2):
+    path = tmp_path / "train.py"
+    path.write_text(SOURCE)
+    readings = []
+    for step in range(6):
+        begin = step * 0.01
+        readings += [
+            Reading(str(path), 1, begin, True, step, step, done=begin, unsynced=not start_synced),
+            Reading(
+                str(path),
+                line,
+                begin + (0.009 if stop_synced else 0.001),
+                True,
+                step + 1,
+                step + 1,
+                done=begin + 0.009,
+                unsynced=not stop_synced,
+            ),
+        ]
+    phases = [Phase(0, (False, True), [("fp32", "fp16", None)])]
+    script = Script(stopwatches=stopwatches_of(readings, readings, phases, 1), steps_seen=steps_seen)
+    profile = Profile("kineto", True, 10, 9, {}, [Operator("aten::mm", "matmul", launches=100)])
+    claim = missing_sync.check(Evidence(profile, script=script))
+    return claim and claim.finding
+
+
+def test_both_figures_are_shown(tmp_path):
+    found = finding(tmp_path, stop_synced=False, start_synced=True)
+    assert "shows 1.00 ms, and the true figure is 9.00 ms" in found.summary
+    assert (found.severity, found.where[0].line, found.cost_ms) == ("wrong", 2, pytest.approx(8))
+
+
+def test_a_synchronised_timer_and_a_timestamp_are_left_alone(tmp_path):
+    assert finding(tmp_path, stop_synced=True, start_synced=True) is None
+    assert finding(tmp_path, stop_synced=False, start_synced=True, line=3) is None
+
+
+def test_back_to_back_spans_are_wrong_only_in_a_short_run(tmp_path):
+    assert finding(tmp_path, stop_synced=False, start_synced=False) is None
+    assert finding(tmp_path, stop_synced=False, start_synced=False, steps_seen=10) is not None

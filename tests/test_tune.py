@@ -1,0 +1,135 @@
+"""tune, recipes, apply and patches."""
+
+import subprocess
+import sys
+
+import pytest
+from conftest import DATA, MODEL, TRAINING
+
+from ampdoctor.errors import BadInput
+from ampdoctor.record.script import Optimizer, Phase, Script
+from ampdoctor.record.setting import Change, use
+from ampdoctor.tune.edits import Editor
+from ampdoctor.tune.recipe import read_recipe
+
+HEAD = 'format = 1\nprecision = "bf16"\n'
+
+
+def test_tune_writes_a_recipe_and_a_patch_that_applies(project):
+    script = project.write(
+        MODEL,
+        """
+        import time
+        model[0].register_forward_hook(lambda *args: time.sleep(0.01 * (args[2].dtype != torch.float32)))
+        optimizer = torch.optim.RMSprop(model.parameters())
+        for _ in range(10**7):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = nn.functional.cross_entropy(model(x), y)
+            loss.backward()
+            optimizer.step()
+        """,
+    )
+    before = script.read_text()
+    recipe = project.call("tune", "--budget", "12", "--patch", "fix.diff", "--curve", "20", "train.py").record["recipe"]
+    assert recipe["speedup"] > 1
+    assert recipe["check"]["passed"]
+    assert recipe["curve"]["follows"]
+    assert read_recipe(project.folder / recipe["path"]).precision == "fp32"
+    assert script.read_text() == before
+    subprocess.run(["git", "apply", "fix.diff"], cwd=project.folder, check=True)
+    assert script.read_text() == before.replace("torch.bfloat16)", "torch.bfloat16, enabled=False)")
+
+
+def test_nothing_beats_a_script_that_only_sleeps(project):
+    project.write(MODEL, "import time\nwhile True:\n    model(x)\n    time.sleep(0.05)")
+    result = project.call("tune", "--budget", "6", "train.py")
+    assert result.record["recipe"] is None
+    assert result.out.startswith("Nothing beats the script as written.")
+    assert list(project.files()) == ["train.py"]
+
+
+@pytest.mark.parametrize("how", ["command", "line", "other hardware"])
+def test_apply_runs_the_real_job(project, how):
+    tuned_on = '[tuned_on]\nkind = "cuda"\nname = "H100"\n' if how == "other hardware" else ""
+    project.write(
+        'format = 1\nprecision = "fp16"\n[env]\nSEEN = "yes"\n[remedies.fused-optimizer]\n', tuned_on, name="r.toml"
+    )
+    project.write(
+        TRAINING,
+        "import ampdoctor; ampdoctor.apply('r.toml')\n" if how == "line" else "",
+        """
+        import os, sys
+        first = train()
+        for _ in range(50): last = train()
+        with torch.autocast("cpu", torch.bfloat16):
+            print(bool(last < first), model(x[:3]).dtype, optimizer.param_groups[0]["fused"], os.environ["SEEN"])
+        torch.save([model, optimizer.state_dict()], "last.pt")
+        sys.exit(5)
+        """,
+    )
+    if how == "line":
+        out = subprocess.run([sys.executable, "train.py"], cwd=project.folder, capture_output=True, text=True).stdout
+    else:
+        out = project.call("apply", "r.toml", "train.py", code=5).out
+    assert out == ("True torch.bfloat16 None yes\n" if tuned_on else "True torch.float16 True yes\n")
+    assert b"ampdoctor" not in project.files()["last.pt"]
+
+
+def test_the_stored_recipe_opens():
+    setting = read_recipe(DATA / "recipe.v1.toml").setting()
+    assert (setting.precision, setting.env) == ("bf16", {"TORCH_CUDNN_V8_API_DISABLED": None, "OMP_NUM_THREADS": "8"})
+    assert [(each.name, each.options) for each in setting.remedies] == [
+        ("cuda-graphs", {}),
+        ("loader-workers", {"workers": 8}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (HEAD + "precison = 1", "precison"),
+        (HEAD + "[remedies.cuda-graph]", "Did you mean 'cuda-graphs'"),
+        (HEAD + "[remedies.replay-batch]", "no remedy 'replay-batch'"),
+        (HEAD + "[remedies.loader-workers]\nworker = 2", "no option 'worker'"),
+        (HEAD + "[remedies.loader-workers]\nworkers = 'two'", "loader-workers.workers has the wrong type"),
+        ('format = 1\nprecision = "int8"', "precision"),
+        ("format = 2\nnew = 1", "Upgrade ampdoctor"),
+        ("{", "not a valid recipe"),
+    ],
+)
+def test_bad_recipes(tmp_path, text, message):
+    (tmp_path / "r.toml").write_text(text)
+    with pytest.raises(BadInput, match=message):
+        read_recipe(tmp_path / "r.toml")
+
+
+SOURCE = '''\
+"""Docstring."""
+import torch
+optimizer = torch.optim.AdamW(net.parameters())  # keep me
+for epoch in range(3):
+    for x in DataLoader(data, 8, num_workers=0):
+        loss = net(x)
+'''
+
+
+@pytest.mark.parametrize(
+    ("change", "old", "new"),
+    [
+        (use("fused-optimizer"), "parameters())", "parameters(), fused=True)"),
+        (use("loader-workers", workers=4), "num_workers=0", "num_workers=4, pin_memory=True"),
+        (use("channels-last"), "for epoch", "net.to(memory_format=torch.channels_last)\nfor epoch"),
+        (use("compile", mode="reduce-overhead"), "for epoch", "net.compile(mode='reduce-overhead')\nfor epoch"),
+        (Change(env={"X": None}), "import torch", "import os\nos.environ.pop('X', None)\nimport torch"),
+        (Change(precision="bf16"), "loss =", 'with torch.autocast("cuda", torch.bfloat16):\n            loss ='),
+        (use("cuda-graphs"), "", ""),
+        (Change(precision="fp16"), "", ""),
+    ],
+)
+def test_edits(change, old, new):
+    phases = [Phase(0, (False, True), [("fp32", None, None)])]
+    script = Script(("train.py", 6), variable="net", trains=True, optimizers=[Optimizer("AdamW", False)], phases=phases)
+    editor = Editor(SOURCE.encode(), script, "cuda")
+    assert editor.add(change) == bool(old)
+    assert editor.edited().decode() == SOURCE.replace(old, new)
