@@ -13,7 +13,7 @@ from ampdoctor.probe import loop as probe_loop
 from ampdoctor.probe.clocks import Clocks
 from ampdoctor.probe.job import AS_WRITTEN
 
-ROUNDS, STEPS = 150, 10
+ROUNDS, STEPS = 80, 20
 device = "cuda" if torch.cuda.is_available() else "cpu"
 side = 16 if device == "cuda" else 2
 blocks = [nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()) for _ in range(6)]
@@ -40,7 +40,7 @@ def step_seconds(steps):
 
 
 def plain():
-    step_seconds(4)
+    step_seconds(10)  # the hooks are new, and Python has yet to specialise their code
     return step_seconds(STEPS)
 
 

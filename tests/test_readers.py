@@ -207,6 +207,7 @@ def test_nsys_report_is_exported_or_the_command_is_given(saved, tmp_path, monkey
         str.encode,
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: text.replace("\n", "\r").encode("cp1252"),
+        lambda text: text.replace("\n", "\n  \n").encode(),
         lambda text: f"My run, on Monday\n\n{text}\n\nThanks!".encode("utf-8-sig"),
         lambda text: "".join(f"> {line}\n" for line in text.splitlines()).encode(),
     ],

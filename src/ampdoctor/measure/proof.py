@@ -58,10 +58,10 @@ def _judge(finding: Finding, trial: Trial, arm: Arm, reference: Arm, step_ms: fl
         finding.proof = Proof(
             comparison.speedup, comparison.interval, step_ms / comparison.speedup, trial.change, remedy
         )
-        # A broad remedy may also gain what belongs to other findings, and a partial one only some of this one's.
+        # A broad remedy may also gain what belongs to other findings, and a second choice only some of this one's.
         if trial.decisive or finding.severity == "wrong":
             finding.cost_ms = max(0.0, saving)
-        elif saving >= finding.cost_ms / 2:
+        elif trial is finding.trials[0] or saving >= finding.cost_ms / 2:
             finding.cost_ms = min(saving, finding.cost_ms)
     elif finding.severity == "wrong":
         finding.untested_because = f"{remedy}: it did not cure this"

@@ -19,23 +19,28 @@ def install(job: Job, whole_generate: bool = True, late: bool = False) -> None:
     """`late` is for a script that may already have made its optimizers."""
     _hook_modules(job)
     _hook_optimizers(job, late)
-    job.patches.wrap(torch.autograd, "backward", _unless_compiling(job.backward))
-    job.patches.wrap(private.scaler_class(), "step", _unless_compiling(job.scaler_update))
+    _route(job, torch.autograd, "backward", job.backward)
+    _route(job, private.scaler_class(), "step", job.scaler_update)
     job.patches.wrap(private.loader_iterator_class(), "__next__", job.next_batch)
     if whole_generate:
         # A change of dtype between two tokens would meet a key-value cache of the old one.
         when_imported("transformers.generation.utils", lambda module: _hook_generate(job, module.GenerationMixin))
 
 
-def _unless_compiling(around: Function) -> Function:
-    def route(original: Function, *args: Any, **kwargs: Any) -> Any:
+def _route(job: Job, owner: Any, name: str, around: Function) -> None:
+    """Like `Patches.wrap`, except while dynamo traces."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def route(*args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs) if is_compiling() else around(original, *args, **kwargs)
 
-    return route
+    job.patches.set(owner, name, route)
 
 
 def _hook_modules(job: Job) -> None:
     original = torch.nn.Module.__call__
+    direct, compiled_attribute = private.uncompiled_module_call()
 
     # Runs for every submodule, so the first lines are all that a timed step pays.
     @functools.wraps(original)
@@ -43,9 +48,11 @@ def _hook_modules(job: Job) -> None:
         if is_compiling():
             return original(module, *args, **kwargs)
         if job.busy:
-            if job.nested is None:
-                return original(module, *args, **kwargs)
-            return job.nested(original, module, *args, **kwargs)
+            if job.nested is not None:
+                return job.nested(original, module, *args, **kwargs)
+            return (direct if direct and compiled_attribute not in module.__dict__ else original)(
+                module, *args, **kwargs
+            )
         return job.call_model(module, functools.partial(original, module), args, kwargs)
 
     job.patches.set(torch.nn.Module, "__call__", call)
@@ -113,7 +120,7 @@ def _hook_optimizers(job: Job, late: bool) -> None:
         job.registry.optimizer_number(optimizer)
         if type(optimizer) not in hooked:
             hooked.add(type(optimizer))
-            job.patches.wrap(type(optimizer), "step", _unless_compiling(job.update))
+            _route(job, type(optimizer), "step", job.update)
 
     job.patches.wrap(torch.optim.Optimizer, "__init__", construct)
     for candidate in gc.get_objects() if late else ():

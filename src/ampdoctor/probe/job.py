@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
-import threading
 from functools import partial
+from threading import current_thread, get_ident, main_thread
 from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
 from . import private, tf32
 from .autocasting import Autocasting
@@ -32,6 +32,8 @@ class Listener:
         return call
 
     def after_model(self, model: Model, style: tuple[Any, ...]) -> None: ...
+
+    def model_failed(self, error: Exception) -> None: ...
 
     def after_backward(self, losses: Any) -> None: ...
 
@@ -89,16 +91,16 @@ class Job:
 
     def is_elsewhere(self) -> bool:
         """True in loader workers, and in threads other than the one that runs the model."""
-        if self._thread is not None and self._thread != threading.get_ident() + os.getpid():
-            return self.measuring or torch.utils.data.get_worker_info() is not None
-        return torch.utils.data.get_worker_info() is not None
+        if self.measuring and self._thread is not None and self._thread != get_ident():
+            return True
+        return get_worker_info() is not None
 
     def call_model(self, module: torch.nn.Module, call: Function, args: Any, kwargs: Any, whole: bool = True) -> Any:
         """`whole` is False for a method such as `generate`, which remedies must not replace."""
         model = self.registry.model(module)
         if not (model.has_weights or self.any_module) or self.is_elsewhere():
             return call(*args, **kwargs)
-        self._thread = threading.get_ident() + os.getpid()
+        self._thread = get_ident()
         self.busy = True
         try:
             sample = model.weight if model.weight is not None else next(iter(tensors_in((args, kwargs))), None)
@@ -112,6 +114,9 @@ class Job:
             inner = None if requested else self.autocasting.last_entered
             self.listener.after_model(model, (dtype, requested, inner, self.tf32.scripts))
             return output
+        except Exception as error:
+            self.listener.model_failed(error)
+            raise
         finally:
             self.busy = False
 
@@ -122,16 +127,20 @@ class Job:
             if whole:
                 call = remedy.wrap(module, call)
         weight = self.registry.model(module).weight
-        device = self.device if weight is None or weight.is_meta else weight.device.type
+        device = self.device if weight is None or weight.is_meta else "cuda" if weight.is_cuda else weight.device.type
         if device == "cuda":
             self.tf32.hold(self.precision)
         args, kwargs = self.recasting.as_the_script_made((args, kwargs))
         if self.precision == "as-written":
             return call(*args, **kwargs)
+        return self._run_in_precision(module, weight, device, call, args, kwargs)
 
+    def _run_in_precision(
+        self, module: torch.nn.Module, weight: torch.Tensor | None, device: str, call: Function, args: Any, kwargs: Any
+    ) -> Any:
         wanted = DTYPES.get(self.precision, torch.float32)
         stored = torch.float32 if weight is None else self.recasting.scripts_dtype(module, weight.dtype)
-        if any(remedy.stores_weights(module) for remedy in self.remedies):
+        if self.remedies and any(remedy.stores_weights(module) for remedy in self.remedies):
             stored = torch.float32
         target = wanted if stored in HALF else torch.float32
         self._in_fp32_weights = target is torch.float32
@@ -139,7 +148,7 @@ class Job:
             call = self.recasting.call(module, stored, target, self.trains, call)
         if stored in HALF:
             return call(*args, **kwargs)
-        if wanted not in HALF:
+        if wanted not in HALF and self.autocasting.asked:
             # Autocast let the script feed half tensors to fp32 weights.
             args, kwargs = map_tensors(widen, (args, kwargs))
         for _, asked in self.autocasting.asked:
@@ -212,7 +221,7 @@ class Job:
         if self.busy or self.is_elsewhere():
             return fetch(iterator)
         # Modules that transform samples are no part of the model. Another thread's loader must not hide ours.
-        self.busy = threading.current_thread() is threading.main_thread()
+        self.busy = current_thread() is main_thread()
         try:
             for remedy in self.remedies:
                 fetch = remedy.wrap_loader(fetch)

@@ -61,8 +61,9 @@ class Loop(Listener):
 
     def before_model(self, model: Model, module: torch.nn.Module, inputs: Any) -> None:
         number = self._number(0, model.number, (model.name, model.size))
-        learns = module.training and torch.is_grad_enabled()
-        token = self._token = f"{number}:{int(module.training)}{int(torch.is_grad_enabled())}"
+        with_gradients = torch.is_grad_enabled()
+        learns = module.training and with_gradients
+        token = self._token = f"{number}:{module.training:d}{with_gradients:d}"
         self._first_call = self._first_call or token
         if not self.witness.calls and self.status:
             self.status.note_running()
@@ -79,7 +80,12 @@ class Loop(Listener):
     def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
         if self.tap is not None and not self.meter.in_foreign_call:
             call = self.tap.around_model(model, module, call)
-        return call if self.channel is None else _reporting_errors(call, self.channel)
+        return call
+
+    def model_failed(self, error: Exception) -> None:
+        """Some scripts catch errors and go on, which would look like a hang."""
+        if self.channel is not None:
+            self.channel.send({"raised": summary_of(error)})
 
     def after_model(self, model: Model, style: tuple[Any, ...]) -> None:
         self.witness.work_queued()
@@ -107,7 +113,8 @@ class Loop(Listener):
         if (1, number) not in self._kinds:
             size = sum(parameter.numel() for group in inner.param_groups for parameter in group["params"])
             self._number(1, number, (type(inner).__name__, size))
-        self.steps.optimizers = len(self.job.registry.optimizers()) if self.steps.cycle is None else 0
+        if self.steps.cycle is None:
+            self.steps.optimizers = len(self.job.registry.optimizers())
         self._closed(UPDATE, str(self._stand_ins.get((1, number), number)))
 
     def around_loader(self, fetch: Function, iterator: Any) -> Any:
@@ -169,19 +176,6 @@ class Loop(Listener):
             "readings": self.witness.drain_safely(),
             "phases": orders.phases(self),
         }
-
-
-def _reporting_errors(call: Function, channel: Channel) -> Function:
-    """Some scripts catch errors and go on, which would look like a hang."""
-
-    def reporting(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return call(*args, **kwargs)
-        except Exception as error:
-            channel.send({"raised": summary_of(error)})
-            raise
-
-    return reporting
 
 
 def _seed_everything(seed: int) -> None:

@@ -80,6 +80,24 @@ def ready_batches(iterator: Any) -> int | None:
         return None
 
 
+def uncompiled_module_call() -> tuple[Any, str]:
+    """`_call_impl`, to which `Module.__call__` only passes on unless the named attribute is set.
+
+    Calling it directly makes up for the hook's own frame. Without it each submodule call takes 0.5 us longer.
+    """
+    passes_on = torch.nn.Module.__call__ is getattr(torch.nn.Module, "_wrapped_call_impl", None)
+    return _torch.nn.Module._call_impl if passes_on else None, "_compiled_call_impl"
+
+
+def tf32_flags() -> tuple[bool, bool] | None:
+    """`_get_fp32_precision_getter`. Without it the flags are read through `torch.backends`, ten times slower."""
+    try:
+        get = _torch._C._get_fp32_precision_getter
+        return get("cuda", "matmul") == "tf32", get("cuda", "conv") == "tf32"
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+
+
 def keep_dynamo_out(function: Any) -> None:
     """`skip_code`. Without it dynamo compiles the hooks' own frames, and recompiles more often."""
     with contextlib.suppress(Exception):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+_LEAVES = (type(None), bool, int, float, str)
 HALF = (torch.float16, torch.bfloat16)
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -23,7 +24,9 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> A
         if all(new is old for new, old in zip(items, value)):
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    is_mapping = isinstance(value, MutableMapping)
+    if type(value) in _LEAVES:
+        return value
+    is_mapping = type(value) is dict or isinstance(value, MutableMapping)
     if not is_mapping and (not dataclasses.is_dataclass(value) or isinstance(value, type)):
         return value
     result = value

@@ -10,15 +10,21 @@ from typing import Any
 
 import torch
 
+from . import private
+
 Flags = tuple[bool, bool]  # matmul, convolution
 
+_FORCED = {"ieee": (False, False), "tf32": (True, True)}
 _backends: Any = torch.backends
 _HAS_NEW_API = hasattr(_backends.cudnn, "conv")
 
 
 def read() -> Flags:
     if _HAS_NEW_API:
-        return _backends.cuda.matmul.fp32_precision == "tf32", _backends.cudnn.conv.fp32_precision == "tf32"
+        return private.tf32_flags() or (
+            _backends.cuda.matmul.fp32_precision == "tf32",
+            _backends.cudnn.conv.fp32_precision == "tf32",
+        )
     return _backends.cuda.matmul.allow_tf32, _backends.cudnn.allow_tf32
 
 
@@ -62,7 +68,7 @@ class Switch:
             self.scripts = (matmul, convolution)
         # Variants keep the first phase's flags, so that a later phase of the script cannot change them midway.
         self._first = self._first or self.scripts
-        wanted = {"as-written": self.scripts, "ieee": (False, False), "tf32": (True, True)}.get(precision, self._first)
+        wanted = self.scripts if precision == "as-written" else _FORCED.get(precision, self._first)
         if wanted != current:
             write(wanted)
         self._written = wanted

@@ -38,7 +38,10 @@ class Meter:
     def note_shapes(self, inputs: Any) -> None:
         if self._wants_shapes:
             self._wants_shapes = False
-            self._shapes.add(tuple(tensor.shape for tensor in tensors_in(inputs) if not tensor.is_nested))
+            args, kwargs = inputs
+            first = args[0] if args else None
+            tensors = (first,) if type(first) is torch.Tensor and len(args) + len(kwargs) == 1 else tensors_in(inputs)
+            self._shapes.add(tuple([tensor.shape for tensor in tensors if not tensor.is_nested]))
 
     def foreign(self, is_foreign: bool) -> None:
         """Stops the clock for calls that are not the step's, such as a validation pass."""

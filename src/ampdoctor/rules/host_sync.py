@@ -48,9 +48,11 @@ def check(evidence: Evidence) -> Claim | None:
     else:
         advice = "Keep the value on the device (total += loss.detach()), and read it only every 100 steps or so."
     what = _NAMES.get(operator, "An explicit synchronize()" if "Synchronize" in operator else operator)
+    how_often = "once" if first.calls == 1 else f"{first.calls:.3g} times"
+    how_often += " a step" if evidence.profile.steps else ""
     return RULE.claim(
         cost,
-        f"{what} stops the host {first.calls:.3g} times a step, and the device then idles for {ms(cost)}.",
+        f"{what} stops the host {how_often}, and the device then idles for {ms(cost)}.",
         advice,
         where=[wait.place for wait in syncs if wait.ms > 0.1 * first.ms],
         trials=trials,

@@ -24,7 +24,10 @@ def check(evidence: Evidence) -> Claim | None:
     operators = evidence.operators()
     name = environment.gpu.name if environment.gpu else "GPU"
     if environment.gpu_available:
-        advice, trials = 'Move the model and its inputs with .to("cuda").', [Trial(use("move-to-gpu"))]
+        advice, trials = (
+            'Move the model and its inputs with .to("cuda").',
+            [Trial(use("keep-on-gpu")), Trial(use("move-to-gpu"))],
+        )
     elif "cuda" in environment.versions:
         advice, trials = "This torch cannot reach the GPU. Check that the driver is new enough for its CUDA build.", []
     else:

@@ -3,7 +3,7 @@
 import json
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -20,7 +20,7 @@ _HEADER = "# A recipe from `ampdoctor tune`. Run your job with it: ampdoctor app
 
 
 class TunedOn(Struct, forbid_unknown_fields=True):
-    kind: str = ""
+    kind: Literal["", "cuda", "rocm", "mps", "cpu"] = ""
     name: str = ""
     torch: str = ""
     speedup: float = 1.0
@@ -53,7 +53,12 @@ def recipe_text(setting: Setting, environment: Environment, speedup: float) -> b
         "unset": [name for name, value in setting.env.items() if value is None],
         "env": {name: value for name, value in setting.env.items() if value is not None},
         "remedies": {use.name: use.options for use in setting.remedies},
-        "tuned_on": TunedOn(kind, name, environment.versions.get("torch", ""), round(speedup, 2)),
+        "tuned_on": {
+            "kind": kind,
+            "name": name,
+            "torch": environment.versions.get("torch", ""),
+            "speedup": round(speedup, 2),
+        },
     }
     return _HEADER.encode() + msgspec.toml.encode(msgspec.convert(fields, Recipe))
 

@@ -6,7 +6,7 @@ import torch
 
 from .. import private
 from ..patching import Function, Patches
-from ..tensors import DTYPES, HALF, map_tensors, state_tensors
+from ..tensors import map_tensors, state_tensors
 from . import Remedy
 
 ABOUT = {
@@ -33,14 +33,19 @@ class Implementation(Remedy):
                     state[key] = state[key].cuda()
         self.job.device = "cuda"
 
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.cuda()
+
+    def download(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.cpu()
+
     def wrap(self, model: torch.nn.Module, call: Function) -> Function:
         def on_gpu(*args: Any, **kwargs: Any) -> Any:
-            args, kwargs = map_tensors(torch.Tensor.cuda, (args, kwargs))
+            args, kwargs = map_tensors(self.upload, (args, kwargs))
             # The script's own autocast region is for the CPU.
-            dtype = private.autocast_dtype("cuda") or (
-                DTYPES.get(self.job.precision) in HALF and private.autocast_dtype("cpu")
-            )
-            with self.job.autocasting.imposed("cuda", dtype or None):
-                return map_tensors(torch.Tensor.cpu, call(*args, **kwargs))
+            dtype = private.autocast_dtype("cuda") or self.job.autocasting.requested("cpu")
+            dtype = dtype if self.job.precision in ("as-written", "fp16", "bf16") else None
+            with self.job.autocasting.imposed("cuda", dtype):
+                return map_tensors(self.download, call(*args, **kwargs))
 
         return call if self.problem else on_gpu

@@ -48,9 +48,11 @@ def read(events: Iterable[Event], trace: ChromeTrace) -> Timeline:
         thread = (event.pid, event.tid)
         if kind is SpanKind.OPERATOR:
             shapes = bytes(args.shapes) or bytes(args.old_shapes)
-            inputs = RawSignature(shapes, bytes(args.dtypes), bytes(args.strides), bytes(args.arguments), args.stack)
+            inputs = (shapes, bytes(args.dtypes), bytes(args.strides), bytes(args.arguments), args.stack)
+            # A plain tuple finds an equal signature, and is much cheaper to make.
+            signature = signatures.get(inputs) or signatures[RawSignature(*inputs)]  # type: ignore[call-overload]
             sequence = -1 if args.sequence is None or args.sequence < 0 else args.sequence & _LARGEST_ID
-            add_span(event.name, kind, thread, event.ts, event.dur, signatures[inputs], sequence)
+            add_span(event.name, kind, thread, event.ts, event.dur, signature, sequence)
         else:
             add_span(event.name, kind, thread, event.ts, event.dur, link=link if kind is SpanKind.RUNTIME else -1)
     timeline = builder.finish("kineto", _device(trace, builder))

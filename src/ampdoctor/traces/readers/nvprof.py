@@ -2,6 +2,7 @@
 
 import re
 
+from ampdoctor.errors import BadInput
 from ampdoctor.traces.tables import Numbers, separator_of, skipped_rows_warning, split_cells, unquoted_lines
 from ampdoctor.traces.timeline import Timeline, TimelineBuilder, WorkKind
 
@@ -14,11 +15,13 @@ def read(text: str) -> Timeline | None:
     start = next((index for index, line in enumerate(lines) if "GPU activities" in line[:80]), None)
     if start is None:
         return None
-    header = next((line for line in reversed(lines[:start]) if "Time(%)" in line), "")
+    header = next((line for line in reversed(lines[:start]) if re.search(r"time ?\(%", line, re.I)), "")
     separator = separator_of(header)
-    # CSV has bare numbers, with their units on the line above the first row.
-    units = split_cells(lines[start - 1], separator) if separator else []
-    unit = units[2] if len(units) > 2 and units[2] in ("ns", "us", "ms", "s") else "us"
+    # CSV has bare numbers, with their units in a row below the header.
+    above = [split_cells(line, separator)[2:3] for line in lines[max(0, start - 20) : start]]
+    unit = next((cell[0] for cell in reversed(above) if cell in (["ns"], ["us"], ["ms"], ["s"])), None)
+    if separator and unit is None:
+        raise BadInput("This nvprof CSV lacks its row of units, below the header. Pass nvprof's output unedited.")
     rows, skipped = [], 0
     for line in lines[start:]:
         if _END.search(line[:40]):
@@ -36,7 +39,7 @@ def read(text: str) -> Timeline | None:
     for _, total, calls, *_, name in rows:
         name = name.strip()
         kind = {"[CUDA memcpy": WorkKind.COPY, "[CUDA memset": WorkKind.FILL}.get(name[:12], WorkKind.KERNEL)
-        builder.add_kernel_total(name, numbers.microseconds(total, unit), numbers.count(calls), kind)
+        builder.add_kernel_total(name, numbers.microseconds(total, unit or "us"), numbers.count(calls), kind)
     timeline = builder.finish("nvprof", has_clock=False)
     timeline.warnings += skipped_rows_warning(skipped)
     return timeline
