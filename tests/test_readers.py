@@ -388,3 +388,13 @@ def test_a_damaged_file_gives_a_result_or_a_message(tmp_path_factory, path, data
         assert diagnose_files([damaged]).verdict
     except BadInput as error:
         assert str(error).endswith(".")
+
+
+def test_input_code_that_the_profiler_slowed_does_not_take_the_whole_step(saved):
+    events = [
+        event("user_annotation", "ProfilerStep#0", 0, 4000),
+        event("user_annotation", "ampdoctor::input 1000", 1000, 0),
+    ]
+    profile = summarise(read_timeline(saved([*events, event("cpu_op", "aten::mm", 1000, 1000)])))
+    assert profile.ledger["waiting for input"] == pytest.approx(1)
+    assert scaled_to(profile, 1.0, 0).ledger["waiting for input"] < 0.4

@@ -189,3 +189,4 @@ def test_a_variant_that_did_not_take_effect_is_not_reported(project):
     )
     assert result.variant("bf16")["error"] == "could not be switched: its operators ran in fp32"
     assert result.record["verdict"].startswith("No verdict")
+    assert "not-applied" not in result.rules

@@ -75,3 +75,10 @@ def test_warm_up_lasts_until_steps_and_loss_scale_are_steady(times, skips, block
 
     steady_s, _ = warm_up(time_block, 2 if times[0] == 900 else 1, 1000)
     assert (len(done), steady_s) == (blocks, times[blocks - 1] / 1000)
+
+
+def test_a_large_difference_needs_few_rounds():
+    fast, slow = (
+        [Block(1, number, 1, ms) for number, ms in enumerate(each)] for each in ([100, 130, 110], [1000, 900, 1200])
+    )
+    assert stats.compare(fast, slow).verdict == "slower"

@@ -11,7 +11,7 @@ from ampdoctor.measure.target import Target, target_of
 from ampdoctor.record.run import Record, save
 from ampdoctor.record.setting import AS_WRITTEN
 
-# Each turn is a fresh process, so the comparison also sees how much processes differ.
+# Each turn is a fresh process. Alternating them spreads any drift of the machine over both sides.
 _TURNS = 2
 _TURN_S = 4.0
 

@@ -133,7 +133,8 @@ def _verdict(record: Record, first: Record, second: Record) -> str:
     main = difference.variants[0]
     speedup, verdict = main.comparison.speedup, main.comparison.verdict
     if verdict not in ("faster", "slower"):
-        return f"No clear difference: {ms(main.first_ms)} against {ms(main.second_ms)}."
+        finding = "No difference" if verdict == "same" else "The difference is within the noise, so undecided"
+        return f"{finding}: {ms(main.first_ms)} against {ms(main.second_ms)}."
     subject = "The second" if main.name in (AS_WRITTEN, "profile") else f"In the second, {main.name}"
     sentence = (
         f"{subject} is {times(max(speedup, 1 / speedup))} {verdict}: {ms(main.second_ms)} against {ms(main.first_ms)}."

@@ -3,7 +3,7 @@
 from ampdoctor.record.profile import HALF, Profile
 from ampdoctor.record.results import Comparison, Finding
 from ampdoctor.record.run import Record
-from ampdoctor.record.setting import AS_WRITTEN
+from ampdoctor.record.setting import AS_WRITTEN, Change
 from ampdoctor.rules.wording import ms, times
 
 _COUNTS = {1: "One cause", 2: "Two causes", 3: "Three causes"}
@@ -51,6 +51,9 @@ def live_verdict(record: Record) -> str:
         first = f"{name} {'is' if record.subject == AS_WRITTEN else 'would be'} {relation(comparison)} than fp32 here."
     if subject.profile is None:
         return f"{first} No cause was looked for."
+    top = record.findings[0] if record.findings else None
+    if record.subject != AS_WRITTEN and top and top.proof and top.proof.change == Change(precision="fp32"):
+        return f"{first} The cause is {top.rule}: stay with fp32."
     return f"{first} {_causes(record.findings, comparison is not None and comparison.verdict == 'faster')}"
 
 

@@ -10,6 +10,8 @@ SMALLEST_EFFECT = 0.03
 _CONFIDENCE = 0.95
 # The stopping rule looks after every round, so a verdict needs more than the interval that is shown.
 _VERDICT_CONFIDENCE = 0.995
+# An interval that lies wholly beyond this ratio needs no such care.
+_PLAIN_RATIO = 1.5
 # Two processes of one script differ by about this much, which the blocks inside either cannot show.
 _BETWEEN_PROCESSES = 0.02
 
@@ -65,7 +67,7 @@ def _unpaired_error(first: list[Block], second: list[Block]) -> tuple[float, flo
 
 def _verdict(centre: float, reach: float, strict_reach: float) -> Verdict:
     smallest = math.log1p(SMALLEST_EFFECT)
-    if abs(centre) > max(smallest, strict_reach):
+    if abs(centre) > max(smallest, min(strict_reach, reach + math.log(_PLAIN_RATIO))):
         return "faster" if centre > 0 else "slower"
     return "same" if abs(centre) + reach < smallest else "undecided"
 

@@ -125,6 +125,8 @@ def _item(record: Record, position: int, finding: Finding) -> Item:
 
 
 def ledger_profiles(record: Record) -> list[tuple[str, Profile]]:
+    if record.difference:
+        return []
     if record.variants:
         return [(label, variant.profile) for label, variant in shown_variants(record) if variant.profile]
     labels = ["baseline", "half"] if len(record.traces) == 2 else ["profile"]

@@ -30,6 +30,8 @@ def check(evidence: Evidence) -> Claim | None:
     if total_ms(full) <= 0.5 * total_ms(heavy):
         return None
     asked = script is not None and script.half is not None
+    if script is not None and not asked:
+        return None
     # A name alone is weak evidence beside kernels that are known to be half.
     if not asked and any(operator.dtype in HALF for operator in heavy) and not any(op.dtypes for op in full):
         return None

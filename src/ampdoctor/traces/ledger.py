@@ -34,6 +34,7 @@ ROWS = (
 
 # Even queued kernels start about this long after one another.
 _GAP_MS = 0.002
+_MOST_SLOWDOWN = 3
 
 
 def scaled_to(profile: Profile, step_ms: float, loader_ms: float) -> Profile:
@@ -45,9 +46,14 @@ def scaled_to(profile: Profile, step_ms: float, loader_ms: float) -> Profile:
     ledger = profile.ledger
     work_ms = sum(ms for row, ms in ledger.items() if row not in (*IDLE_ROWS, REMAINDER))
     loaders = [wait for wait in profile.inputs if (wait.place.op or "").startswith("DataLoader")]
-    input_ms = loader_ms + sum(wait.ms for wait in profile.inputs if wait not in loaders)
+    preparing = sum(wait.ms for wait in profile.inputs if wait not in loaders)
     stalled = sum(operator.stall_ms for operator in profile.operators) + sum(wait.ms for wait in profile.stalls)
     launching = max(0.0, ledger[HOST] - stalled) + ledger[SYNC]
+    if preparing:
+        # The profiler slows the script's own input code too. What the host's slowdown cannot cover is shared out.
+        room = max(0.0, step_ms - loader_ms - work_ms * profile.on_gpu)
+        preparing *= min(1.0, room / (preparing + launching / _MOST_SLOWDOWN + work_ms * (not profile.on_gpu)))
+    input_ms = loader_ms + preparing
 
     if profile.on_gpu:
         work_scale = min(1.0, step_ms / work_ms) if work_ms else 1.0
@@ -63,8 +69,12 @@ def scaled_to(profile: Profile, step_ms: float, loader_ms: float) -> Profile:
         host_scale = min(1.0, left / launching) if launching else 1.0
     else:
         input_ms = min(input_ms, step_ms)
-        # Operators are slowed too here, so the host is trusted to have been slowed no more than three times.
-        host_scale = max(1 / 3, min(1.0, (step_ms - input_ms - work_ms - stalled) / launching)) if launching else 1.0
+        # Operators are slowed too here, so not all of the difference is taken from the host.
+        host_scale = (
+            max(1 / _MOST_SLOWDOWN, min(1.0, (step_ms - input_ms - work_ms - stalled) / launching))
+            if launching
+            else 1.0
+        )
         computing = work_ms + launching * host_scale + stalled
         work_scale = stall_scale = min(1.25, (step_ms - input_ms) / computing) if computing else 1.0
         host_scale *= work_scale

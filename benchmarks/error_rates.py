@@ -1,0 +1,71 @@
+"""Measures the measurement: how often a variant is called different from itself, and a 10% slowdown is found.
+
+python benchmarks/error_rates.py [--trials 100] [--busy]
+"""
+
+import argparse
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from ampdoctor.diagnosis.live import examination
+from ampdoctor.measure import stats
+from ampdoctor.measure.arms import Arm
+from ampdoctor.measure.session import Options
+from ampdoctor.measure.target import target_of
+from ampdoctor.record.setting import RemedyUse, Setting
+
+# debug-off changes nothing here but this flag, on which the script plants its slowdown.
+SCRIPT = """
+import time, torch
+from torch import nn
+device = "cuda" if torch.cuda.is_available() else "cpu"
+width = 2048 if device == "cuda" else 256
+model = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)).to(device)
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+x = torch.randn(width, width, device=device)
+torch.backends.cudnn.deterministic = True
+while True:
+    begin = time.perf_counter()
+    optimizer.zero_grad()
+    loss = model(x).square().mean()
+    loss.backward()
+    optimizer.step()
+    loss.item()
+    until = begin + 1.1 * (time.perf_counter() - begin)
+    while not torch.backends.cudnn.deterministic and time.perf_counter() < until:
+        pass
+"""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=100)
+    parser.add_argument("--seconds", type=float, default=3.0, help="the budget of one comparison")
+    parser.add_argument("--busy", action="store_true", help="keep every core busy in bursts meanwhile")
+    options = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (folder / "train.py").write_text(SCRIPT)
+        load = "import random, time\nwhile True: sum(range(random.randrange(10**7))); time.sleep(random.random() / 10)"
+        for _ in range(os.cpu_count() * options.busy):
+            stack.callback(subprocess.Popen([sys.executable, "-c", load]).kill)
+        examined = stack.enter_context(examination(target_of([str(folder / "train.py")]), folder, Options()))
+        examined.observe()
+        others = {"itself": [], "10% slower": [RemedyUse("debug-off")]}
+        for name in ["itself"] if options.busy else others:
+            verdicts = Counter()
+            for _ in range(options.trials):
+                first, second = Arm("a", Setting("fp32")), Arm("b", Setting("fp32", others[name]))
+                examined.bench.measure([first, second], first, options.seconds)
+                verdicts[stats.compare(first.blocks, second.blocks).verdict] += 1
+            print(f"against {name}: {dict(verdicts)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
