@@ -13,7 +13,7 @@ from ampdoctor.probe import loop as probe_loop
 from ampdoctor.probe.clocks import Clocks
 from ampdoctor.probe.job import AS_WRITTEN
 
-ROUNDS, STEPS = 80, 20
+SECONDS, STEPS = 20, 20
 device = "cuda" if torch.cuda.is_available() else "cpu"
 side = 16 if device == "cuda" else 2
 blocks = [nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()) for _ in range(6)]
@@ -67,9 +67,11 @@ def probed():
 probe_loop.connect = lambda *_: EndlessBlock()
 probe_loop.hooks.gc = type("OnlyOurs", (), {"get_objects": staticmethod(lambda: [optimizer])})
 step_seconds(50)
-pairs = [(plain(), probed()) if number % 2 else (probed(), plain())[::-1] for number in range(ROUNDS)]
+pairs, deadline = [], time.monotonic() + SECONDS
+while time.monotonic() < deadline:
+    pairs.append((plain(), probed()) if len(pairs) % 2 else (probed(), plain())[::-1])
 ratios = [with_probe / without for without, with_probe in pairs]
-reach = 2 * statistics.stdev(ratios) / ROUNDS**0.5
+reach = 2 * statistics.stdev(ratios) / len(pairs) ** 0.5
 print(
     f"{device}: {1000 * statistics.median(pair[0] for pair in pairs):.2f} ms a step; the probe adds "
     f"{statistics.median(ratios) - 1:+.1%} (median), {statistics.fmean(ratios) - 1:+.1%} ± {reach:.1%} (mean)"

@@ -75,7 +75,10 @@ def _facts(record: Record) -> dict[str, str]:
         facts |= {"precision": script.half or "fp32", "framework": script.framework or "none"}
         facts |= {"loader workers": str(script.loader.workers)} if script.loader else {}
     settings = {name: "on" if value else "off" for name, value in environment.settings.items()}
-    return facts | environment.versions | settings | environment.variables
+    # A CUDA version says nothing about a run on the CPU.
+    unused = ("cuda", "rocm") if device and device.kind == "cpu" else ()
+    versions = {name: version for name, version in environment.versions.items() if name not in unused}
+    return facts | versions | settings | environment.variables
 
 
 def _timings(first: Record, second: Record) -> list[VariantChange]:

@@ -165,7 +165,7 @@ def _body(rule: str, operator: Operator) -> _Body | None:
         return _Body([f"gradient = {_tensor(operator, 0)}", f"return lambda: {call}"])
     if "batch_norm" in name and len(shapes[0]) == 4:
         lines = [
-            f"x, norm = tensor(dtype, {shapes[0]}), torch.nn.BatchNorm2d({shapes[0][1]}).to(device)",
+            f"x, norm = tensor(dtype, {shapes[0]}), torch.nn.BatchNorm2d({shapes[0][1]}, device=device)",
             "x = (x.to(memory_format=torch.channels_last) if mended else x).requires_grad_()",
             "return lambda: torch.autograd.grad(norm(x), x, x)",
         ]

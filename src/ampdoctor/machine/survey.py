@@ -78,16 +78,14 @@ def judge_rates(environment: Environment, rates: list[Rate]) -> Record:
     if environment.gpu and environment.gpu.other_processes:
         record.notes.append(Note("shared-gpu", "Another process used the GPU meanwhile, which lowers all rates."))
     parts = [_relation(dtype, gains.get(("matmul", dtype))) for dtype in ("bf16", "fp16")]
-    record.verdict = (
-        f"On this {device.name or device.kind}, matmuls in {parts[0]} and in {parts[1]} than in strict fp32."
-    )
+    record.verdict = f"On this {device.name or device.kind}, against strict fp32, {parts[0]} and {parts[1]}."
     return record
 
 
 def _relation(dtype: str, gain: float | None) -> str:
     if gain is None:
-        return f"{dtype} fail, so are no faster"
-    return f"{dtype} are {times(gain)} faster" if gain >= 1 else f"{dtype} are {times(1 / gain)} slower"
+        return f"{dtype} matmuls fail"
+    return f"{dtype} matmuls are {times(gain)} faster" if gain >= 1 else f"{dtype} matmuls are {times(1 / gain)} slower"
 
 
 def _anomaly(operation: str, dtype: str, ratio: float, than: str) -> Finding:

@@ -77,13 +77,14 @@ class Autocasting:
         device = region.device
         dtype = private.autocast_dtype(device)
         self._regions.open.append((device, dtype))
-        if dtype in HALF and dtype is not None:
+        if dtype is not None and dtype in HALF:
             self.last_entered = dtype
             # A variant's own dtype comes back here when a checkpointed block is computed again.
-            if (device, dtype) not in self.asked and dtype != DTYPES.get(self._precision):
-                self.asked[device, dtype] = user_site()
-            if self._precision != "as-written":
-                self._refresh(device)
+            if dtype is not DTYPES.get(self._precision):
+                if (device, dtype) not in self.asked:
+                    self.asked[device, dtype] = user_site()
+                if self._precision != "as-written":
+                    self._refresh(device)
         return result
 
     def _exit(self, leave: Function, region: Any, *exception: Any) -> Any:

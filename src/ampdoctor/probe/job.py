@@ -26,6 +26,8 @@ AS_WRITTEN: Setting = {"precision": "as-written", "remedies": []}
 class Listener:
     """What a job tells whoever is measuring it."""
 
+    is_tapped = False  # whether `around_model` has anything to do
+
     def before_model(self, model: Model, module: torch.nn.Module, inputs: Any) -> None: ...
 
     def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
@@ -110,7 +112,14 @@ class Job:
             self.autocasting.last_entered = None
             dtype = self.recasting.scripts_dtype(module, sample.dtype) if sample is not None else torch.float32
             requested = self.autocasting.requested(self.device)
-            output = self.listener.around_model(model, module, partial(self.run, module, call, whole))(*args, **kwargs)
+            if self._is_untouched(dtype, requested):
+                if self.device == "cuda":
+                    self.tf32.hold(self.precision)
+                output = call(*args, **kwargs)
+            else:
+                output = self.listener.around_model(model, module, partial(self.run, module, call, whole))(
+                    *args, **kwargs
+                )
             inner = None if requested else self.autocasting.last_entered
             self.listener.after_model(model, (dtype, requested, inner, self.tf32.scripts))
             return output
@@ -119,6 +128,13 @@ class Job:
             raise
         finally:
             self.busy = False
+
+    def _is_untouched(self, weights: torch.dtype, requested: torch.dtype | None) -> bool:
+        """Whether the script's own autocast is this variant already. A timed step then pays next to nothing."""
+        if self.remedies or self.listener.is_tapped or self.recasting.is_involved or weights is not torch.float32:
+            return False
+        self._in_fp32_weights = True
+        return requested is not None and requested is DTYPES.get(self.precision) and len(self.autocasting.asked) == 1
 
     def run(self, module: torch.nn.Module, call: Function, whole: bool, /, *args: Any, **kwargs: Any) -> Any:
         """One top-level call under the current setting."""

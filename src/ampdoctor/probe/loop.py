@@ -60,7 +60,9 @@ class Loop(Listener):
         self.manual = True
 
     def before_model(self, model: Model, module: torch.nn.Module, inputs: Any) -> None:
-        number = self._number(0, model.number, (model.name, model.size))
+        number = model.number
+        if self._stand_ins or (0, number) not in self._kinds:
+            number = self._number(0, number, (model.name, model.size))
         with_gradients = torch.is_grad_enabled()
         learns = module.training and with_gradients
         token = self._token = f"{number}:{module.training:d}{with_gradients:d}"
@@ -73,7 +75,8 @@ class Loop(Listener):
             event = self.steps.model_called(token, learns)
             if event is BOUNDARY:
                 self._boundary()
-            self.meter.foreign(event is FOREIGN)
+            if event is FOREIGN or self.meter.in_foreign_call:
+                self.meter.foreign(event is FOREIGN)
         self.meter.note_shapes(inputs)
         self.witness.model_called(self.job.device == "cuda")
 

@@ -22,6 +22,10 @@ class Recasting:
         self._inputs: dict[int, tuple[weakref.ref[torch.Tensor], int, torch.Tensor]] = {}
         self._patches = Patches()
 
+    @property
+    def is_involved(self) -> bool:
+        return self._left_over is not None
+
     def scripts_dtype(self, model: torch.nn.Module, current: torch.dtype) -> torch.dtype:
         source, target = self._original.get(id(model), (current, current))
         return source if current == target else current

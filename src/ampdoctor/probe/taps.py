@@ -23,10 +23,10 @@ class Tap:
 
 
 def tapped(loop: Loop, tap: Tap, steps: int, nested: Function | None = None) -> Generator[None, None, None]:
-    loop.tap, loop.job.nested = tap, nested
+    loop.tap, loop.job.nested, loop.is_tapped = tap, nested, True
     for _ in range(steps):
         yield
-    loop.tap = loop.job.nested = None
+    loop.tap, loop.job.nested, loop.is_tapped = None, None, False
 
 
 def module_paths(job: Job) -> dict[int, str]:
