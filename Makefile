@@ -8,7 +8,7 @@ demo: .venv/.demo
 	$(BIN)/ampdoctor demo
 
 test: lint
-	$(BIN)/pytest -n 2 -q
+	$(BIN)/pytest -n 2 -q --durations=12
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ from ampdoctor.probe import loop as probe_loop
 from ampdoctor.probe.clocks import Clocks
 from ampdoctor.probe.job import AS_WRITTEN
 
-SECONDS, STEPS = 20, 20
+SECONDS, STEPS = 45, 20
 device = "cuda" if torch.cuda.is_available() else "cpu"
 side = 16 if device == "cuda" else 2
 blocks = [nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()) for _ in range(6)]
