@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 
 def synchronize():
@@ -69,6 +70,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fp32", action="store_true")
     parser.add_argument("--trace")
+    parser.add_argument("--by-updates", action="store_true", help="count optimizer steps, leaving the model unhooked")
     parser.add_argument("--gate")
     parser.add_argument("--warm-up", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.5)
@@ -84,7 +86,10 @@ def main():
             searching.remove()
             module.register_forward_pre_hook(torch.compiler.disable(lambda *_: next(steps)))
 
-    searching = torch.nn.modules.module.register_module_forward_pre_hook(adopt)
+    if options.by_updates:
+        register_optimizer_step_post_hook(lambda *_: next(steps))
+    else:
+        searching = torch.nn.modules.module.register_module_forward_pre_hook(adopt)
     sys.argv = options.script
     runpy.run_path(options.script[0], run_name="__main__")
 

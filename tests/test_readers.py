@@ -398,3 +398,25 @@ def test_input_code_that_the_profiler_slowed_does_not_take_the_whole_step(saved)
     profile = summarise(read_timeline(saved([*events, event("cpu_op", "aten::mm", 1000, 1000)])))
     assert profile.ledger["waiting for input"] == pytest.approx(1)
     assert scaled_to(profile, 1.0, 0).ledger["waiting for input"] < 0.4
+
+
+@pytest.mark.parametrize("new_shapes", [True, False])
+def test_recompiles_in_a_trace_that_torch_wrote(tmp_path, new_shapes):
+    import torch
+
+    torch.compiler.reset()
+    model = torch.compile(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU()), backend="eager", dynamic=False)
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        for number in range(3):
+            with torch.profiler.record_function(f"ProfilerStep#{number}"):
+                model(torch.ones(2 + number if new_shapes else 1, 8))
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+    summaries = [finding.summary for finding in diagnose_files([tmp_path / "trace.json"]).findings]
+    assert any("compiles again" in summary for summary in summaries) == new_shapes
+
+
+def test_autocasts_outer_call_is_not_an_fp32_matmul(saved):
+    shapes = {"Input Dims": [[8, 8], [8, 8]]}
+    outer = event("cpu_op", "aten::mm", 0, 1000, **shapes, **{"Input type": ["float"] * 2})
+    inner = event("cpu_op", "aten::mm", 800, 100, **shapes, **{"Input type": ["c10::BFloat16"] * 2})
+    assert summarise(read_timeline(saved([outer, inner]))).heavy_time_by_dtype() == {"bf16": pytest.approx(0.1)}

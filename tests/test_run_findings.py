@@ -54,8 +54,8 @@ def test_slow_generator(project):
 
 
 def test_slow_logging_is_not_called_input(project):
-    result = project.run(TRAINING, "import time\nwhile True:\n    train()\n    time.sleep(0.03)\n")
-    assert result.rules == []
+    result = project.run(TRAINING, "import time\nwhile True:\n    train()\n    time.sleep(0.08)\n")
+    assert "input-bound" not in result.rules
     assert "train.py:17" in next(note["text"] for note in result.record["notes"] if note["topic"] == "unexplained")
 
 

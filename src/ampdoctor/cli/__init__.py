@@ -12,7 +12,7 @@ from ampdoctor.cli import apply, check, compare, demo, explain, report, repro, r
 from ampdoctor.cli.targets import TargetCommand
 from ampdoctor.errors import AmpdoctorError
 
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_ENDING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command(cls=TargetCommand)(run.run)
@@ -49,7 +49,8 @@ def _interrupt(*_: object) -> None:
 
 def main() -> None:
     for number in _ENDING:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+        # nohup has set SIGHUP to be ignored.
+        if number in (signal.SIGINT, signal.SIGTERM) or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _interrupt)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):

@@ -135,6 +135,11 @@ def unflatten(leaves: list[Any], structure: Any) -> Any:
     return _torch.utils._pytree.tree_unflatten(leaves, structure)
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """`_forward_hooks` and `_forward_pre_hooks`. Without them CUDA graphs are refused."""
+    return bool(getattr(module, "_forward_hooks", True) or getattr(module, "_forward_pre_hooks", True))
+
+
 def swap_parameter(module: torch.nn.Module, name: str, value: Any) -> None:
     """`_parameters`, without the hooks of `setattr`. Without it CUDA graphs are refused."""
     module._parameters[name] = value

@@ -16,7 +16,7 @@ _HOW_TO_RECORD = {
     "emit_nvtx().",
     "shapes": "It has no shapes, so alignment, attention patterns and rates are not checked. Use record_shapes=True.",
     "stacks": "It has no stacks, so there are no source lines. Use with_stack=True.",
-    "steps": "It has no steps, so times cover the whole file. Call profiler.step() after each one.",
+    "steps": "It has no steps, so times cover the whole file. Call profiler.step() after each one, with a schedule.",
 }
 
 

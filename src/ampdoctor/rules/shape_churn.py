@@ -28,11 +28,12 @@ def check(evidence: Evidence) -> Claim | None:
     blocks = evidence.subject.blocks if evidence.subject else []
     new_shapes, steps = sum(block.new_shapes for block in blocks), sum(block.steps for block in blocks)
     varying = [op for op in evidence.operators(*HEAVY) if op.shapes and op.calls % 1 and profile.steps]
-    if not varying and not new_shapes and not (profile.marks.get("compiled_regions") and (profile.steps or 0) > 1):
-        return None
     tuned = [op for op in varying if op.kind == "convolution" and _is_autotuned(op)]
-    stuck = [op for op in evidence.operators(*HEAVY) if op.stall_ms and not any(op is other for other in tuned)]
-    compiling = [wait for wait in profile.stalls if wait.place.op == "compiling"]
+    # A stall on a shape that every step has, or a compile in the first step alone, is a cold start.
+    suspects = evidence.operators(*HEAVY) if new_shapes else varying
+    stuck = [op for op in suspects if op.stall_ms and not any(op is other for other in tuned)]
+    recompiles = new_shapes or profile.marks.get("later_compiles")
+    compiling = [wait for wait in profile.stalls if wait.place.op == "compiling" and recompiles]
     costs = {
         "attention": sum(op.stall_ms for op in stuck if op.kind == "attention"),
         "convolution": sum(op.stall_ms for op in stuck if op.kind == "convolution"),

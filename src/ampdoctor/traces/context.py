@@ -47,6 +47,7 @@ class Context:
     frame: list[int]
     in_optimizer: list[bool]
     casts: set[int]
+    wrappers: set[int]  # autocast's outer calls, which only cast and call the same operator again
 
     def __post_init__(self) -> None:
         spans, names = self.timeline.spans, self.timeline.names
@@ -97,7 +98,7 @@ def context_of(timeline: Timeline) -> Context:
     # One spare slot at the end is what a parent of -1 reads.
     owner, node, module, frame = ([-1] * (count + 1) for _ in range(4))
     sealed, in_optimizer = [False] * (count + 1), [False] * (count + 1)
-    casts = set()
+    casts, wrappers = set(), set()
     names, kinds, signatures = spans.name.tolist(), spans.kind.tolist(), spans.signature.tolist()
     for index, parent in enumerate(spans.parent.tolist()):
         owner[index], node[index], module[index] = owner[parent], node[parent], module[parent]
@@ -107,6 +108,8 @@ def context_of(timeline: Timeline) -> Context:
             # The same name nested is autocast's second dispatch, which has the dtypes that really ran.
             can_own = kinds[index] == SpanKind.OPERATOR or role is _Role.OWNING_OPERATOR
             if can_own and (not sealed[index] or names[owner[index]] == names[index]):
+                if sealed[index]:
+                    wrappers.add(owner[index])
                 owner[index], sealed[index] = index, role is _Role.OWNING_OPERATOR
         elif role is _Role.COPY:
             in_math = sealed[index] and is_math[names[owner[index]]]
@@ -125,7 +128,7 @@ def context_of(timeline: Timeline) -> Context:
             frame[index] = index
         elif role is _Role.OPTIMIZER:
             in_optimizer[index] = True
-    return Context(timeline, owner, node, module, frame, in_optimizer, casts)
+    return Context(timeline, owner, node, module, frame, in_optimizer, casts, wrappers)
 
 
 def _role(name: str) -> _Role:

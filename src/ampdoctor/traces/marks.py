@@ -3,6 +3,7 @@
 import numpy as np
 
 from ampdoctor.traces.timeline import Timeline, WorkKind
+from ampdoctor.traces.waits import COMPILING
 from ampdoctor.traces.window import Window, named
 
 _PATTERNS = {
@@ -18,6 +19,9 @@ _PATTERNS = {
 
 def marks_of(timeline: Timeline, window: Window) -> dict[str, float]:
     counts = {mark: float((named(timeline, pattern) & window.spans).sum()) for mark, pattern in _PATTERNS.items()}
+    if (window.steps or 0) > 1:
+        later = window.spans & (timeline.spans.start >= window.step_starts[1])
+        counts["later_compiles"] = float((named(timeline, COMPILING) & later).sum())
     work = timeline.work
     kernels = window.work[(work.kind[window.work] == WorkKind.KERNEL) & (work.launch[window.work] >= 0)]
     if timeline.format != "xla":

@@ -109,7 +109,7 @@ class OperatorRows:
         if owner in context.casts:
             return "cast"
         if kind := kind_of(name):
-            return kind
+            return "other" if owner in context.wrappers and kernel_kind is None else kind
         typed = bool(context.timeline.signatures[context.timeline.spans.signature[owner]].dtypes)
         if name.startswith("aten::") and (typed or kernel_kind != "cast") and kernel_kind not in HEAVY:
             return "other"

@@ -16,7 +16,7 @@ from ampdoctor.traces.window import Window, named
 
 _LOADER = r"enumerate\(DataLoader\)|enumerate\(DataPipe\)|IteratorGetNext"
 _BLOCKING = r"(cuda|hip|cu)((Stream|Device|Event|Ctx)Synchronize|Memcpy)"
-_COMPILING = r"_compile\.|entire_frame_compile|.*\(dynamo_timed\)|compile_inner"
+COMPILING = r"_compile\.|entire_frame_compile|.*\(dynamo_timed\)|compile_inner"
 _ALLOCATING = r"(cuda|hip)(Malloc|Free|HostAlloc)"
 # Launching an operator takes tens of microseconds, and building a plan for it tens of milliseconds.
 _STALL_US = 2000.0
@@ -72,7 +72,7 @@ def explain_idle(context: Context, window: Window, idle: Intervals, heavy_owners
     splitter = _Splitter(context, window, idle)
     spans = splitter.spans
     found = Waits(inputs=_input_waits(splitter))
-    found.stalls = splitter.take_waits(splitter.select(_COMPILING), "compiling")
+    found.stalls = splitter.take_waits(splitter.select(COMPILING), "compiling")
     found.communication_us = float(splitter.take(splitter.select("gloo:")).sum())
     if len(window.work):
         owners = np.array(heavy_owners, dtype=np.int64)
