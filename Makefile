@@ -2,6 +2,10 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
+# Compiling every installed module takes minutes. Python compiles the few that are used, and must be free to keep them.
+PIP := $(BIN)/pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs
 
 demo: .venv/.demo
@@ -21,9 +25,9 @@ docs: .venv/.demo
 
 .venv/.demo: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q "$(TORCH)" -e .
+	$(PIP) "$(TORCH)" -e .
 	touch $@
 
 .venv/.dev: .venv/.demo
-	$(BIN)/pip install -q "$(TORCH)" -e ".[dev]"
+	$(PIP) "$(TORCH)" -e ".[dev]"
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +17,8 @@ def trace(
     source: Source = True,
 ) -> None:
     """The same diagnosis from profiles that you already have. It needs no GPU and no torch."""
+    # A trace makes millions of small objects and no cycles, so collecting only costs time.
+    gc.disable()
     from ampdoctor.diagnosis.files import diagnose_files
 
     if len(profiles) > 2:

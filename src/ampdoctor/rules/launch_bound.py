@@ -55,6 +55,8 @@ def check(evidence: Evidence) -> Claim | None:
     ]
     if evidence.baseline and evidence.baseline.steps and profile.steps:
         facts.append(f"fp32 launches {sum(operator.launches for operator in evidence.baseline.operators):,.0f}.")
+    if casts := sum(operator.launches for operator in operators if operator.kind == "cast"):
+        facts.append(f"Casts account for {casts:,.0f} of the half-precision launches.")
     if not evidence.is_live:
         facts.append(
             f"It idles {ms(idle)} under the profiler, which slows the host. The cost is an estimate without it."
@@ -65,7 +67,7 @@ def check(evidence: Evidence) -> Claim | None:
     trials = [Trial(Change(remedies=[RemedyUse("cuda-graphs"), *fusing]))]
     return RULE.claim(
         cost,
-        "The GPU idles between short kernels, since the host cannot launch them fast enough. Autocast adds more.",
+        "The GPU idles between short kernels, since the host cannot launch them fast enough.",
         advice if profile.format != "xla" else "Compile the whole step with XLA, or use a larger batch.",
         where=[wait.place for wait in profile.host_lines[:3]] or places_of(operators)[:1],
         evidence=facts,

@@ -99,18 +99,22 @@ def context_of(timeline: Timeline) -> Context:
     owner, node, module, frame = ([-1] * (count + 1) for _ in range(4))
     sealed, in_optimizer = [False] * (count + 1), [False] * (count + 1)
     casts, wrappers = set(), set()
-    names, kinds, signatures = spans.name.tolist(), spans.kind.tolist(), spans.signature.tolist()
+    names, signatures = spans.name.tolist(), spans.signature.tolist()
+    is_operator = (spans.kind == SpanKind.OPERATOR).tolist()
+    plain, owning = _Role.PLAIN_OPERATOR, _Role.OWNING_OPERATOR
     for index, parent in enumerate(spans.parent.tolist()):
         owner[index], node[index], module[index] = owner[parent], node[parent], module[parent]
         frame[index], sealed[index], in_optimizer[index] = frame[parent], sealed[parent], in_optimizer[parent]
         role = roles[names[index]]
-        if role is _Role.PLAIN_OPERATOR or role is _Role.OWNING_OPERATOR:
+        if not role:
+            continue
+        if role is plain or role is owning:
             # The same name nested is autocast's second dispatch, which has the dtypes that really ran.
-            can_own = kinds[index] == SpanKind.OPERATOR or role is _Role.OWNING_OPERATOR
+            can_own = is_operator[index] or role is owning
             if can_own and (not sealed[index] or names[owner[index]] == names[index]):
                 if sealed[index]:
                     wrappers.add(owner[index])
-                owner[index], sealed[index] = index, role is _Role.OWNING_OPERATOR
+                owner[index], sealed[index] = index, role is owning
         elif role is _Role.COPY:
             in_math = sealed[index] and is_math[names[owner[index]]]
             is_cast = not in_math and _converts(decode(timeline.signatures[signatures[index]]).dtypes)

@@ -1,6 +1,6 @@
 """The one form that every reader yields. Times are in microseconds."""
 
-from array import array
+import struct
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -102,6 +102,9 @@ _NESTING_TOLERANCE_US = 0.3
 # Times this large are the profiler's known garbage, and would swamp every sum.
 _LONGEST_EVENT_US = 1e12
 _LATEST_EVENT_US = 1e19
+# A row is some integers, a start and a duration, of 8 bytes each.
+_SPAN_INTS, _WORK_INTS = 6, 5
+_pack_span, _pack_work = (struct.Struct(f"={ints}q2d").pack for ints in (_SPAN_INTS, _WORK_INTS))
 
 
 class TimelineBuilder:
@@ -113,8 +116,7 @@ class TimelineBuilder:
         self.devices: Interned[Hashable] = Interned()
         self.signatures: Interned[RawSignature] = Interned({RawSignature(): 0})
         self.span_calls: dict[int, int] = {}
-        self._span_ints, self._span_times = array("q"), array("d")
-        self._work_ints, self._work_times = array("q"), array("d")
+        self._spans, self._work = bytearray(), bytearray()
         self._cursor = 0.0
 
     def add_span(
@@ -129,15 +131,15 @@ class TimelineBuilder:
         link: int = -1,
     ) -> None:
         if 0 <= duration < _LONGEST_EVENT_US and abs(start) < _LATEST_EVENT_US:
-            self._span_ints.extend((self.names[name], kind, self.threads[thread], signature, sequence, link))
-            self._span_times.extend((start, duration))
+            self._spans += _pack_span(
+                self.names[name], kind, self.threads[thread], signature, sequence, link, start, duration
+            )
 
     def add_work(
         self, name: str, kind: WorkKind, device: Hashable, start: float, duration: float, link: int = -1, calls: int = 1
     ) -> None:
         if 0 <= duration < _LONGEST_EVENT_US and abs(start) < _LATEST_EVENT_US:
-            self._work_ints.extend((self.names[name], kind, self.devices[device], link, calls))
-            self._work_times.extend((start, duration))
+            self._work += _pack_work(self.names[name], kind, self.devices[device], link, calls, start, duration)
 
     def add_kernel_total(self, name: str, duration: float, calls: int, kind: WorkKind = WorkKind.KERNEL) -> None:
         """A row of a summary. Rows are laid end to end."""
@@ -150,18 +152,16 @@ class TimelineBuilder:
         self._cursor += duration + 1
 
     def finish(self, format: str, device: Device | None = None, has_clock: bool = True) -> Timeline:
-        ints = np.frombuffer(self._span_ints, dtype=np.int64).reshape(-1, 6)
-        times = np.frombuffer(self._span_times).reshape(-1, 2)
+        ints, times = _columns(self._spans, _SPAN_INTS)
         order = np.lexsort((ints[:, 1] == SpanKind.RUNTIME, -times[:, 1], times[:, 0], ints[:, 2]))
-        name, kind, thread, signature, sequence, link = (ints[order, column] for column in range(6))
+        name, kind, thread, signature, sequence, link = (ints[order, column] for column in range(_SPAN_INTS))
         start = times[order, 0]
         end = start + times[order, 1]
         spans = Spans(name, kind, thread, signature, sequence, start, end, _parents(thread, start, end))
 
-        ints = np.frombuffer(self._work_ints, dtype=np.int64).reshape(-1, 5)
-        times = np.frombuffer(self._work_times).reshape(-1, 2)
+        ints, times = _columns(self._work, _WORK_INTS)
         order = np.argsort(times[:, 0], kind="stable")
-        name, kind, on_device, wanted, calls = (ints[order, column] for column in range(5))
+        name, kind, on_device, wanted, calls = (ints[order, column] for column in range(_WORK_INTS))
         work = Work(name, kind, on_device, _find(wanted, link), calls, times[order, 0], times[order, 1])
         return Timeline(
             format,
@@ -173,6 +173,11 @@ class TimelineBuilder:
             has_clock=has_clock,
             span_calls=self.span_calls,
         )
+
+
+def _columns(rows: bytearray, ints: int) -> tuple[Ints, Floats]:
+    table = np.frombuffer(rows, dtype=np.int64).reshape(-1, ints + 2)
+    return table[:, :ints], table.view(np.float64)[:, ints:]
 
 
 def _parents(thread: Ints, start: Floats, end: Floats) -> Ints:

@@ -31,12 +31,14 @@ _LARGEST_ID = 2**63 - 1
 def read(events: Iterable[Event], trace: ChromeTrace) -> Timeline:
     builder = TimelineBuilder()
     signatures, add_span = builder.signatures, builder.add_span
+    # Looking a member up on its enum is slow enough to show in this loop.
+    operator, runtime = SpanKind.OPERATOR, SpanKind.RUNTIME
     for event in events:
         if event.ph != "X":
             continue
         category = event.cat.lower()
         # The exporter before Kineto has no categories.
-        kind = SpanKind.OPERATOR if event.pid == "CPU functions" else _SPANS.get(category)
+        kind = operator if event.pid == "CPU functions" else _SPANS.get(category)
         args = event.args or _NO_ARGS
         # "External id" is wrong in the 2023 dialect, so kernels find their operator through the launch.
         link = -1 if args.correlation is None else args.correlation & _LARGEST_ID
@@ -46,15 +48,15 @@ def read(events: Iterable[Event], trace: ChromeTrace) -> Timeline:
                 builder.add_work(event.name, _WORK[category], device, event.ts, event.dur, link)
             continue
         thread = (event.pid, event.tid)
-        if kind is SpanKind.OPERATOR:
-            shapes = bytes(args.shapes) or bytes(args.old_shapes)
+        if kind is operator:
+            shapes = bytes(args.shapes or args.old_shapes)
             inputs = (shapes, bytes(args.dtypes), bytes(args.strides), bytes(args.arguments), args.stack)
             # A plain tuple finds an equal signature, and is much cheaper to make.
             signature = signatures.get(inputs) or signatures[RawSignature(*inputs)]  # type: ignore[call-overload]
             sequence = -1 if args.sequence is None or args.sequence < 0 else args.sequence & _LARGEST_ID
             add_span(event.name, kind, thread, event.ts, event.dur, signature, sequence)
         else:
-            add_span(event.name, kind, thread, event.ts, event.dur, link=link if kind is SpanKind.RUNTIME else -1)
+            add_span(event.name, kind, thread, event.ts, event.dur, 0, -1, link if kind is runtime else -1)
     timeline = builder.finish("kineto", _device(trace, builder))
     rank = _dict(trace.metadata("distributedInfo")).get("rank")
     timeline.rank = rank if isinstance(rank, int) else None
