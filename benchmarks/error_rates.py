@@ -1,6 +1,6 @@
 """Measures the measurement: how often a variant is called different from itself, and a 10% slowdown is found.
 
-python benchmarks/error_rates.py [--trials 100] [--busy]
+python benchmarks/error_rates.py [--trials 100] [--seconds 3] [--busy]
 """
 
 import argparse

@@ -1,20 +1,21 @@
 """Times a script with none of ampdoctor's code, and can record a trace of it.
 
-    python benchmarks/plain.py [--fp32] [--trace FILE.json.gz] SCRIPT [ARGS]
+    python benchmarks/plain.py [--fp32] [--trace FILE.json.gz] [--line N] SCRIPT [ARGS]
 
-A step is the time from one call of the first model to the next. The last line of output is the mean step in ms.
+A step is the time from one call of the first model to the next, or from one run of line N to the next. The last line
+of output is the mean step in ms.
 """
 
 import argparse
+import ast
 import os
-import runpy
 import statistics
 import sys
 import time
+import types
 from pathlib import Path
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 
 def synchronize():
@@ -66,11 +67,23 @@ def take_out_half_precision():
     torch.float16 = torch.bfloat16 = torch.float32
 
 
+class Ticking(ast.NodeTransformer):
+    """Puts a call of `__tick__` before the simple statement that covers a line."""
+
+    def __init__(self, line):
+        self.line = line
+
+    def visit(self, node):
+        if isinstance(node, ast.stmt) and not hasattr(node, "body") and node.lineno <= self.line <= node.end_lineno:
+            return [ast.parse("__tick__()").body[0], node]
+        return self.generic_visit(node)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fp32", action="store_true")
     parser.add_argument("--trace")
-    parser.add_argument("--by-updates", action="store_true", help="count optimizer steps, leaving the model unhooked")
+    parser.add_argument("--line", type=int, help="leaves the model without a hook, which CUDA graphs need")
     parser.add_argument("--gate")
     parser.add_argument("--warm-up", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.5)
@@ -86,12 +99,16 @@ def main():
             searching.remove()
             module.register_forward_pre_hook(torch.compiler.disable(lambda *_: next(steps)))
 
-    if options.by_updates:
-        register_optimizer_step_post_hook(lambda *_: next(steps))
+    path = Path(options.script[0]).absolute()
+    tree = ast.parse(path.read_bytes())
+    if options.line:
+        tree = Ticking(options.line).visit(tree)
     else:
         searching = torch.nn.modules.module.register_module_forward_pre_hook(adopt)
     sys.argv = options.script
-    runpy.run_path(options.script[0], run_name="__main__")
+    script = sys.modules["__main__"] = types.ModuleType("__main__")
+    script.__file__, script.__tick__ = str(path), steps.__next__
+    exec(compile(tree, path, "exec"), vars(script))
 
 
 if __name__ == "__main__":

@@ -1,19 +1,16 @@
 """Scores `ampdoctor run` on a folder of cases against its answers.toml, and prints a Markdown table.
 
-    python benchmarks/score.py benchmarks/cases [--plain NAME,...] [--tune] [--output FOLDER] [NAME ...]
-
-Cases named cpu_* run where there is no GPU, and the others where there is one.
+python benchmarks/score.py benchmarks/cases [--plain NAME,...] [--output FOLDER] [NAME ...]
 """
 
 import argparse
 import json
 import os
-import shutil
 import subprocess
 import sys
-import tempfile
-import tomllib
 from pathlib import Path
+
+from shared import AMPDOCTOR, answers_in, output_folder, plain_ms
 
 HEADER = (
     "| case | right | findings | fp32 ms | half ms | proof | plain ms | off by | seconds "
@@ -32,42 +29,20 @@ def step_ms(record, name):
     return next(variant.get("step_ms", float("nan")) for variant in record["variants"] if variant["name"] == name)
 
 
-def plain_ms(script, env):
-    command = [sys.executable, Path(__file__).with_name("plain.py").absolute(), script]
-    with tempfile.TemporaryDirectory() as folder:
-        return float(subprocess.run(command, env=env, cwd=folder, capture_output=True, check=True).stdout.split()[-1])
-
-
 def score(name, answer, options):
     script, saved = (options.cases / f"{name}.py").absolute(), options.output / f"{name}.json"
     env = os.environ | answer.get("env", {})
-    torchrun = [
-        "--",
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        f"--nproc-per-node={answer.get('ranks')}",
-    ]
-    verb = ["tune", "--recipe", saved.with_suffix(".toml")] if options.tune else ["run"]
-    command = [
-        sys.executable,
-        "-m",
-        "ampdoctor",
-        *verb,
-        "--json",
-        saved,
-        *(torchrun if "ranks" in answer else []),
-        script,
-    ]
+    torchrun = ["--", sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    torchrun.append(f"--nproc-per-node={answer.get('ranks')}")
+    command = [*AMPDOCTOR, "run", "--json", saved, *(torchrun if "ranks" in answer else []), script]
     result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     saved.with_suffix(".txt").write_text(result.stdout + result.stderr)
     if result.returncode:
         return False, f"| {name} | no | exit code {result.returncode} | | | | | | |"
     record = json.loads(saved.read_text())
     right, findings = is_right(record, answer), record["findings"]
-    proof = record["recipe"] or (findings[0]["proof"] if findings else None)
-    plain = plain_ms(script, env) if name in options.plain.split(",") else None
+    proof = findings[0]["proof"] if findings else None
+    plain = plain_ms(script, env=env) if name in options.plain.split(",") else None
     cells = [
         name,
         "yes" if right else "NO",
@@ -87,22 +62,17 @@ def main():
     parser.add_argument("cases", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--plain", default="", help="cases to time without ampdoctor too")
-    parser.add_argument("--tune", action="store_true", help="run tune in place of run")
     parser.add_argument("--output", type=Path, help="where to keep the records and reports")
     options = parser.parse_intermixed_args()
-    options.output = options.output or Path(tempfile.mkdtemp(prefix="ampdoctor-scores-"))
-    options.output.mkdir(parents=True, exist_ok=True)
-    answers = tomllib.loads((options.cases / "answers.toml").read_text())
-    has_gpu = shutil.which("nvidia-smi") is not None
-    names = options.names or [name for name in answers if name.startswith("cpu_") != has_gpu]
+    options.output, answers = output_folder(options.output), answers_in(options.cases, options.names)
     print(HEADER)
     right = 0
-    for name in names:
-        is_good, row = score(name, answers[name], options)
+    for name, answer in answers.items():
+        is_good, row = score(name, answer, options)
         right += is_good
         print(row, flush=True)
-    print(f"\n{right} of {len(names)} right. Seconds are ampdoctor's own + the script's start-ups.")
-    sys.exit(right != len(names))
+    print(f"\n{right} of {len(answers)} right. Seconds are ampdoctor's own + the script's start-ups.")
+    sys.exit(right != len(answers))
 
 
 if __name__ == "__main__":

@@ -8,12 +8,12 @@ from transformers import BertConfig, BertForSequenceClassification
 device = "cuda" if torch.cuda.is_available() else "cpu"
 with torch.device(device):
     model = BertForSequenceClassification(BertConfig()).train()
-    x, y = torch.randint(30000, (8, 128)), torch.randint(2, (8,))
+    batch = {"input_ids": torch.randint(30000, (8, 128)), "labels": torch.randint(2, (8,))}
 model = torch.compile(model, mode="reduce-overhead") if "--compile" in sys.argv else model
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 for _ in range(10**7):
     optimizer.zero_grad()
     with torch.autocast(device, torch.bfloat16):
-        loss = model(input_ids=x, labels=y).loss
+        loss = model(**batch).loss
     loss.backward()
     optimizer.step()
