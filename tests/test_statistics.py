@@ -16,10 +16,11 @@ def race(slowdown, noise, seed, drift=0.0, seconds=15, strict=False):
     chance, now = random.Random(seed), [0.0]
     reference, other = (Arm(name, Setting(), step_s=0.01) for name in "ab")
 
-    def time_block(arm, number):
+    def time_block(arm, number, brief):
         step_ms = 10 * (slowdown if arm is other else 1) * math.exp(chance.gauss(0, noise) + drift * now[0])
-        now[0] += 20 * step_ms / 1000
-        arm.blocks.append(Block(1, number, 20, step_ms))
+        steps = 2 if brief else 20
+        now[0] += (1 + steps) * step_ms / 1000
+        arm.blocks.append(Block(1, number, steps, step_ms))
 
     reason = Rounds(reference, time_block, lambda: now[0], seconds, strict).run([reference, other])
     return stats.compare(reference.blocks, other.blocks), reason, now[0]
@@ -27,19 +28,19 @@ def race(slowdown, noise, seed, drift=0.0, seconds=15, strict=False):
 
 @pytest.mark.parametrize(("noise", "drift"), [(0.01, 0), (0.05, 0), (0.2, 0), (0.02, 0.05)])
 def test_a_variant_is_rarely_called_different_from_itself(noise, drift):
-    verdicts = [race(1.0, noise, seed, drift)[0].verdict for seed in range(200)]
-    assert verdicts.count("faster") + verdicts.count("slower") <= 10
+    verdicts = [race(1.0, noise, seed, drift, seconds=5)[0].verdict for seed in range(100)]
+    assert verdicts.count("faster") + verdicts.count("slower") <= 5
 
 
-def test_a_tenth_slower_is_found():
-    assert sum(race(1.1, 0.04, seed)[0].verdict == "slower" for seed in range(100)) >= 95
+def test_a_tenth_slower_is_found_quickly_on_a_machine_that_wanders():
+    assert sum(race(1.1, 0.07, seed, seconds=3)[0].verdict == "slower" for seed in range(100)) >= 90
 
 
 def test_a_clear_result_stops_early_and_noise_stops_at_the_budget():
     comparison, reason, seconds = race(2.0, 0.01, 0)
     assert (comparison.verdict, reason) == ("slower", "every comparison was settled")
     assert comparison.interval[0] < 0.5 < comparison.interval[1]
-    assert seconds < 3.2
+    assert seconds < 3.3
     comparison, reason, seconds = race(1.0, 0.3, 0, seconds=5)
     assert (comparison.verdict, reason) == ("undecided", "the budget ran out")
     assert 5 < seconds < 6
@@ -59,7 +60,19 @@ def test_processes_must_differ_by_more_than_their_blocks():
 
 
 def test_the_mean_keeps_rare_slow_steps():
-    assert stats.mean_ms([Block(1, 0, 9, 10), Block(1, 1, 1, 110)]) == 20
+    steady = [Block(1, number, 2, 10) for number in range(200)]
+    mostly_faster = [Block(1, number, 2, 8 if number % 10 else 128) for number in range(200)]
+    assert stats.mean_ms(mostly_faster) == 20
+    comparison = stats.compare(steady, mostly_faster)
+    assert (comparison.verdict, comparison.speedup) == ("slower", pytest.approx(0.5))
+
+
+def test_many_blocks_do_not_hide_a_wandering_machine():
+    def wandering(launch, level):
+        return [Block(launch, number, 2, level * (1.2 if number // 50 % 2 else 0.8)) for number in range(400)]
+
+    assert stats.compare(wandering(1, 10), wandering(2, 11.2)).verdict == "undecided"
+    assert stats.interval_ms(wandering(1, 10))[1] > 11
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Collection
 
-from ampdoctor.measure import schedule
+from ampdoctor.measure import schedule, stats
 from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.launch import Ended, Message
 from ampdoctor.measure.schedule import FEWEST_ROUNDS, SLOW_STEP_S, Rounds
@@ -17,6 +17,8 @@ _MOST_LAUNCHES_PER_ARM = 4
 # CUDA graphs are captured, and weights stored in half, only after a few ordinary calls.
 _REMEDY_WARM_UP_STEPS = 6
 _SHORTEST_WARM_UP_STEPS = 2
+# A GPU's queue is empty when a block begins, which must stay a small part of even a brief one.
+_FEWEST_BRIEF_GPU_STEPS = 8
 
 
 class Interrupted(Exception):
@@ -29,6 +31,7 @@ class Bench:
         self._workers = workers
         # A script that leaks is restarted before it reaches this.
         self._memory_mb = (device.memory_mb or math.inf) * (0.25 if device.kind == "cpu" else 0.7)
+        self._fewest_brief_steps = 1 if device.kind == "cpu" else _FEWEST_BRIEF_GPU_STEPS
         self._round = 0
         self._block_s = schedule.BLOCK_S
         self._poisonings = 0
@@ -183,7 +186,7 @@ class Bench:
             arm.warm_up_ms = 1000 * (excess_s + max(0.0, first_s - arm.step_s))
         session.warm.add(arm.setting.key)
 
-    def _steps_for(self, arm: Arm) -> tuple[int, int]:
+    def _steps_for(self, arm: Arm, brief: bool = False) -> tuple[int, int]:
         """The steps to time, and the untimed ones before them in which the last variant's effects fade."""
         step_s = arm.step_s or 1.0
         steps = min(schedule.block_steps(step_s, self._block_s), self._most_steps)
@@ -191,15 +194,17 @@ class Bench:
         if self._workers > 1 and waits and self._most_steps > self._workers:
             # Workers deliver their batches in bursts.
             steps = -(-steps // self._workers) * self._workers
+        elif brief and not (self._workers and waits):
+            steps = min(steps, max(self._fewest_brief_steps, schedule.block_steps(step_s, schedule.BRIEF_BLOCK_S)))
         return steps, int(step_s < SLOW_STEP_S and self._most_steps > 1)
 
     def _has_room(self, arms: list[Arm]) -> bool:
         return self.session.steps_left() >= sum(sum(self._steps_for(arm)) for arm in arms)
 
-    def _time_round(self, arm: Arm, number: int) -> None:
+    def _time_round(self, arm: Arm, number: int, brief: bool) -> None:
         self._round = number + 1
         self.session.options.progress(f"Timing {arm.name}, round {len(arm.blocks) + 1}")
-        steps, settle = self._steps_for(arm)
+        steps, settle = self._steps_for(arm, brief)
         for attempt in range(5):
             block, is_sound = self._block(arm, steps, settle)
             if is_sound or attempt == 4 or self.session.steps_left() < steps + settle:
@@ -207,7 +212,7 @@ class Bench:
             settle = int(self._workers == 0)
         block.round = number
         arm.blocks.append(block)
-        arm.step_s = sum(block.step_ms for block in arm.blocks) / len(arm.blocks) / 1000
+        arm.step_s = stats.mean_ms(arm.blocks) / 1000
 
     def _block(self, arm: Arm, steps: int, settle: int) -> tuple[Block, bool]:
         replies = self.send(arm, {"do": "block", "steps": steps, "settle": settle}, steps + settle)

@@ -9,10 +9,15 @@ from ampdoctor.measure.arms import Arm
 from ampdoctor.record.results import Block
 
 BLOCK_S = 0.2
+# A machine's speed wanders so slowly that a pair of short blocks differs no more than a pair of long ones does.
+BRIEF_BLOCK_S = 0.015
 SLOW_STEP_S = 0.3
 FEWEST_ROUNDS = 3
 _USUAL_ROUNDS = 5
-_MOST_ROUNDS = 60
+_MOST_ROUNDS = 400
+_CLOSE_RATIO = 1.5
+# A few pairs can agree by chance, which matters where the difference is small.
+_FEWEST_CLOSE_ROUNDS = 12
 _SLOW_ROUND_S = 2.5
 _WARM_UP_BLOCK_S = 0.03
 _LONGEST_WARM_UP_S = 3.0
@@ -44,7 +49,7 @@ class Rounds:
     """Each round times every arm once, in a random order, until each comparison with `reference` is settled."""
 
     reference: Arm
-    time_block: Callable[[Arm, int], None]  # times one block of an arm in a round, and adds it to the arm
+    time_block: Callable[[Arm, int, bool], None]  # adds a block to an arm, given the round and whether it is brief
     clock: Callable[[], float]
     deadline: float
     strict: bool = False  # past the deadline, minor arms make do with one block
@@ -69,18 +74,34 @@ class Rounds:
                 wanted.append(self.reference)
             if not self.has_room(wanted):
                 return "the script ends after too few steps"
+            brief = any(map(self._is_close, wanted))
             shuffler.shuffle(wanted)
             for arm in wanted:
-                self.time_block(arm, number)
+                self.time_block(arm, number, brief)
         return f"{_MOST_ROUNDS} rounds did not settle every comparison"
 
     def fewest_blocks(self, arm: Arm) -> int:
         return 1 if self.strict and arm in self.minor and self.clock() > self.deadline else FEWEST_ROUNDS
 
+    def _is_close(self, arm: Arm) -> bool:
+        """Whether the first rounds could not tell it from the reference beside it, so that many pairs are needed."""
+        if (
+            arm is self.reference
+            or arm in self.minor
+            or min(len(arm.blocks), len(self.reference.blocks)) < FEWEST_ROUNDS
+        ):
+            return False
+        first = stats.compare(self.reference.blocks[:FEWEST_ROUNDS], arm.blocks[:FEWEST_ROUNDS])
+        return self._is_paired(arm) and first.verdict == "undecided" and 1 / _CLOSE_RATIO < first.speedup < _CLOSE_RATIO
+
+    def _is_paired(self, arm: Arm) -> bool:
+        return self.reference.blocks[-1].launch == arm.blocks[-1].launch
+
     def _is_open(self, arm: Arm) -> bool:
         if arm is self.reference or arm in self.minor or len(self.reference.blocks) < 2:
             return False
         comparison = stats.compare(self.reference.blocks, arm.blocks)
+        if comparison.verdict != "same" and len(arm.blocks) < _FEWEST_CLOSE_ROUNDS and self._is_close(arm):
+            return True
         # More blocks cannot narrow a comparison between two processes by much.
-        paired = self.reference.blocks[-1].launch == arm.blocks[-1].launch
-        return not stats.is_settled(comparison) and (paired or len(arm.blocks) < 2 * _USUAL_ROUNDS)
+        return not stats.is_settled(comparison) and (self._is_paired(arm) or len(arm.blocks) < 2 * _USUAL_ROUNDS)

@@ -1,6 +1,7 @@
-"""Intervals and verdicts. Times are compared as logarithms, so that every result is a ratio."""
+"""Intervals and verdicts. Every result is a ratio of mean step times, with its error on a log scale."""
 
 import math
+from itertools import pairwise
 from statistics import fmean, variance
 
 from ampdoctor.record.results import Block, Comparison, Verdict
@@ -14,18 +15,20 @@ _VERDICT_CONFIDENCE = 0.995
 _PLAIN_RATIO = 1.5
 # Two processes of one script differ by about this much, which the blocks inside either cannot show.
 _BETWEEN_PROCESSES = 0.02
+# A machine's speed wanders, so neighbouring blocks are not independent. Without pairing, they are pooled.
+_MOST_POOLS = 8
 
 
 def mean_ms(blocks: list[Block]) -> float:
-    """Of all steps. A median would hide the slow steps on which plans are rebuilt."""
-    return sum(block.step_ms * block.steps for block in blocks) / sum(block.steps for block in blocks)
+    """A median would hide the slow steps on which plans are rebuilt. Blocks weigh the same, as they do in a ratio."""
+    return fmean(block.step_ms for block in blocks)
 
 
 def interval_ms(blocks: list[Block]) -> tuple[float, float] | None:
     if len(blocks) < 2:
         return None
-    logs = [math.log(block.step_ms) for block in blocks]
-    reach = _quantile(len(logs) - 1, _CONFIDENCE) * math.sqrt(variance(logs) / len(logs))
+    spread, freedom = _variance_of_mean(blocks)
+    reach = _quantile(freedom, _CONFIDENCE) * math.sqrt(spread)
     return mean_ms(blocks) / math.exp(reach), mean_ms(blocks) * math.exp(reach)
 
 
@@ -34,8 +37,10 @@ def compare(reference: list[Block], other: list[Block], paired: bool = True) -> 
     by_round = {(block.launch, block.round): block for block in reference}
     pairs = [(by_round[key], block) for block in other if (key := (block.launch, block.round)) in by_round]
     if paired and len(pairs) >= max(2, min(len(reference), len(other)) / 2):
-        logs = [math.log(ours.step_ms / theirs.step_ms) for ours, theirs in pairs]
-        centre, error, freedom = fmean(logs), math.sqrt(variance(logs) / len(logs)), len(logs) - 1.0
+        # A ratio of means, with the delta method's error. A mean of ratios would discount rare slow steps.
+        ours, theirs = (mean_ms(list(side)) for side in zip(*pairs, strict=True))
+        residuals = [first.step_ms / ours - second.step_ms / theirs for first, second in pairs]
+        centre, error, freedom = math.log(ours / theirs), math.sqrt(variance(residuals) / len(pairs)), len(pairs) - 1.0
     elif min(len(reference), len(other)) >= 2:
         centre = math.log(mean_ms(reference) / mean_ms(other))
         error, freedom = _unpaired_error(reference, other)
@@ -56,11 +61,16 @@ def is_settled(comparison: Comparison) -> bool:
     return reach <= max(SMALLEST_EFFECT, min(0.15, abs(math.log(comparison.speedup)) / 4))
 
 
+def _variance_of_mean(blocks: list[Block]) -> tuple[float, int]:
+    """On the log scale, with its degrees of freedom."""
+    pools = min(_MOST_POOLS, len(blocks))
+    edges = [number * len(blocks) // pools for number in range(pools + 1)]
+    return variance([math.log(mean_ms(blocks[start:end])) for start, end in pairwise(edges)]) / pools, pools - 1
+
+
 def _unpaired_error(first: list[Block], second: list[Block]) -> tuple[float, float]:
     """Welch's, with a further term for blocks from different processes."""
-    terms = [
-        (variance([math.log(b.step_ms) for b in blocks]) / len(blocks), len(blocks) - 1) for blocks in (first, second)
-    ]
+    terms = [_variance_of_mean(first), _variance_of_mean(second)]
     total = sum(term for term, _ in terms) + _BETWEEN_PROCESSES**2
     return math.sqrt(total), min(200.0, total**2 / max(1e-18, sum(term**2 / freedom for term, freedom in terms)))
 
