@@ -1,5 +1,6 @@
 """Wrong calls, failing scripts and interruptions."""
 
+import ctypes
 import json
 import signal
 import subprocess
@@ -7,7 +8,9 @@ import sys
 import time
 
 import pytest
-from conftest import QUICK, TRAINING
+from conftest import MODEL, QUICK, TRAINING
+
+PR_CAPBSET_DROP, CAP_DAC_OVERRIDE = 24, 1
 
 
 def wait_for(condition):
@@ -122,6 +125,90 @@ def test_a_variant_that_dies_or_hangs(project, fault, error):
     )
     assert error in result.variant("fp16")["error"]
     assert result.variant("bf16")["step_ms"] > 0
+
+
+# After a CUDA error every later call in that process fails too, whatever its precision.
+STICKY_ERROR = """
+failed = []
+def fail(module, inputs, output):
+    failed.extend([1] * (output.dtype == torch.float16))
+    if failed: raise RuntimeError("CUDA error: device-side assert triggered")
+"""
+REAL_CUDA_ERROR = """
+model.cuda(); x = x.cuda()
+def fail(module, inputs, output):
+    x[torch.tensor([10**6 * (output.dtype == torch.float16)], device="cuda")].sum().item()
+"""
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [pytest.param(STICKY_ERROR, id="imitated"), pytest.param(REAL_CUDA_ERROR, id="real", marks=pytest.mark.gpu)],
+)
+def test_a_cuda_error_in_one_variant_of_a_script_that_catches_errors(project, fault):
+    result = project.run(
+        MODEL,
+        fault,
+        """
+        model[0].register_forward_hook(fail)
+        while True:
+            try: model(x)
+            except RuntimeError: pass
+        """,
+    )
+    assert "CUDA error" in result.variant("fp16")["error"]
+    assert [result.variant(name)["ran_in"] for name in ("fp32", "bf16")] == ["fp32", "bf16"]
+
+
+@pytest.mark.parametrize("fault", ["raise MemoryError", "time.sleep(999)"])
+def test_a_script_that_fails_midway_in_any_precision_keeps_what_was_measured(project, fault):
+    result = project.run(
+        TRAINING,
+        f"""
+        import os, time
+        for _ in range(45):
+            train(); time.sleep(0.01)
+        {fault}
+        """,
+        options=["--timeout", "12", *QUICK],
+    )
+    assert [result.variant(name).get("error") for name in ("fp32", "fp16", "bf16")] == [None] * 3
+    assert any(note["topic"] == "crash" for note in result.record["notes"])
+    assert project.call("report").out.startswith(result.record["verdict"])
+
+
+def test_a_trace_that_cannot_be_written_costs_only_the_causes(project):
+    result = project.run(
+        TRAINING, "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))\nwhile True: train()"
+    )
+    assert result.variant("bf16")["step_ms"] > 0
+    assert "bf16 could not be profiled" in result.out
+    assert "no cause was looked for" in result.record["verdict"]
+
+
+def obey_permissions():
+    """Root writes anywhere, unless it gives up CAP_DAC_OVERRIDE."""
+    ctypes.CDLL(None).prctl(PR_CAPBSET_DROP, CAP_DAC_OVERRIDE)
+
+
+def test_tune_in_a_read_only_folder(project, tmp_path):
+    project.write(
+        TRAINING,
+        """
+        import os, time
+        assert not os.access(".", os.W_OK)
+        model[0].register_forward_hook(lambda *args: time.sleep(0.01 * (args[2].dtype != torch.float32)))
+        while True: train()
+        """,
+    )
+    project.folder.chmod(0o555)
+    process = project.start(
+        "tune", "--budget", "5", "--json", tmp_path / "r.json", "train.py", preexec_fn=obey_permissions
+    )
+    result = project.finish(process, 0, tmp_path / "r.json")
+    assert result.record["recipe"]["path"].startswith(str(project.home))
+    assert "Permission denied" in result.out
+    assert list(project.files()) == ["train.py"]
 
 
 def test_two_runs_at_once_with_an_unwritable_home_and_a_full_disk(project, tmp_path):

@@ -59,6 +59,36 @@ def test_slow_logging_is_not_called_input(project):
     assert "train.py:17" in next(note["text"] for note in result.record["notes"] if note["topic"] == "unexplained")
 
 
+@pytest.mark.parametrize("call", ["decode(model(x))", "Head(512, 512).forward(wide); model(x)"])
+def test_slow_work_on_the_models_side_is_not_called_input(project, call):
+    result = project.run(
+        MODEL,
+        f"""
+        import time
+        wide = torch.ones(2, 512)
+        def decode(scores):
+            time.sleep(0.03)
+            return scores.argmax(1)
+        class Head(nn.Linear):
+            def forward(self, x):
+                time.sleep(0.03)
+                return super().forward(x)
+        with torch.no_grad():
+            while True: {call}
+        """,
+    )
+    assert "input-bound" not in result.rules
+    assert result.variant("fp32")["profile"]["ledger"]["waiting for input"] < 3
+
+
+def test_tiny_operators_are_not_memory_bound(project):
+    result = project.run(
+        MODEL, "while True:\n    out = model(x[:1])\n    for _ in range(100): out = out.softmax(1).log().clamp(-9, 9)"
+    )
+    assert result.rules[0] == "launch-bound"
+    assert "memory-bound" not in result.rules
+
+
 def test_overflow_names_the_first_module(project):
     result = project.run(
         MODEL,

@@ -157,6 +157,12 @@ def test_a_loop_without_modules_needs_a_mark(project):
     assert_switched(project.run(loop.format(10**8, "ampdoctor.step()")))
 
 
+def test_a_framework_that_runs_from_a_checkout_is_not_the_users_code(project):
+    project.write("def fit(model, x):\n    while True: model(x)", name="accelerate/__init__.py")
+    result = project.run(MODEL, "import accelerate\naccelerate.fit(model, x)")
+    assert result.record["script"]["site"] == [str(project.folder / "train.py"), 7]
+
+
 def test_a_variant_that_crashes_costs_only_itself(project):
     result = project.run(
         """

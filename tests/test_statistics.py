@@ -46,6 +46,23 @@ def test_a_clear_result_stops_early_and_noise_stops_at_the_budget():
     assert 5 < seconds < 6
 
 
+def test_a_hopeless_variant_leaves_the_budget_to_the_others():
+    chance, now = random.Random(0), [0.0]
+    arms = fp32, bf16, fp16 = [Arm(str(step_s), Setting(), step_s=step_s) for step_s in (0.15, 0.2, 3.5)]
+
+    def time_block(arm, number, brief):
+        arm.blocks.append(Block(1, number, 1, 1000 * arm.step_s * math.exp(chance.gauss(0, 0.15))))
+        now[0] += arm.blocks[-1].step_ms / 1000
+
+    Rounds(fp32, time_block, lambda: now[0], 10, minor=[fp16]).run(arms)
+    assert len(fp16.blocks) == 1
+    assert [stats.compare(fp32.blocks, arm.blocks).verdict for arm in (bf16, fp16)] == ["slower", "slower"]
+
+
+def test_one_short_block_is_never_enough():
+    assert stats.compare([Block(1, number, 5, 10) for number in range(9)], [Block(1, 0, 5, 99)]).verdict == "undecided"
+
+
 def test_same_needs_evidence_and_small_effects_are_same():
     assert race(1.01, 0.001, 0)[0].verdict == "same"
     assert stats.compare([Block(1, 0, 5, 10)], [Block(1, 0, 5, 99)]).verdict == "undecided"

@@ -102,6 +102,7 @@ class Examination:
         unpriced = [f for f in record.findings if f.rule == "debug-mode" and f.status == "untested" and not f.cost_ms]
         record.notes += [Note("debug-mode", f"{finding.summary} Its cost was not measured.") for finding in unpriced]
         record.findings = ranked([f for f in record.findings if f.status != "refuted" and f not in unpriced])
+        record.notes += [Note(topic, text) for topic, text in self.session.notes.items()]
         add_notes(record)
         record.verdict = live_verdict(record)
         if interrupted:

@@ -50,7 +50,7 @@ def live_verdict(record: Record) -> str:
     else:
         first = f"{name} {'is' if record.subject == AS_WRITTEN else 'would be'} {relation(comparison)} than fp32 here."
     if subject.profile is None:
-        return f"{first} No cause was looked for."
+        return f"{first} There is no profile, so no cause was looked for."
     top = record.findings[0] if record.findings else None
     if record.subject != AS_WRITTEN and top and top.proof and top.proof.change == Change(precision="fp32"):
         return f"{first} The cause is {top.rule}: stay with fp32."

@@ -46,6 +46,7 @@ class Bench:
         self._block_s = max(0.01, min(schedule.BLOCK_S, seconds / (8 * len(arms))))
         strict = session.options.budget is not None
         rounds = Rounds(reference, self._time_round, session.clock, deadline, strict, minor, self._has_room)
+        rounds.grace = 0.0 if strict else seconds / 2
         reason, pending = "", list(arms)
         tries = dict.fromkeys(arms, 0)
         while pending := [arm for arm in pending if arm.error is None and tries[arm] < _MOST_LAUNCHES_PER_ARM]:
@@ -59,7 +60,7 @@ class Bench:
                 if any(arm in batch for arm in pending):
                     session.stop()
             except Interrupted:
-                reason = "the script ended"
+                reason = reason or "the script ended"
                 for arm in batch:
                     tries[arm] -= any(other.error for other in batch)  # it was not this arm's fault
         for arm in arms:
@@ -100,12 +101,12 @@ class Bench:
         try:
             return self.session.request(arm, order, steps)
         except Ended as ended:
-            self._blame(arm, ended)
+            self._blame(arm, ended, order["do"])
         except NoRestart:
             arm.error = "it needs a restart, which a job on several nodes does not allow"
         raise Interrupted
 
-    def _blame(self, arm: Arm, ended: Ended) -> None:
+    def _blame(self, arm: Arm, ended: Ended, doing: str) -> None:
         session = self.session
         reached = ended.status.get("steps") or (session.launch.step if session.launch else 0)
         was_warm = arm.setting.key in session.warm
@@ -119,13 +120,17 @@ class Bench:
             return
         arm.crashes += 1
         out_of_memory = "out of memory" in ended.reason.lower()
-        if was_warm and arm.crashes == 1 and not ended.hung:
+        detail = ended.reason.strip().splitlines()[0][:300]
+        is_plain_timing = doing == "block" and not arm.setting.remedies
+        if was_warm and arm.crashes == 1 and (is_plain_timing or not ended.hung):
             # It ran well for a while, so the script may fail at this step in any precision.
             session.lifetime = max(3, int(0.8 * reached) if out_of_memory else reached)
+            if is_plain_timing:
+                text = f"After about {reached:,} steps, in {arm.name}, the script failed and was restarted: {detail}"
+                session.notes.setdefault("crash", text)
         elif arm.crashes == 1 and not was_first and not arm.setting.remedies and not ended.hung:
             arm.alone = True  # state that another variant left behind may be to blame
         else:
-            detail = ended.reason.strip().splitlines()[0][:300]
             arm.error = "out of memory" if out_of_memory else detail
 
     def _steps_left(self, arm: Arm) -> int:

@@ -17,6 +17,7 @@ from ampdoctor.traces.readers import read_timeline
 from ampdoctor.traces.summary import summarise
 
 _PROFILED_S = 0.1
+_LITTLE_SPACE = 100 << 20
 _MOST_STEPS, _STEPS_WITH_NEW_SHAPES = 3, 4
 
 
@@ -36,12 +37,15 @@ def profile_ranks(bench: Bench, arm: Arm, on_gpu: bool, briefly: bool) -> list[P
         arm if arm.alone else stand_in, {"do": "profile", "steps": steps, "settle": settle}, steps + settle
     )
     session.profiled = True
+    if replies is None:
+        _note_failure(bench, arm, stand_in.error or arm.error or "the script ended first")
     profiles = []
     for rank, reply in enumerate(replies or []):
         path = Path(reply["trace"])
         try:
             profiles.append(summarise(read_timeline(path), on_gpu))
         except BadInput:
+            _note_failure(bench, arm, "the profiler wrote no readable trace")
             return []
         suffix = f".rank{rank}" if rank else ""
         with contextlib.suppress(OSError), path.open("rb") as raw:
@@ -49,6 +53,13 @@ def profile_ranks(bench: Bench, arm: Arm, on_gpu: bool, briefly: bool) -> list[P
                 shutil.copyfileobj(raw, packed)
             path.unlink()
     return profiles
+
+
+def _note_failure(bench: Bench, arm: Arm, reason: str) -> None:
+    folder = bench.session.folder
+    if shutil.disk_usage(folder).free < _LITTLE_SPACE:
+        reason = f"the disk that holds {folder} is nearly full. Free some space, or set AMPDOCTOR_HOME"
+    bench.session.notes.setdefault("unprofiled", f"{arm.name} could not be profiled: {reason}.")
 
 
 def fitted(profile: Profile, arm: Arm, rank: int) -> Profile:

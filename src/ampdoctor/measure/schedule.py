@@ -1,5 +1,6 @@
 """Warm-up, interleaving and the stopping rule. Nothing here touches a process or a real clock."""
 
+import math
 import random
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ _MOST_ROUNDS = 400
 _CLOSE_RATIO = 1.5
 # A few pairs can agree by chance, which matters where the difference is small.
 _FEWEST_CLOSE_ROUNDS = 12
+_HOPELESS_RATIO, _HOPELESS_STEP_S = 5.0, 1.0
+_VAGUE_RATIO = 1.2
 _SLOW_ROUND_S = 2.5
 _WARM_UP_BLOCK_S = 0.03
 _LONGEST_WARM_UP_S = 3.0
@@ -55,19 +58,22 @@ class Rounds:
     strict: bool = False  # past the deadline, minor arms make do with one block
     minor: Collection[Arm] = ()  # these stop after the usual rounds, settled or not
     has_room: Callable[[list[Arm]], bool] = lambda _: True
+    grace: float = 0.0  # seconds past the deadline, for a main comparison that says next to nothing yet
 
     def run(self, arms: list[Arm], first_round: int = 0) -> str:
         """Gives the reason for stopping."""
         shuffler = random.Random(first_round)
         for number in range(first_round, first_round + _MOST_ROUNDS):
             active = [arm for arm in arms if arm.error is None]
-            round_s = sum((arm.step_s or 0) * (1 + block_steps(arm.step_s or 1)) for arm in active)
+            hopeful = [arm for arm in active if not self._is_hopeless(arm)]
+            round_s = sum((arm.step_s or 0) * (1 + block_steps(arm.step_s or 1)) for arm in hopeful)
             usual = FEWEST_ROUNDS if round_s > _SLOW_ROUND_S else _USUAL_ROUNDS
             wanted = [arm for arm in active if len(arm.blocks) < usual or self._is_open(arm)]
+            wanted = [arm for arm in wanted if not (arm.blocks and self._is_hopeless(arm))]
             if not wanted:
                 return "every comparison was settled"
             if self.clock() > self.deadline:
-                wanted = [arm for arm in wanted if len(arm.blocks) < self.fewest_blocks(arm)]
+                wanted = [arm for arm in wanted if len(arm.blocks) < self.fewest_blocks(arm) or self._gets_grace(arm)]
                 if not wanted:
                     return "the budget ran out"
             if self.reference in active and self.reference not in wanted:
@@ -81,7 +87,20 @@ class Rounds:
         return f"{_MOST_ROUNDS} rounds did not settle every comparison"
 
     def fewest_blocks(self, arm: Arm) -> int:
-        return 1 if self.strict and arm in self.minor and self.clock() > self.deadline else FEWEST_ROUNDS
+        is_late = self.strict and arm in self.minor and self.clock() > self.deadline
+        return 1 if is_late or self._is_hopeless(arm) else FEWEST_ROUNDS
+
+    def _is_hopeless(self, arm: Arm) -> bool:
+        """An emulated dtype can be 20 times slower, and would use up the budget of the variants that matter."""
+        slowest_s = max((block.step_ms / 1000 for block in self.reference.blocks), default=math.inf)
+        return arm in self.minor and (arm.step_s or 0) > max(_HOPELESS_STEP_S, _HOPELESS_RATIO * slowest_s)
+
+    def _gets_grace(self, arm: Arm) -> bool:
+        if self.clock() > self.deadline + self.grace or not self._is_open(arm):
+            return False
+        comparison = stats.compare(self.reference.blocks, arm.blocks)
+        low, high = comparison.interval or (0.0, math.inf)
+        return comparison.verdict == "undecided" and high > _VAGUE_RATIO * low
 
     def _is_close(self, arm: Arm) -> bool:
         """Whether the first rounds could not tell it from the reference beside it, so that many pairs are needed."""

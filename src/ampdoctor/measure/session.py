@@ -43,6 +43,7 @@ class Session:
         self.several_nodes = False
         self.phases: list[Message] = []
         self.readings: list[list[Message]] = []  # by launch
+        self.notes: dict[str, str] = {}  # by topic: the first trouble of its kind that measuring went on after
         self.cycle: Message | None = None
         self.warm: set[str] = set()  # the keys of settings that are warm in this launch
         self.profiled = False  # the profiler leaves this launch's host slower for good

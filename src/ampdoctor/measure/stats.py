@@ -13,6 +13,8 @@ _CONFIDENCE = 0.95
 _VERDICT_CONFIDENCE = 0.995
 # An interval that lies wholly beyond this ratio needs no such care.
 _PLAIN_RATIO = 1.5
+# No hiccup of a machine slows every block this much, for this long in all.
+_FAR_RATIO, _FAR_FOR_MS = 4.0, 1000.0
 # Two processes of one script differ by about this much, which the blocks inside either cannot show.
 _BETWEEN_PROCESSES = 0.02
 # A machine's speed wanders, so neighbouring blocks are not independent. Without pairing, they are pooled.
@@ -34,6 +36,22 @@ def interval_ms(blocks: list[Block]) -> tuple[float, float] | None:
 
 def compare(reference: list[Block], other: list[Block], paired: bool = True) -> Comparison:
     """The speed-up of `other` over `reference`. Blocks of one round are paired, which cancels drift."""
+    comparison = _by_interval(reference, other, paired)
+    if comparison.verdict == "undecided" and is_far_slower(other, reference):
+        comparison.verdict = "slower"
+    elif comparison.verdict == "undecided" and is_far_slower(reference, other):
+        comparison.verdict = "faster"
+    return comparison
+
+
+def is_far_slower(blocks: list[Block], reference: list[Block]) -> bool:
+    """By so much, and for so long, that no interval is needed."""
+    if len(reference) < 3 or sum(block.steps * block.step_ms for block in blocks) < _FAR_FOR_MS:
+        return False
+    return min(block.step_ms for block in blocks) > _FAR_RATIO * max(block.step_ms for block in reference)
+
+
+def _by_interval(reference: list[Block], other: list[Block], paired: bool) -> Comparison:
     by_round = {(block.launch, block.round): block for block in reference}
     pairs = [(by_round[key], block) for block in other if (key := (block.launch, block.round)) in by_round]
     if paired and len(pairs) >= max(2, min(len(reference), len(other)) / 2):

@@ -14,8 +14,21 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _AMPDOCTOR = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 
 
+# These are often run from a checkout, and their lines are no more the user's for that.
+_FRAMEWORKS = (
+    *("torch", "torchvision", "transformers", "accelerate", "diffusers", "peft", "timm", "deepspeed", "apex"),
+    *("lightning", "lightning_fabric", "pytorch_lightning", "hydra"),
+)
+
+
 @cache
 def is_users(filename: str) -> bool:
+    packages = [str(vars(sys.modules[name]).get("__file__")) for name in _FRAMEWORKS if sys.modules.get(name)]
+    folders = tuple(file[: -len("__init__.py")] for file in packages if file.endswith("__init__.py"))
+    return not filename.startswith(folders) and is_outside_libraries(filename)
+
+
+def is_outside_libraries(filename: str) -> bool:
     if filename.startswith("<"):
         return sys.argv[:1] == ["-c"] if filename == "<string>" else filename.startswith("<ipython")
     if filename.startswith(_AMPDOCTOR):

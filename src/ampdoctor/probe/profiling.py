@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Generator
+from itertools import islice
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -20,6 +23,7 @@ from .job import Job
 from .models import Model
 from .patching import Function
 from .taps import Tap, module_paths, tapped
+from .tensors import tensors_in
 
 if TYPE_CHECKING:
     from .loop import Loop
@@ -37,7 +41,7 @@ def profile(loop: Loop, order: dict[str, Any]) -> Generator[None, None, dict[str
     modules = _Modules(job)
     # Dynamo would compile the tracer and the submodule marks along with the model.
     detailed = not private.has_compiled()
-    lines = _Lines(loop)
+    lines = _Lines(loop, modules)
     devices.synchronize(job.device)
     with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
         if detailed:
@@ -72,13 +76,16 @@ def _mark_line() -> None:
 
 class _Modules(Tap):
     def __init__(self, job: Job) -> None:
+        self.outputs: list[weakref.ref[torch.Tensor]] = []  # of the last call
         self._names = {key: f"ampdoctor::module {_printable(path)}" for key, path in module_paths(job).items()}
 
     def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
         def marked(*args: Any, **kwargs: Any) -> Any:
             _mark_line()
             with record_function(self._names.get(id(module), f"ampdoctor::module {_printable(model.name)}")):
-                return call(*args, **kwargs)
+                output = call(*args, **kwargs)
+            self.outputs = list(map(weakref.ref, tensors_in(output)))
+            return output
 
         return marked
 
@@ -93,8 +100,8 @@ class _Modules(Tap):
 class _Lines:
     """Marks each line of the user's code as it runs. The profiler's own stacks give only a function's first line."""
 
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+    def __init__(self, loop: Loop, modules: _Modules) -> None:
+        self._loop, self._modules = loop, modules
         self._marks = 0
         self._last: tuple[str, int] | None = None
         self._entered: dict[FrameType, tuple[float, int]] = {}
@@ -116,9 +123,27 @@ class _Lines:
     def _trace_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         if not is_users(frame.f_code.co_filename) or self._loop.meter.in_loader:
             return None
-        if not self._loop.job.busy:
+        if not self._loop.job.busy and not self._works_on_model(frame):
             self._entered[frame] = (now(), self._loop.witness.work)
         return self._trace_line
+
+    def _works_on_model(self, frame: FrameType) -> bool:
+        """True for a model's own method, such as a `forward` that is called by name, and for post-processing."""
+        code = frame.f_code
+        if code.co_flags & inspect.CO_GENERATOR:
+            return False
+        arguments = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
+        if (
+            arguments
+            and isinstance(arguments[0], torch.nn.Module)
+            and next(arguments[0].parameters(), None) is not None
+        ):
+            return True
+        outputs = [reference() for reference in self._modules.outputs]
+        results = {id(output) for output in outputs if output is not None}
+        return any(
+            id(each) in results or each.grad_fn is not None for each in _parts(arguments) if torch.is_tensor(each)
+        )
 
     def _trace_line(self, frame: FrameType, event: str, arg: Any) -> Any:
         if not self._active:
@@ -144,8 +169,14 @@ class _Lines:
             _mark(f"ampdoctor::line {_printable(site[0])}:{site[1]}")
 
 
-def _holds_data(value: Any, depth: int = 0) -> bool:
-    if hasattr(type(value), "shape"):
-        return len(value.shape) > 0
-    items = list(value.values()) if isinstance(value, dict) else value
-    return depth < 3 and isinstance(items, (tuple, list)) and any(_holds_data(item, depth + 1) for item in items[:8])
+def _parts(value: Any, depth: int = 0) -> list[Any]:
+    """The first few leaves, since an argument may be a whole dataset."""
+    if depth == 3 or not isinstance(value, (dict, tuple, list)):
+        return [value]
+    items = value.values() if isinstance(value, dict) else value
+    return [part for item in islice(items, 8) for part in _parts(item, depth + 1)]
+
+
+def _holds_data(value: Any) -> bool:
+    arrays = [part for part in _parts(value) if hasattr(type(part), "shape") and len(part.shape) > 0]
+    return bool(arrays) and all(getattr(array, "grad_fn", None) is None for array in arrays)

@@ -38,7 +38,7 @@ def blocks_of(record: Record) -> Iterator[Block]:
 def step_text(variant: Variant) -> str:
     """With only the digits that the noise supports."""
     assert variant.step_ms is not None
-    return ms(variant.step_ms, 3 if _spread(variant) < 0.05 else 2)
+    return ms(variant.step_ms, 3 if _spread(variant) < 0.05 and len(variant.blocks) > 1 else 2)
 
 
 def _spread(variant: Variant) -> float:

@@ -15,9 +15,10 @@ fp32 launches less.
 from ampdoctor.record.results import Trial
 from ampdoctor.record.setting import Change, RemedyUse, use
 from ampdoctor.rules.debug_mode import stops_the_host
-from ampdoctor.rules.evidence import Claim, Evidence, Rule, places_of
+from ampdoctor.rules.evidence import Claim, Evidence, Rule, places_of, total_ms
 from ampdoctor.rules.wording import can_fuse, compiled, fused_optimizer, ms, number
 from ampdoctor.traces.ledger import HOST
+from ampdoctor.traces.operators import is_tiny
 from ampdoctor.traces.pacing import USUAL_HOST_SHARE, at_share
 
 # Launching a kernel from PyTorch takes 5 to 30 us. Far longer gaps are some other work of the host's.
@@ -78,7 +79,8 @@ def check(evidence: Evidence) -> Claim | None:
 def _on_cpu(evidence: Evidence) -> Claim | None:
     profile = evidence.profile
     operators = evidence.operators()
-    calls, overhead = sum(operator.calls for operator in operators), profile.ledger.get(HOST, 0.0)
+    calls, tiny = sum(operator.calls for operator in operators), list(filter(is_tiny, operators))
+    overhead = profile.ledger.get(HOST, 0.0) + total_ms(tiny)
     if not evidence.is_live or not calls or overhead < 0.4 * profile.step_ms or overhead / calls > _LONGEST_GAP_MS:
         return None
     return RULE.claim(

@@ -17,6 +17,7 @@ from ampdoctor.record.setting import use
 from ampdoctor.rules.evidence import Claim, Evidence, Rule, total_ms
 from ampdoctor.rules.wording import can_fuse, compiled, fused_optimizer, ms
 from ampdoctor.traces.kernels import classify
+from ampdoctor.traces.operators import is_tiny
 
 
 def check(evidence: Evidence) -> Claim | None:
@@ -25,6 +26,7 @@ def check(evidence: Evidence) -> Claim | None:
         operator
         for operator in evidence.operators("other", "norm", "softmax", "optimizer")
         if all(classify(kernel).kind and not kernel.startswith(("Mem", "triton_")) for kernel in operator.kernels)
+        and (profile.on_gpu or not is_tiny(operator))
     ]
     comparable = baseline is not None and bool(baseline.steps) == bool(profile.steps)
     gains = comparable and baseline is not None and baseline.step_ms > 1.5 * profile.step_ms

@@ -51,10 +51,13 @@ def check(evidence: Evidence) -> Claim | None:
     else:
         summary = f"This {name} has no fast {dtype} arithmetic, which needs {needs}."
     facts = [f"Matmuls and convolutions take {ms(half_ms)} in {dtype}, and {ms(fp32_ms)} in fp32."] if paired else []
+    advice = f"Use {better} on this machine: {switch_to(better, evidence.script)}."
+    if better == "fp32" and evidence.script and not evidence.script.half:
+        advice = "Leave the script in fp32 on this machine."
     return RULE.claim(
         cost,
         summary,
-        f"Use {better} on this machine: {switch_to(better, evidence.script)}.",
+        advice,
         operators=operators + casts,
         evidence=facts,
         trials=[Trial(Change(precision=better), decisive=True)],

@@ -26,6 +26,7 @@ _KINDS = [
     ("cast", r"(_backward_)?([cC]ast|amp_cast|amp_multicast|convert_element_type)"),
     ("optimizer", r"\w*(sgd|sgd_mom|adam|nag_mom|rmsprop)_update"),
 ]
+_TINY_ELEMENTS = 4096
 
 
 @cache
@@ -50,6 +51,11 @@ def convolution_shapes(operator: Operator) -> tuple[list[int], list[int]] | None
         return None
     shapes = operator.shapes[first : first + 2]
     return (shapes[0], shapes[1]) if len(shapes) == 2 and len(shapes[0]) == len(shapes[1]) >= 3 else None
+
+
+def is_tiny(operator: Operator) -> bool:
+    """Whether it has so little data that on a CPU its time is all dispatch."""
+    return bool(operator.shapes) and max(map(prod, operator.shapes)) <= _TINY_ELEMENTS
 
 
 def flops(operator: Operator) -> float | None:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from ..frames import all_frames, is_users
+from ..frames import all_frames, is_outside_libraries
 from ..imports import when_imported
 from ..patching import Builtin, Function, Patches
 from .overlay import Overlay, real
@@ -56,7 +56,7 @@ def install(overlay: Overlay) -> None:
 
 def _cache_libraries_only(write: Function, loader: SourceFileLoader, *args: Any, **kwargs: Any) -> None:
     """Bytecode would otherwise appear, or be replaced, beside the user's modules."""
-    if not is_users(loader.path):
+    if not is_outside_libraries(loader.path):
         write(loader, *args, **kwargs)
 
 
