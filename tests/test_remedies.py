@@ -205,3 +205,8 @@ def test_curves():
     assert curve_of(falling, [1.01 * loss for loss in falling]).follows
     assert not curve_of(falling, [10.0] * 100).follows
     assert not curve_of(falling, [*falling[:99], None]).follows
+
+
+@pytest.mark.gpu
+def test_a_compiled_model_under_cuda_graphs():
+    assert checked(trainer(mlp(), (16, 32), "cuda"), "bf16", "compile", "cuda-graphs").passed

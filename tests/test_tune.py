@@ -45,7 +45,8 @@ def test_nothing_beats_a_script_that_only_sleeps(project):
     project.write(MODEL, "import time\nwhile True:\n    model(x)\n    time.sleep(0.05)")
     result = project.call("tune", "--budget", "6", "train.py")
     assert result.record["recipe"] is None
-    assert result.out.startswith("Nothing beats the script as written.")
+    assert result.out.startswith("Nothing beats the script as written so far; a larger --budget")
+    assert result.record["candidates"][-1]["outcome"].startswith("not tried")
     assert list(project.files()) == ["train.py"]
 
 

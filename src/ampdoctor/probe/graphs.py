@@ -48,7 +48,9 @@ class Candidate:
     def call(self, call: Function, leaves: list[Any]) -> Any:
         def run(leaves: list[Any]) -> Any:
             args, kwargs = private.unflatten(leaves, self._structure)
-            return call(*args, **kwargs)
+            # Eager calls too, or a compiled model would compile a second time for the capture.
+            with _no_autocast_cache():
+                return call(*args, **kwargs)
 
         self._calls += 1
         if self._graph is None and self._calls <= _EAGER_CALLS:
@@ -84,7 +86,7 @@ class _Graph:
         self._forward, self._backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         parts = list(model.modules())
         self._constants = [(vars(parts[at]), name, value) for at, name, value in scalars(model)]
-        with _aliased(model, self._weights) as aliases, _no_autocast_cache():
+        with _aliased(model, self._weights) as aliases:
             sources = [*(self._inputs[index] for index in self._tensors), *aliases]
             self._rehearse(model, run, sources)
             self._capture(run, sources)

@@ -11,6 +11,7 @@ from ampdoctor.traces.operators import matmul_sizes
 
 # What the host takes to launch one kernel from eager PyTorch.
 _LAUNCH_MS = 0.015
+GRAPHS, COMPILED_GRAPHS = use("cuda-graphs"), use("compile", mode="reduce-overhead")
 
 
 def moves_for(record: Record) -> list[Change]:
@@ -38,7 +39,7 @@ def _cheap_moves(record: Record, script: Script, profile: Profile) -> list[Chang
         (not script.trains and not script.casts_weights, use("half-weights")),
         (
             profile.on_gpu and fixed_shapes and not script.parallel and launching > 0.2 * profile.busy_ms,
-            use("cuda-graphs"),
+            GRAPHS,
         ),
         (can_fuse(script), use("fused-optimizer")),
         (images > 0.05 * profile.busy_ms, use("channels-last")),
@@ -77,8 +78,13 @@ def slow_moves(record: Record, current: Setting) -> list[Change]:
         and "cuda-graphs" not in names
         and any(finding.rule == "launch-bound" for finding in record.findings)
     ):
-        moves.append(use("compile", mode="reduce-overhead"))
+        moves.append(COMPILED_GRAPHS)
     wide = sum(op.ms for op in profile.operators if (sizes := matmul_sizes(op)) and min(sizes[1:]) >= 2048)
     if wide > 0.5 * profile.step_ms and record.environment and "torchao" in record.environment.versions:
         moves.append(use("fp8-linear"))
     return moves
+
+
+def compiles_under_graphs(move: Change, current: Setting) -> bool:
+    """Where that fails, the compiler's own graphs can take the place of ours."""
+    return move == use("compile") and GRAPHS.remedies[0] in current.remedies

@@ -15,8 +15,11 @@ from ampdoctor.tune import moves
 from ampdoctor.tune.safety import check_numbers, mantissa_bits
 
 _SECONDS_PER_TRY = 3.0
+# A change that looks faster but is not yet shown to be gets this share of the remaining budget, twice at most.
+_SECOND_LOOK_SHARE, _LONGEST_LOOK_S = 0.15, 15.0
 # Compiling is started only with this much budget left, and is cut off at the budget's end.
 _SECONDS_TO_COMPILE = 45.0
+_NOTHING = Change()
 
 
 @dataclass
@@ -32,6 +35,7 @@ class Search:
         self._record, self._bench, self._session = examined.record, examined.bench, examined.session
         self.tried: list[Candidate] = []
         self.best = Best(examined.arms[AS_WRITTEN], None, [])
+        self.is_exhaustive = True  # no change was left untried or open that might have been faster
         self._failed: list[Change] = []
 
     def run(self) -> None:
@@ -47,10 +51,18 @@ class Search:
                 self._try(move)
         self._prune()
         for move in moves.slow_moves(self._record, self.best.arm.setting):
-            if self._seconds_left() > _SECONDS_TO_COMPILE:
-                self._try(move)
-            else:
-                self.tried.append(Candidate(describe(move), "not tried: too little budget was left to compile"))
+            if self._seconds_left() <= _SECONDS_TO_COMPILE:
+                self._leave_open(describe(move), "not tried: too little budget was left to compile")
+            elif (
+                not self._try(move)
+                and move in self._failed
+                and moves.compiles_under_graphs(move, self.best.arm.setting)
+            ):
+                self._try(moves.COMPILED_GRAPHS, instead_of=moves.GRAPHS)
+
+    def _leave_open(self, summary: str, outcome: str, step_ms: float | None = None) -> None:
+        self.is_exhaustive = False
+        self.tried.append(Candidate(summary, outcome, step_ms))
 
     def _seconds_left(self) -> float:
         return self._deadline - self._session.clock()
@@ -71,7 +83,10 @@ class Search:
             if arm is written and arm.finite:
                 return
             comparison = stats.compare(written.blocks, arm.blocks)
+            if written.finite and is_promising(comparison):
+                comparison = self._race(Arm(arm.name, arm.setting, step_s=arm.step_s, alone=arm.alone)) or comparison
             if written.finite and comparison.verdict != "faster":
+                self._note_no_gain(arm, comparison)
                 continue
             check = self._check(arm)
             outcome = "kept" if check.passed else f"rejected: {check.reason}"
@@ -81,34 +96,36 @@ class Search:
                 self.best = Best(arm, check, [Ingredient(arm.name, Change(precision=arm.name), gain, 0.0)])
                 return
 
-    def _try(self, move: Change) -> bool:
+    def _try(self, move: Change, instead_of: Change = _NOTHING) -> bool:
         best = self.best
-        setting = best.arm.setting.changed(move)
-        if setting.key == best.arm.setting.key or move in self._failed or self._seconds_left() <= 0:
+        setting = _without(best.arm.setting, instead_of).changed(move)
+        if setting.key == best.arm.setting.key or move in self._failed:
             return False
         arm = Arm(describe(move), setting)
+        if self._seconds_left() <= 0:
+            self._leave_open(arm.name, "not tried: the budget ran out")
+            return False
         comparison = self._race(arm)
         if comparison is None:
             self._failed.append(move)
-            self.tried.append(Candidate(arm.name, f"failed: {arm.error}"))
+            if arm.starts_slowly and self._seconds_left() <= 0:
+                self._leave_open(arm.name, "cut off: compiling outlasted the budget")
+            else:
+                self.tried.append(Candidate(arm.name, f"failed: {arm.error}"))
             return False
         cures = any(
             f.severity == "wrong" and move in [trial.change for trial in f.trials] for f in self._record.findings
         )
-        check = self._check(arm) if comparison.verdict == "faster" or cures else None
-        if check is None or not check.passed:
-            self._failed += [move] if check else []
-            outcome = (
-                f"rejected: {check.reason}"
-                if check
-                else "slower"
-                if comparison.verdict == "slower"
-                else "no clear gain"
-            )
-            self.tried.append(Candidate(arm.name, outcome, stats.mean_ms(arm.blocks)))
+        if comparison.verdict != "faster" and not cures:
+            self._note_no_gain(arm, comparison)
+            return False
+        check = self._check(arm)
+        if not check.passed:
+            self._failed.append(move)
+            self.tried.append(Candidate(arm.name, f"rejected: {check.reason}", stats.mean_ms(arm.blocks)))
             return False
         self.tried.append(Candidate(arm.name, f"kept: {times(comparison.speedup)}", stats.mean_ms(arm.blocks)))
-        names = {use.name for use in move.remedies}
+        names = {use.name for use in move.remedies + instead_of.remedies}
         others = [
             each
             for each in best.ingredients
@@ -119,6 +136,15 @@ class Search:
             arm, check, [*others, Ingredient(arm.name, move, None if cures else comparison.speedup, start_up_s)]
         )
         return True
+
+    def _note_no_gain(self, arm: Arm, comparison: Comparison) -> None:
+        step_ms = stats.mean_ms(arm.blocks)
+        if is_promising(comparison):
+            self._leave_open(arm.name, f"undecided: perhaps {times(comparison.speedup)} faster", step_ms)
+        else:
+            self.tried.append(
+                Candidate(arm.name, "slower" if comparison.verdict == "slower" else "no clear gain", step_ms)
+            )
 
     def _prune(self) -> None:
         """A later ingredient may have made an earlier one idle."""
@@ -142,12 +168,18 @@ class Search:
         if arm.process_key == best.process_key:
             reference = Arm(best.name, best.setting, step_s=best.step_s, is_as_written=best.is_as_written)
         self._session.longest_wait = max(30.0, self._seconds_left())
-        self._bench.measure([arm] if reference is best else [reference, arm], reference, _SECONDS_PER_TRY)
+        comparison, seconds = None, _SECONDS_PER_TRY
+        for _ in range(3):
+            self._bench.measure([arm] if reference is best else [reference, arm], reference, seconds)
+            comparison = (
+                None if arm.error or not arm.blocks else stats.compare(reference.blocks or best.blocks, arm.blocks)
+            )
+            seconds = min(_LONGEST_LOOK_S, _SECOND_LOOK_SHARE * self._seconds_left())
+            if comparison is None or not is_promising(comparison) or seconds <= 0:
+                break
         self._session.longest_wait = None
         self._bench.forget_all_but([best, arm])
-        if arm.error or not arm.blocks:
-            return None
-        return stats.compare(reference.blocks or best.blocks, arm.blocks)
+        return comparison
 
     def _check(self, arm: Arm) -> Check:
         self._session.options.progress(f"Checking the numbers of {arm.name}")
@@ -156,6 +188,10 @@ class Search:
             use.name == "move-to-gpu" for use in arm.setting.remedies
         )
         return check_numbers(self._bench, arm, mantissa_bits(arm.setting, self._examined.script.half, on_gpu))
+
+
+def is_promising(comparison: Comparison) -> bool:
+    return comparison.verdict == "undecided" and comparison.speedup > 1 + 2 * stats.SMALLEST_EFFECT
 
 
 def _without(setting: Setting, change: Change) -> Setting:

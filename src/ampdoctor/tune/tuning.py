@@ -19,7 +19,7 @@ from ampdoctor.rules.wording import times
 from ampdoctor.tune.patch import write_patch
 from ampdoctor.tune.recipe import recipe_text
 from ampdoctor.tune.safety import compare_curves
-from ampdoctor.tune.search import Best, Search
+from ampdoctor.tune.search import Best, Search, is_promising
 
 _CONFIRMING_S = 8.0
 
@@ -55,7 +55,7 @@ def tune_script(target: Target, folder: Path, options: Options, wishes: Wishes) 
     record.command, record.candidates, record.recipe = "tune", search.tried if search else [], tuning
     if tuning is not None:
         _write(record, tuning, target, folder, options, wishes)
-    record.verdict = f"{_verdict(record)} {record.verdict}" if tuning is None else _verdict(record)
+    record.verdict = _verdict(tuning) if tuning else f"{_why_no_recipe(record, search)} {record.verdict}"
     return record
 
 
@@ -68,7 +68,10 @@ def _confirm(examined: Examination, best: Best) -> Tuning | None:
     original = examined.arms[AS_WRITTEN]
     written = Arm(AS_WRITTEN, original.setting, is_as_written=True)
     winner = Arm("the recipe", best.arm.setting)
-    examined.bench.measure([written, winner], written, _CONFIRMING_S)
+    for _ in range(3):
+        examined.bench.measure([written, winner], written, _CONFIRMING_S)
+        if not (written.blocks and winner.blocks) or not is_promising(stats.compare(written.blocks, winner.blocks)):
+            break
     if winner.error or not winner.blocks or not winner.finite:
         examined.record.notes.append(
             Note("unconfirmed", f"{describe(winner.setting)} failed in a fresh process: {winner.error}")
@@ -115,14 +118,17 @@ def _write(record: Record, tuning: Tuning, target: Target, folder: Path, options
         tuning.patch = write_patch(record, tuning, wishes.patch, target, folder, options)
 
 
-def _verdict(record: Record) -> str:
-    tuning = record.recipe
-    if tuning is None:
-        return (
-            "The search was interrupted before a recipe was confirmed."
-            if record.interrupted
-            else "Nothing beats the script as written."
-        )
+def _why_no_recipe(record: Record, search: Search | None) -> str:
+    if record.interrupted or search is None:
+        return "The search was interrupted before a recipe was confirmed."
+    if search.best.ingredients:
+        return "No recipe: what the search found did not hold in a fresh process."
+    if not search.is_exhaustive:
+        return "Nothing beats the script as written so far; a larger --budget may find more."
+    return "Nothing beats the script as written."
+
+
+def _verdict(tuning: Tuning) -> str:
     if tuning.curve and not tuning.curve.follows:
         return (
             f"{describe(tuning.setting)} is {times(tuning.speedup)} faster, but its loss strays from fp32's. "
