@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -34,6 +35,8 @@ def train():
     return loss
 """
 )
+# Making an optimizer imports dynamo, which takes as long as importing torch. Tests that need none use this.
+GRADIENTS = re.sub(r".*optimizer.*\n", "", TRAINING)
 QUICK = ("--budget", "2", "--no-prove")
 
 

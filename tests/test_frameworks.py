@@ -3,7 +3,7 @@
 import socket
 
 import pytest
-from conftest import MODEL, QUICK, TRAINING
+from conftest import GRADIENTS, MODEL, QUICK, TRAINING
 from test_run_steps import assert_switched, calls_per_step
 
 LIGHTNING = """
@@ -135,7 +135,7 @@ def test_compiled_already(project, compiling):
 
 def test_a_straggler_is_blamed_for_its_own_cause(project):
     project.write(
-        TRAINING,
+        GRADIENTS,
         DDP,
         """
         def batches():
@@ -153,7 +153,7 @@ def test_a_straggler_is_blamed_for_its_own_cause(project):
 
 def test_a_rank_that_dies_ends_the_job_with_its_error(project):
     project.write(
-        TRAINING, DDP, "for step in range(10**6):\n    train()\n    assert not (rank and step == 3), 'bad shard'"
+        GRADIENTS, DDP, "for step in range(10**6):\n    train()\n    assert not (rank and step == 3), 'bad shard'"
     )
     assert "bad shard" in project.call("run", *QUICK, *torchrun(free_port(), "--nproc-per-node=2"), code=3).err
 
@@ -173,3 +173,32 @@ def test_two_nodes_give_one_report(project, tmp_path):
     assert follower.record is None
     assert "node of rank 0" in follower.out
     assert not project.processes()
+
+
+def test_fsdp_with_a_mixed_precision_policy_does_not_pass_for_fp32(project):
+    project.write(
+        MODEL,
+        """
+        from torch.distributed import fsdp
+        torch.distributed.init_process_group("gloo")
+        policy, cpu = fsdp.MixedPrecision(param_dtype=torch.bfloat16), torch.device("cpu")
+        model = fsdp.FullyShardedDataParallel(model, device_id=cpu, mixed_precision=policy)
+        while True: model(x).sum().backward()
+        """,
+    )
+    result = project.call("run", *QUICK, *torchrun(free_port(), "--nproc-per-node=2"))
+    assert (result.record["subject"], result.variant("as-written")["ran_in"]) == ("as-written", "bf16")
+    assert result.variant("fp32")["error"] == "could not be switched: its operators ran in bf16"
+    assert "fp32 could not be measured" in result.record["verdict"]
+    assert "FSDP's mixed precision policy" in next(
+        n["text"] for n in result.record["notes"] if n["topic"] == "fixed-half"
+    )
+
+
+@pytest.mark.parametrize("level", ["O1", None])
+def test_apex_is_recognised_once_it_is_initialised(project, level):
+    """apex needs a GPU, so a stand-in holds the state that `amp.initialize` leaves."""
+    state = f"Space(opt_properties=Space(opt_level='{level}'))" if level else "Space()"
+    project.write(f"from types import SimpleNamespace as Space\n_amp_state = {state}", name="apex/amp/_amp_state.py")
+    result = project.run(MODEL, "import apex.amp._amp_state\nwhile True: model(x)")
+    assert ("apex" in [note["topic"] for note in result.record["notes"]]) == bool(level)

@@ -3,7 +3,7 @@
 import sqlite3
 
 import pytest
-from conftest import TRAINING
+from conftest import GRADIENTS
 
 PRELUDE = """\
 import glob, os, pathlib, shutil, sqlite3, sys, tempfile
@@ -82,7 +82,7 @@ def test_checkpoints_and_their_rotation(project):
     project.write("precious", name="model.safetensors")
     project.write("precious", name="checkpoints/step-0/state.pt")
     project.write(
-        TRAINING,
+        GRADIENTS,
         PRELUDE,
         """
         from safetensors.torch import load_file, save_file

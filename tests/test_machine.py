@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from conftest import DATA, QUICK, TRAINING
+from conftest import DATA, GRADIENTS, QUICK
 
 from ampdoctor.diagnosis.difference import compare_records
 from ampdoctor.diagnosis.files import diagnose_files
@@ -130,7 +130,8 @@ def test_gates():
 def test_run_compares_a_variable_and_records_no_secret(project):
     project.env["SECRET_TOKEN"] = "hunter2"
     project.write(
-        TRAINING, "import os, time\nwhile True:\n    train()\n    time.sleep(0.02 * ('DNNL_MAX_CPU_ISA' in os.environ))"
+        GRADIENTS,
+        "import os, time\nwhile True:\n    train()\n    time.sleep(0.02 * ('DNNL_MAX_CPU_ISA' in os.environ))",
     )
     result = project.call("run", "--budget", "5", "--env", "DNNL_MAX_CPU_ISA=AVX2", "train.py")
     assert [change["name"] for change in result.record["difference"]["environment"]] == ["DNNL_MAX_CPU_ISA"]
@@ -141,7 +142,7 @@ def test_run_compares_a_variable_and_records_no_secret(project):
 def test_a_failed_gate_exits_with_1(project):
     assert (
         "--fail-under"
-        in project.run(TRAINING, "while True: train()", options=["--fail-under", "50", *QUICK], code=1).err
+        in project.run(GRADIENTS, "while True: train()", options=["--fail-under", "50", *QUICK], code=1).err
     )
 
 

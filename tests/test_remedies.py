@@ -118,6 +118,31 @@ def test_only_weights_that_never_change_are_stored_in_half():
     assert frozen[0].weight.dtype == torch.float32
 
 
+def test_half_weights_follow_an_autocast_inside_the_model():
+    class Prepared(nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cpu", torch.bfloat16):
+                return super().forward(x).float()
+
+    model = Prepared(8, 8).requires_grad_(False)
+    with running(lambda: model(torch.ones(2, 8)), "as-written", "half-weights") as order:
+        order("block", settle=0, steps=6)
+        assert model.weight.dtype == torch.bfloat16
+
+
+def test_the_check_survives_a_loss_that_is_scaled_in_place():
+    model = nn.Sequential(nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def step():
+        loss = model(torch.ones(8))
+        loss *= 2
+        loss.backward()
+        optimizer.step()
+
+    assert "gradients" in checked(step, "bf16").errors
+
+
 def test_added_loss_scaling_gives_clipping_the_true_gradients():
     model, norms = mlp(), []
     optimizer = torch.optim.SGD(model.parameters(), lr=0)

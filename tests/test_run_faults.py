@@ -8,7 +8,7 @@ import sys
 import time
 
 import pytest
-from conftest import MODEL, QUICK, TRAINING
+from conftest import GRADIENTS, MODEL, QUICK
 
 PR_CAPBSET_DROP, CAP_DAC_OVERRIDE = 24, 1
 
@@ -38,18 +38,18 @@ def test_wrong_calls(project, args, message):
 
 def test_interpreter_without_torch(project, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
-    assert "has no torch" in project.run(TRAINING, options=["--python", tmp_path / "bare"], code=2).err
+    assert "has no torch" in project.run(GRADIENTS, options=["--python", tmp_path / "bare"], code=2).err
 
 
 @pytest.mark.parametrize(
     ("script", "code", "message"),
     [
-        (TRAINING + "model(torch.ones(3))", 3, "shapes cannot be multiplied"),
-        (TRAINING + "for step in range(99):\n    train()\n    1 / (step - 3)", 3, "ZeroDivisionError"),
+        (GRADIENTS + "model(torch.ones(3))", 3, "shapes cannot be multiplied"),
+        (GRADIENTS + "for step in range(99):\n    train()\n    1 / (step - 3)", 3, "ZeroDivisionError"),
         ("name = input()", 3, "standard input"),
         ("import os; os.kill(os.getpid(), 9)", 3, "signal 9"),
         ("print('no torch here')", 2, "without importing torch"),
-        (TRAINING + "train()", 2, "at least 3 steps"),
+        (GRADIENTS + "train()", 2, "at least 3 steps"),
     ],
 )
 def test_failing_scripts(project, script, code, message):
@@ -84,7 +84,7 @@ def test_the_script_sees_what_it_would_under_plain_python(project, form):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_interruption_ends_every_child_and_keeps_the_timings(project, tmp_path, number):
     project.write(
-        TRAINING,
+        GRADIENTS,
         """
         import subprocess, time
         subprocess.Popen(["sleep", "999"], start_new_session=True)
@@ -103,7 +103,7 @@ def test_interruption_ends_every_child_and_keeps_the_timings(project, tmp_path, 
 
 
 def test_the_job_ends_when_ampdoctor_is_killed(project):
-    project.write(TRAINING, "for step in range(10**9):\n    train()\n    step == 9 and print('running')")
+    project.write(GRADIENTS, "for step in range(10**9):\n    train()\n    step == 9 and print('running')")
     process = project.start("run", "train.py")
     wait_for(lambda: any("running" in log.read_text() for log in project.home.rglob("script.log")))
     process.kill()
@@ -115,13 +115,13 @@ def test_the_job_ends_when_ampdoctor_is_killed(project):
 @pytest.mark.parametrize(("fault", "error"), [("os.kill(os.getpid(), 9)", "signal 9"), ("time.sleep(999)", "hung")])
 def test_a_variant_that_dies_or_hangs(project, fault, error):
     result = project.run(
-        TRAINING,
+        GRADIENTS,
         f"""
         import os, time
         model[0].register_forward_hook(lambda *args: {fault} if args[2].dtype == torch.float16 else None)
         while True: train()
         """,
-        options=["--timeout", "15", *QUICK],
+        options=["--timeout", "12", *QUICK],
     )
     assert error in result.variant("fp16")["error"]
     assert result.variant("bf16")["step_ms"] > 0
@@ -163,7 +163,7 @@ def test_a_cuda_error_in_one_variant_of_a_script_that_catches_errors(project, fa
 @pytest.mark.parametrize("fault", ["raise MemoryError", "time.sleep(999)"])
 def test_a_script_that_fails_midway_in_any_precision_keeps_what_was_measured(project, fault):
     result = project.run(
-        TRAINING,
+        GRADIENTS,
         f"""
         import os, time
         for _ in range(45):
@@ -179,7 +179,7 @@ def test_a_script_that_fails_midway_in_any_precision_keeps_what_was_measured(pro
 
 def test_a_trace_that_cannot_be_written_costs_only_the_causes(project):
     result = project.run(
-        TRAINING, "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))\nwhile True: train()"
+        GRADIENTS, "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))\nwhile True: train()"
     )
     assert result.variant("bf16")["step_ms"] > 0
     assert "bf16 could not be profiled" in result.out
@@ -193,7 +193,7 @@ def obey_permissions():
 
 def test_tune_in_a_read_only_folder(project, tmp_path):
     project.write(
-        TRAINING,
+        GRADIENTS,
         """
         import os, time
         assert not os.access(".", os.W_OK)
@@ -212,7 +212,7 @@ def test_tune_in_a_read_only_folder(project, tmp_path):
 
 
 def test_two_runs_at_once_with_an_unwritable_home_and_a_full_disk(project, tmp_path):
-    project.write(TRAINING, "while True: train()")
+    project.write(GRADIENTS, "while True: train()")
     project.home.write_text("a file, where the folder should be")
     project.env |= {"TMPDIR": str(tmp_path), "NO_COLOR": "1"}
     first = project.start("run", *QUICK, "--json", tmp_path / "r.json", "train.py")

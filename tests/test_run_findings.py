@@ -1,7 +1,7 @@
 """Faults that show on a CPU, from script to finding and proof."""
 
 import pytest
-from conftest import MODEL, TRAINING
+from conftest import GRADIENTS, MODEL
 
 from ampdoctor.hardware import supports
 from ampdoctor.record.profile import Device
@@ -19,7 +19,7 @@ def test_demo_blames_the_cpu_only_if_it_lacks_bf16(project):
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_slow_dataset(project, start_method):
     result = project.run(
-        TRAINING,
+        GRADIENTS,
         f"""
         import time
         class Samples(torch.utils.data.Dataset):
@@ -35,28 +35,33 @@ def test_slow_dataset(project, start_method):
         options=["--budget", "4"] if start_method == "fork" else ["--budget", "3", "--no-prove"],
     )
     assert result.rules[0] == "input-bound"
-    assert result.finding("input-bound")["where"][0]["line"] == 23
+    assert result.finding("input-bound")["where"][0]["line"] == 20
 
 
-def test_slow_generator(project):
+@pytest.mark.parametrize(
+    "loop", ["for x in batches(): train()", "for x in ThreadPool(1).imap(load, range(999)): train()"]
+)
+def test_slow_generator_or_queue(project, loop):
     result = project.run(
-        TRAINING,
-        """
+        GRADIENTS,
+        f"""
         import time
+        from multiprocessing.pool import ThreadPool
+        def load(_):
+            time.sleep(0.03)
+            return torch.randn(16, 32)
         def batches():
-            while True:
-                time.sleep(0.03)
-                yield torch.randn(16, 32)
-        for x in batches(): train()
+            while True: yield load(0)
+        {loop}
         """,
     )
     assert result.rules[0] == "input-bound"
 
 
 def test_slow_logging_is_not_called_input(project):
-    result = project.run(TRAINING, "import time\nwhile True:\n    train()\n    time.sleep(0.08)\n")
+    result = project.run(GRADIENTS, "import time\nwhile True:\n    train()\n    time.sleep(0.08)\n")
     assert "input-bound" not in result.rules
-    assert "train.py:17" in next(note["text"] for note in result.record["notes"] if note["topic"] == "unexplained")
+    assert "train.py:14" in next(note["text"] for note in result.record["notes"] if note["topic"] == "unexplained")
 
 
 @pytest.mark.parametrize("call", ["decode(model(x))", "Head(512, 512).forward(wide); model(x)"])
@@ -126,6 +131,7 @@ def test_kept_graphs(project):
     ("setup", "loop", "advice"),
     [
         ("", "out = model(x)\n    with torch.autocast('cpu'): out.sum()", "outside your autocast"),
+        ("", "with torch.autocast('cuda'): model(x)", 'is for "cuda", and the model is on "cpu"'),
         ("model, x = model.double(), x.double()", "with torch.autocast('cpu'): model(x)", "fp64"),
     ],
 )
@@ -136,6 +142,6 @@ def test_not_applied(project, setup, loop, advice):
 
 
 def test_anomaly_detection_is_proven(project):
-    result = project.run(TRAINING, "torch.autograd.set_detect_anomaly(True)\nwhile True: train()", options=[])
+    result = project.run(GRADIENTS, "torch.autograd.set_detect_anomaly(True)\nwhile True: train()", options=[])
     assert result.rules[0] == "debug-mode"
     assert result.finding("debug-mode")["status"] == "proven"

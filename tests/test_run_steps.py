@@ -1,7 +1,7 @@
 """Loops of many shapes, in real subprocesses."""
 
 import pytest
-from conftest import MODEL, TRAINING
+from conftest import GRADIENTS, MODEL, TRAINING
 
 
 def calls_per_step(result, name, variant="fp32"):
@@ -115,7 +115,7 @@ def test_inference_inside_one_long_autocast_block(project):
 
 
 def test_a_script_of_five_steps(project):
-    result = project.run(TRAINING, "for _ in range(5): train()", options=["--no-prove"])
+    result = project.run(GRADIENTS, "for _ in range(5): train()", options=["--no-prove"])
     assert_switched(result)
 
 
@@ -196,3 +196,30 @@ def test_a_variant_that_did_not_take_effect_is_not_reported(project):
     assert result.variant("bf16")["error"] == "could not be switched: its operators ran in fp32"
     assert result.record["verdict"].startswith("No verdict")
     assert "not-applied" not in result.rules
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        """
+        while True:
+            for _ in range(4):
+                with torch.autocast("cpu"): model(x).sum().backward()
+            with torch.no_grad(): model(x)
+        """,
+        """
+        class Inside(nn.Sequential):
+            def forward(self, x):
+                with torch.autocast("cpu"): return super().forward(x)
+        model = Inside(model)
+        while True: model(x)
+        """,
+    ],
+    ids=["validation without it", "inside the model"],
+)
+def test_an_autocast_that_names_no_dtype_keeps_its_own(project, loop):
+    result = project.run(MODEL, loop)
+    assert len(result.record["script"]["phases"]) == 1
+    assert [asked[:2] for asked in result.record["script"]["autocast"]] == [["cpu", "bf16"]]
+    assert result.variant("as-written")["ran_in"] == "bf16"
+    assert_switched(result)

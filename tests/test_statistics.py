@@ -7,8 +7,9 @@ import pytest
 
 from ampdoctor.measure import stats
 from ampdoctor.measure.arms import Arm
+from ampdoctor.measure.proof import doubted_last
 from ampdoctor.measure.schedule import Rounds, warm_up
-from ampdoctor.record.results import Block
+from ampdoctor.record.results import Block, Finding, Proof
 from ampdoctor.record.setting import Setting
 
 
@@ -61,6 +62,13 @@ def test_a_hopeless_variant_leaves_the_budget_to_the_others():
 
 def test_one_short_block_is_never_enough():
     assert stats.compare([Block(1, number, 5, 10) for number in range(9)], [Block(1, 0, 5, 99)]).verdict == "undecided"
+
+
+def test_a_proof_outranks_a_larger_estimate_whose_remedy_gained_nothing():
+    doubted = Finding("input-bound", 9, [], None, "", "", untested_because="loader workers: it gained under 5%")
+    untried, proven = Finding("memory-bound", 8, [], None, "", ""), Finding("cast-overhead", 7, [], Proof(1.3), "", "")
+    assert doubted_last([doubted, untried, proven]) == [untried, proven, doubted]
+    assert doubted_last([doubted, untried]) == [doubted, untried]
 
 
 def test_same_needs_evidence_and_small_effects_are_same():

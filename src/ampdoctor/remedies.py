@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from ampdoctor.record.setting import Change, RemedyUse, Setting
+from ampdoctor.record.setting import AS_WRITTEN, Change, RemedyUse, Setting
 
 
 class About(msgspec.Struct, forbid_unknown_fields=True):
@@ -32,10 +32,10 @@ def catalog() -> dict[str, About]:
 
 
 def describe(change: Change | Setting) -> str:
-    parts = [change.precision] if change.precision else []
+    parts = [change.precision] if change.precision and change.precision != AS_WRITTEN else []
     parts += [_describe_use(use) for use in change.remedies]
     parts += [f"{name} unset" if value is None else f"{name}={value}" for name, value in change.env.items()]
-    return " + ".join(parts)
+    return " + ".join(parts) or AS_WRITTEN
 
 
 def _describe_use(use: RemedyUse) -> str:

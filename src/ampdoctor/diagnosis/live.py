@@ -18,7 +18,7 @@ from ampdoctor.measure.bench import Bench
 from ampdoctor.measure.gpu import GpuWatch
 from ampdoctor.measure.launch import Follower, Outgrown
 from ampdoctor.measure.profiles import fitted, profile_ranks
-from ampdoctor.measure.proof import prove
+from ampdoctor.measure.proof import doubted_last, prove
 from ampdoctor.measure.session import Options, Session
 from ampdoctor.measure.source import line_that_grows
 from ampdoctor.measure.target import Target
@@ -64,6 +64,7 @@ class Examination:
                 self.session.start_over(outgrown)
         self._look_closer()
         self.profile(list(dict.fromkeys([self.subject, self.arms["fp32"], *self.arms.values()])))
+        self._notice_fixed_half()
         self._read_stopwatches()
         self._judge()
         if self.session.options.prove:
@@ -101,7 +102,9 @@ class Examination:
         record.refuted = [finding for finding in record.findings if finding.status == "refuted"]
         unpriced = [f for f in record.findings if f.rule == "debug-mode" and f.status == "untested" and not f.cost_ms]
         record.notes += [Note("debug-mode", f"{finding.summary} Its cost was not measured.") for finding in unpriced]
-        record.findings = ranked([f for f in record.findings if f.status != "refuted" and f not in unpriced])
+        record.findings = doubted_last(
+            ranked([f for f in record.findings if f.status != "refuted" and f not in unpriced])
+        )
         record.notes += [Note(topic, text) for topic, text in self.session.notes.items()]
         add_notes(record)
         record.verdict = live_verdict(record)
@@ -164,6 +167,14 @@ class Examination:
                 for held in (replies[0]["holders"] if replies else [])
             ]
             self.script.holders.sort(key=lambda holder: (not holder.keeps_graph, holder.place.line is None))
+
+    def _notice_fixed_half(self) -> None:
+        """FSDP's policies, apex and casts inside a layer show only in the operators that ran."""
+        profile = self.profiles.get(self.arms[AS_WRITTEN])
+        dtype = profile.main_dtype() if profile else None
+        if dtype is not None and dtype in HALF and not self.script.half:
+            self.script.fixed_half = dtype
+            variants.separate_as_written(self.arms, dtype)
 
     def _read_stopwatches(self) -> None:
         session = self.session

@@ -45,8 +45,9 @@ class Bench:
         # A small budget is better spent on enough short blocks than on too few long ones.
         self._block_s = max(0.01, min(schedule.BLOCK_S, seconds / (8 * len(arms))))
         strict = session.options.budget is not None
-        rounds = Rounds(reference, self._time_round, session.clock, deadline, strict, minor, self._has_room)
-        rounds.grace = 0.0 if strict else seconds / 2
+        rounds = Rounds(
+            reference, self._time_round, session.clock, deadline, strict, minor, self._has_room, seconds / 2
+        )
         reason, pending = "", list(arms)
         tries = dict.fromkeys(arms, 0)
         while pending := [arm for arm in pending if arm.error is None and tries[arm] < _MOST_LAUNCHES_PER_ARM]:

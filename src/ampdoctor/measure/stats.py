@@ -12,7 +12,7 @@ _CONFIDENCE = 0.95
 # The stopping rule looks after every round, so a verdict needs more than the interval that is shown.
 _VERDICT_CONFIDENCE = 0.995
 # An interval that lies wholly beyond this ratio needs no such care.
-_PLAIN_RATIO = 1.5
+_PLAIN_RATIO = 1.25
 # No hiccup of a machine slows every block this much, for this long in all.
 _FAR_RATIO, _FAR_FOR_MS = 4.0, 1000.0
 # Two processes of one script differ by about this much, which the blocks inside either cannot show.

@@ -11,6 +11,7 @@ from ampdoctor.record.script import Script
 from ampdoctor.record.setting import AS_WRITTEN, Setting
 
 NAMES = (AS_WRITTEN, "fp32", "ieee", "tf32", "fp16", "bf16")
+_NOT_SWITCHED = "could not be switched: its operators ran in"
 
 
 def arms_for(script: Script, device: Device) -> dict[str, Arm]:
@@ -42,6 +43,14 @@ def written_as(script: Script) -> str | None:
         return None
     needs_scaler = around == "fp16" and bool(script.optimizers)
     return around or "fp32" if script.scaler == needs_scaler else None
+
+
+def separate_as_written(arms: dict[str, Arm], dtype: str) -> None:
+    """For a script that passed for fp32, and whose operators then ran in `dtype`."""
+    written = arms[AS_WRITTEN]
+    written.name = AS_WRITTEN
+    for name in [name for name, arm in arms.items() if arm is written and name != AS_WRITTEN]:
+        arms[name] = Arm(name, Setting(name), error=f"{_NOT_SWITCHED} {dtype}")
 
 
 def variants_of(arms: dict[str, Arm], profiles: dict[Arm, Profile]) -> list[Variant]:
@@ -83,4 +92,4 @@ def _failure(arm: Arm, profile: Profile | None) -> str | None:
         applied = arm.name in times or (half_share > 0 and profile is not None and profile.time_in("rnn") > 0)
     else:
         applied = half_share < 0.2
-    return None if applied else f"could not be switched: its operators ran in {max(times, key=times.__getitem__)}"
+    return None if applied else f"{_NOT_SWITCHED} {max(times, key=times.__getitem__)}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,6 +28,9 @@ class Autocasting:
         self.held_for: str | None = None  # a device on which a half variant's autocast stays on between regions
         self._precision = "as-written"
         self._regions = _Regions()
+        self._defaults = {device: private.autocast_default(device) for device in ("cpu", "cuda")}
+        self._refused: weakref.WeakSet[Any] = weakref.WeakSet()  # regions that torch switched off for want of CUDA
+        patches.wrap(torch.autocast, "__init__", self._construct)
         patches.wrap(torch.autocast, "__enter__", self._enter)
         patches.wrap(torch.autocast, "__exit__", self._exit)
 
@@ -51,15 +55,15 @@ class Autocasting:
     @contextmanager
     def imposed(self, device: str, dtype: torch.dtype | None) -> Iterator[None]:
         """A region of ampdoctor's own, which is not counted as the script's."""
-        before = private.autocast_dtype(device)
-        private.set_autocast_dtype(device, dtype)
+        was_on, before = private.autocast_dtype(device) is not None, private.autocast_default(device)
+        private.set_autocast(device, dtype is not None, dtype or before)
         torch.autocast_increment_nesting()
         try:
             yield
         finally:
             if torch.autocast_decrement_nesting() == 0:
                 torch.clear_autocast_cache()
-            private.set_autocast_dtype(device, before)
+            private.set_autocast(device, was_on, before)
 
     def _refresh(self, device: str) -> None:
         requested = self.requested(device)
@@ -68,7 +72,30 @@ class Autocasting:
         else:
             dtype = DTYPES.get(self._precision)
             wanted = dtype if dtype in HALF and (requested or device == self.held_for) else None
-        private.set_autocast_dtype(device, wanted)
+        private.set_autocast(device, wanted is not None, wanted or self._scripts_default(device))
+
+    def _scripts_default(self, device: str) -> torch.dtype:
+        return self.requested(device) or self._defaults.get(device) or private.autocast_default(device)
+
+    def _construct(
+        self,
+        construct: Function,
+        region: Any,
+        device_type: str,
+        dtype: Any = None,
+        enabled: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if private.is_compiling() or device_type not in self._defaults:
+            construct(region, device_type, dtype, enabled, *args, **kwargs)
+            return
+        # A region that names no dtype would take the variant's, and pass for a change of the script's mind.
+        if dtype is None and self._precision != "as-written":
+            dtype = self._scripts_default(device_type)
+        construct(region, device_type, dtype, enabled, *args, **kwargs)
+        if enabled and device_type == "cuda" and not private.is_region_enabled(region):
+            self._refused.add(region)
 
     def _enter(self, enter: Function, region: Any) -> Any:
         result = enter(region)
@@ -77,6 +104,8 @@ class Autocasting:
         device = region.device
         dtype = private.autocast_dtype(device)
         self._regions.open.append((device, dtype))
+        if dtype is None and region in self._refused and (device, region.fast_dtype) not in self.asked:
+            self.asked[device, region.fast_dtype] = user_site()
         if dtype is not None and dtype in HALF:
             self.last_entered = dtype
             # A variant's own dtype comes back here when a checkpointed block is computed again.

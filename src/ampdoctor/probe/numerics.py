@@ -77,7 +77,8 @@ class _Comparer(Tap):
             if not with_gradients:
                 self._compare()
                 return call(*args, **kwargs)
-            output = map_tensors(lambda t: t.view_as(t) if t.requires_grad else t, call(*args, **kwargs))
+            # Copies, since the hook on a view is lost when the script changes it in place.
+            output = map_tensors(lambda t: t.clone() if t.requires_grad else t, call(*args, **kwargs))
             for index, tensor in enumerate(floats_in(output)):
                 if tensor.requires_grad:
                     tensor.register_hook(lambda gradient, index=index: self._note_cotangent(index, gradient))

@@ -89,7 +89,7 @@ def _observe(loop: Loop, order: Message) -> Order:
             "autocast": [[device, DTYPE_NAMES[dtype], site] for (device, dtype), site in job.autocasting.asked.items()],
             "loader": loop.meter.loader,
             "framework": "fabric" if "_FabricModule" in parts else _framework(),
-            "apex": "apex.amp" in sys.modules,
+            "apex": _uses_apex(),
             "compiled": private.has_compiled(),
             "parallel": sorted(part for part in parts if "DataParallel" in part or part.startswith("FSDP")),
             "ranks": torch.distributed.get_world_size() if is_distributed() else 1,
@@ -103,6 +103,12 @@ def _variable_of(module: object) -> str | None:
     frame = next(user_frames(), None)
     scope = {**frame.f_globals, **frame.f_locals} if frame else {}
     return next((name for name, value in scope.items() if value is module and name != "self"), None)
+
+
+def _uses_apex() -> bool:
+    """Libraries import apex wherever it is installed, so only an initialised one counts."""
+    state = getattr(sys.modules.get("apex.amp._amp_state"), "_amp_state", None)
+    return getattr(getattr(state, "opt_properties", None), "opt_level", None) not in (None, "O0")
 
 
 def _framework() -> str | None:

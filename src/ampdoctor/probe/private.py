@@ -23,20 +23,29 @@ def autocast_dtype(device: str) -> torch.dtype | None:
     """The dtype of this thread's autocast state, or None when it is off."""
     if _HAS_DEVICE_ARGUMENT:
         return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    if device == "cpu":
-        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
-    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+    is_on = torch.is_autocast_cpu_enabled() if device == "cpu" else torch.is_autocast_enabled()
+    return autocast_default(device) if is_on else None
 
 
-def set_autocast_dtype(device: str, dtype: torch.dtype | None) -> None:
+def autocast_default(device: str) -> torch.dtype:
+    """The dtype of this thread's autocast state, on or off. A region that names none takes it."""
     if _HAS_DEVICE_ARGUMENT:
-        torch.set_autocast_enabled(device, dtype is not None)
-        if dtype is not None:
-            torch.set_autocast_dtype(device, dtype)
-        return
-    (torch.set_autocast_cpu_enabled if device == "cpu" else torch.set_autocast_enabled)(dtype is not None)
-    if dtype is not None:
+        return torch.get_autocast_dtype(device)
+    return torch.get_autocast_cpu_dtype() if device == "cpu" else torch.get_autocast_gpu_dtype()
+
+
+def set_autocast(device: str, enabled: bool, dtype: torch.dtype) -> None:
+    if _HAS_DEVICE_ARGUMENT:
+        torch.set_autocast_enabled(device, enabled)
+        torch.set_autocast_dtype(device, dtype)
+    else:
+        (torch.set_autocast_cpu_enabled if device == "cpu" else torch.set_autocast_enabled)(enabled)
         (torch.set_autocast_cpu_dtype if device == "cpu" else torch.set_autocast_gpu_dtype)(dtype)
+
+
+def is_region_enabled(region: Any) -> bool:
+    """`autocast._enabled`. Without it, a CUDA autocast on a machine without CUDA goes unnoticed."""
+    return bool(getattr(region, "_enabled", True))
 
 
 def scaler_class() -> Any:

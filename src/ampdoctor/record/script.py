@@ -81,12 +81,17 @@ class Script(Struct, omit_defaults=True):
     phases: list[Phase] = []
     stopwatches: list[Stopwatch] = []
     holders: list[Holder] = []
+    fixed_half: str | None = None  # a half dtype that it reaches by means which no variant can switch off
 
     @property
     def half(self) -> str | None:
         """The half dtype that the script asks for, if any."""
         asked = [phase.half for phase in self.phases] + [dtype for _, dtype, _ in self.autocast]
-        return next((dtype for dtype in asked if dtype), None)
+        return next((dtype for dtype in asked if dtype), self.fixed_half)
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(name.startswith(("FullySharded", "FSDP")) for name in self.parallel)
 
     @property
     def casts_weights(self) -> bool:

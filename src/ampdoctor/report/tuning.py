@@ -29,9 +29,8 @@ def _facts(recipe: Tuning) -> Iterator[str]:
         f"written{interval}."
     )
     if recipe.pays_back_after_steps:
-        yield (
-            f"Its start-up of {number(recipe.start_up_s, 2)} s pays back after {recipe.pays_back_after_steps:,} steps."
-        )
+        steps = "one step" if recipe.pays_back_after_steps == 1 else f"{recipe.pays_back_after_steps:,} steps"
+        yield f"Its start-up of {number(recipe.start_up_s, 2)} s pays back after {steps}."
     if recipe.check:
         yield _check_text(recipe.check)
     if recipe.curve:

@@ -29,7 +29,7 @@ def check(evidence: Evidence) -> Claim | None:
         facts.append("A summary does not show how much of this overlaps with computation, so it is an upper bound.")
     if script is None:
         facts.append("A rank's communication time includes its wait for slower ranks.")
-    if script and any(name.startswith(("Fully", "FSDP")) for name in script.parallel):
+    if script and script.is_sharded:
         advice = "Reduce in half precision, with reduce_dtype=torch.bfloat16 in FSDP's mixed precision policy."
     elif script is None and not any(word in kernels.lower() for word in ("allreduce", "all_reduce")) and kernels:
         advice = "Send half-precision tensors, overlap the exchange with computation, or give each rank more work."

@@ -1,7 +1,7 @@
 """The step waits for data, which takes as long in any precision.
 
-**Evidence.** The device idles while the host is in a DataLoader, in a function or generator of the script that
-returns the batch, or preparing and uploading tensors outside the model. `run` times the loader without the profiler,
+**Evidence.** The device idles while the host is in a DataLoader, in a call that returns the batch (a generator, a
+tokenizer, a queue), or preparing and uploading tensors outside the model. `run` times the loader without the profiler,
 and discards blocks that lived off a queue which an earlier variant had filled.
 
 **Remedy.** More loader workers and pinned memory; cheaper decoding and augmentation, or doing them on the GPU.

@@ -86,11 +86,16 @@ def _script(evidence: Evidence) -> Iterator[Note]:
         )
     if script.apex:
         text = (
-            "The script uses apex amp, which patches torch in ways that cannot be undone. As written it is "
-            "timed correctly; "
+            "The script uses apex amp, which patches torch in ways that cannot be undone. As written it is timed "
+            'correctly; for the other variants, run it with opt_level="O0". torch.autocast replaces apex amp.'
         )
+        yield Note("apex", text)
+    elif script.fixed_half:
+        means = "FSDP's mixed precision policy" if script.is_sharded else "casts of its own"
         yield Note(
-            "apex", text + 'for the other variants, run it with opt_level="O0". torch.autocast replaces apex amp.'
+            "fixed-half",
+            f"The script reaches {script.fixed_half} through {means}, which ampdoctor cannot switch off. "
+            "Switch that off yourself, run again with --json, and give both records to `ampdoctor compare`.",
         )
     fp32 = evidence.variants.get("fp32")
     if fp32 is not None and not fp32.finite:

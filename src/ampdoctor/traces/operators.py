@@ -26,7 +26,7 @@ _KINDS = [
     ("cast", r"(_backward_)?([cC]ast|amp_cast|amp_multicast|convert_element_type)"),
     ("optimizer", r"\w*(sgd|sgd_mom|adam|nag_mom|rmsprop)_update"),
 ]
-_TINY_ELEMENTS = 4096
+_TINY_ELEMENTS, _TINY_MS = 4096, 0.05
 
 
 @cache
@@ -55,7 +55,9 @@ def convolution_shapes(operator: Operator) -> tuple[list[int], list[int]] | None
 
 def is_tiny(operator: Operator) -> bool:
     """Whether it has so little data that on a CPU its time is all dispatch."""
-    return bool(operator.shapes) and max(map(prod, operator.shapes)) <= _TINY_ELEMENTS
+    # The time matters too: outputs and lists of tensors are not among the shapes.
+    is_brief = operator.ms <= _TINY_MS * operator.calls
+    return is_brief and bool(operator.shapes) and max(map(prod, operator.shapes)) <= _TINY_ELEMENTS
 
 
 def flops(operator: Operator) -> float | None:

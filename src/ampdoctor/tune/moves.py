@@ -63,7 +63,14 @@ def precision_moves(record: Record, current: Setting) -> list[Change]:
         for name in ("bf16", "fp16", "tf32", "fp32")
         if name in ran and (name not in HALF or supports(device, name) is not False)
     ]
-    return [Change(precision=name) for name in usable if name != current.precision]
+    return [Change(precision=name) for name in usable if name != current.precision and may_choose(name, record)]
+
+
+def may_choose(precision: str, record: Record) -> bool:
+    """Not a variant that failed, nor loss scaling added to shards, which would disagree on the scale."""
+    script, variant = record.script, record.variant(precision)
+    adds_scaling = precision == "fp16" and script is not None and script.trains and not script.scaler
+    return not (variant is None or variant.error or (adds_scaling and script is not None and script.is_sharded))
 
 
 def slow_moves(record: Record, current: Setting) -> list[Change]:

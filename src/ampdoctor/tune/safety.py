@@ -55,7 +55,10 @@ def judge_numbers(reply: Message, bits: int) -> Check:
                 return Check(False, {name: (error, bound)}, f"its {'losses' if name == 'loss' else name} {how}")
             errors[name] = (max(error, errors.get(name, (0.0, 0.0))[0] or 0.0), bound)
     if not errors:
-        return Check(False, reason=f"it could not be compared with fp32: {reply['unchecked'] or 'no model was called'}")
+        return Check(
+            False,
+            reason=f"it could not be compared with fp32: {reply['unchecked'] or 'no model output reached the loss'}",
+        )
     return Check(True, {name: errors[name] for name in _ROUNDOFFS if name in errors})
 
 

@@ -73,7 +73,7 @@ class Search:
         arms = [
             arm
             for arm in dict.fromkeys(self._examined.arms.values())
-            if arm.blocks and (arm.error is None or arm is written)
+            if arm.blocks and (arm is written or moves.may_choose(arm.name, self._record))
         ]
 
         def handicapped_ms(arm: Arm) -> float:

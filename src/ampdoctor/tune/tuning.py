@@ -13,7 +13,7 @@ from ampdoctor.measure.session import Options
 from ampdoctor.measure.target import Target
 from ampdoctor.record.results import Note, Tuning
 from ampdoctor.record.run import Record, write_file
-from ampdoctor.record.setting import AS_WRITTEN
+from ampdoctor.record.setting import AS_WRITTEN, Setting
 from ampdoctor.remedies import describe
 from ampdoctor.rules.wording import times
 from ampdoctor.tune.patch import write_patch
@@ -67,7 +67,12 @@ def _confirm(examined: Examination, best: Best) -> Tuning | None:
         examined.session.stop()
     original = examined.arms[AS_WRITTEN]
     written = Arm(AS_WRITTEN, original.setting, is_as_written=True)
-    winner = Arm("the recipe", best.arm.setting)
+    setting = best.arm.setting
+    stores_half = any(use.name == "half-weights" for use in setting.remedies)
+    # A named precision would also reach the parts of the real job that were not measured, such as its evaluation.
+    if setting.precision == original.setting.precision and len(examined.script.phases) < 2 and not stores_half:
+        setting = Setting(AS_WRITTEN, setting.remedies, setting.env)
+    winner = Arm("the recipe", setting)
     for _ in range(3):
         examined.bench.measure([written, winner], written, _CONFIRMING_S)
         if not (written.blocks and winner.blocks) or not is_promising(stats.compare(written.blocks, winner.blocks)):

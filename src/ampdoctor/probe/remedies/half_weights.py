@@ -1,9 +1,12 @@
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
-from ..patching import Patches
-from ..tensors import DTYPES, HALF
+from .. import private
+from ..patching import Function, Patches
+from ..tensors import DTYPES, HALF, map_tensors, widen
 from . import Remedy
 
 ABOUT = {
@@ -21,6 +24,8 @@ _CALLS_WATCHED = 4
 
 
 class Implementation(Remedy):
+    order = 15
+
     def set_up(self) -> None:
         self._calls: dict[int, int] = {}
         self._digests: dict[int, float] = {}
@@ -32,8 +37,8 @@ class Implementation(Remedy):
         undo.callback(self._restore)
 
     def before_call(self, model: torch.nn.Module, undo: Patches) -> None:
-        dtype = DTYPES.get(self.job.precision)
-        if id(model) in self._stored or dtype not in HALF:
+        dtype = self._dtype()
+        if id(model) in self._stored or dtype is None:
             return
         calls = self._calls[id(model)] = self._calls.get(id(model), 0) + 1
         if calls == 1:
@@ -48,11 +53,30 @@ class Implementation(Remedy):
                     self._originals.append((weight, weight.data if self.job.measuring else None))
                     weight.data = weight.data.to(dtype)
 
+    def wrap(self, model: torch.nn.Module, call: Function) -> Function:
+        if id(model) not in self._stored or self.job.precision != "as-written":
+            return call
+
+        # Half weights need autocast, also in a call that the script makes without it.
+        def under_autocast(*args: Any, **kwargs: Any) -> Any:
+            if private.autocast_dtype(self.job.device):
+                return call(*args, **kwargs)
+            with self.job.autocasting.imposed(self.job.device, self._unchanging[id(model)][0].dtype):
+                return map_tensors(widen, call(*args, **kwargs))
+
+        return under_autocast
+
     def stores_weights(self, model: torch.nn.Module) -> bool:
         return id(model) in self._stored
 
     def shadowed_bytes(self) -> int:
         return sum(4 * weight.numel() for weight, original in self._originals if original is not None)
+
+    def _dtype(self) -> torch.dtype | None:
+        job = self.job
+        asked = [dtype for device, dtype in job.autocasting.asked if device == job.device]
+        dtype = asked[0] if job.precision == "as-written" and len(asked) == 1 else DTYPES.get(job.precision)
+        return dtype if dtype in HALF else None
 
     def _frozen(self, model: torch.nn.Module) -> list[torch.Tensor]:
         optimizers = self.job.registry.optimizers()
