@@ -5,15 +5,20 @@ import subprocess
 import sys
 import textwrap
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
 import pytest
 from hypothesis import settings
+from packaging.version import Version
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+# Before torch 2.4 the CPU lacks fp16 autocast, GradScaler, fused optimizers or FSDP, and today's trainers do not run.
+IS_RECENT = Version(version("torch")) >= Version("2.4")
+recent = pytest.mark.skipif(not IS_RECENT, reason="needs torch 2.4")
 DATA = Path(__file__).parent / "data"
 MODEL = """\
 import torch

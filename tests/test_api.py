@@ -37,11 +37,23 @@ def test_diagnose_leaves_everything_as_it_was(tmp_path):
     result = ampdoctor.diagnose(step, budget=1)
     torch.testing.assert_close(state()[0], tensors, atol=0, rtol=0)
     assert state()[1] == rest
-    assert not torch.is_autocast_enabled("cpu")
+    assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
     assert {variant["name"]: variant.get("ran_in") for variant in result.to_dict()["variants"]}["bf16"] == "bf16"
     result.save(tmp_path / "r.json")
     assert ampdoctor.load(tmp_path / "r.json").step_ms == result.step_ms
     assert str(result).startswith(result.verdict)
+
+
+def test_a_variant_that_raises_costs_only_itself():
+    class Picky(nn.Linear):
+        def forward(self, x):
+            out = super().forward(x)
+            assert out.dtype != torch.bfloat16, "not for me"
+            return out
+
+    result = ampdoctor.diagnose(Picky(8, 8), torch.ones(2, 8), budget=1)
+    assert "fp32" in result.step_ms
+    assert "not for me" in result.to_dict()["variants"][-1]["error"]
 
 
 def test_errors():

@@ -3,7 +3,7 @@
 import socket
 
 import pytest
-from conftest import GRADIENTS, MODEL, QUICK, TRAINING
+from conftest import GRADIENTS, MODEL, QUICK, TRAINING, recent
 from test_run_steps import assert_switched, calls_per_step
 
 LIGHTNING = """
@@ -45,6 +45,7 @@ def torchrun(port, *options):
 
 
 @pytest.mark.parametrize("arguments", ['precision="bf16-mixed"', 'precision="32-true", devices=2, strategy="ddp"'])
+@recent
 def test_lightning(project, arguments):
     project.write(MODEL, LIGHTNING.format(arguments))
     before = project.files()
@@ -57,6 +58,7 @@ def test_lightning(project, arguments):
     assert project.files() == before
 
 
+@recent
 def test_fabric_under_hydra_with_activation_checkpointing(project):
     result = project.run(
         MODEL,
@@ -80,6 +82,7 @@ def test_fabric_under_hydra_with_activation_checkpointing(project):
     assert list(project.files()) == ["train.py"]
 
 
+@recent
 def test_hugging_face_trainer(project):
     result = project.run(
         GPT,
@@ -95,6 +98,7 @@ def test_hugging_face_trainer(project):
     assert list(project.files()) == ["train.py"]
 
 
+@recent
 def test_generate(project):
     result = project.run(
         GPT, "model.eval()\nwhile True: model.generate(torch.ones(1, 4).long(), min_new_tokens=3, max_new_tokens=3)"
@@ -103,6 +107,7 @@ def test_generate(project):
     assert calls_per_step(result, "aten::addmm") == 3 * 4
 
 
+@recent
 def test_accelerate_launch(project):
     project.write(
         MODEL,
@@ -127,6 +132,7 @@ def test_accelerate_launch(project):
         "model = torch.compile(lambda x, net=model: net(x), backend='aot_eager')",
     ],
 )
+@recent
 def test_compiled_already(project, compiling):
     result = project.run(TRAINING, compiling, "\nwhile True: train()")
     assert_switched(result)
@@ -175,6 +181,7 @@ def test_two_nodes_give_one_report(project, tmp_path):
     assert not project.processes()
 
 
+@recent
 def test_fsdp_with_a_mixed_precision_policy_does_not_pass_for_fp32(project):
     project.write(
         MODEL,

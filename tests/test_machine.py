@@ -131,10 +131,10 @@ def test_run_compares_a_variable_and_records_no_secret(project):
     project.env["SECRET_TOKEN"] = "hunter2"
     project.write(
         GRADIENTS,
-        "import os, time\nwhile True:\n    train()\n    time.sleep(0.02 * ('DNNL_MAX_CPU_ISA' in os.environ))",
+        "import os, time\nwhile True:\n    train()\n    time.sleep(0.02 * ('MIOPEN_FIND_MODE' in os.environ))",
     )
-    result = project.call("run", "--budget", "5", "--env", "DNNL_MAX_CPU_ISA=AVX2", "train.py")
-    assert [change["name"] for change in result.record["difference"]["environment"]] == ["DNNL_MAX_CPU_ISA"]
+    result = project.call("run", "--budget", "5", "--env", "MIOPEN_FIND_MODE=FAST", "train.py")
+    assert [change["name"] for change in result.record["difference"]["environment"]] == ["MIOPEN_FIND_MODE"]
     assert result.record["difference"]["variants"][0]["comparison"]["verdict"] == "slower"
     assert not any("hunter2" in path.read_text() for path in project.home.rglob("record.json"))
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import DATA
+from conftest import DATA, recent
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -401,6 +401,7 @@ def test_input_code_that_the_profiler_slowed_does_not_take_the_whole_step(saved)
 
 
 @pytest.mark.parametrize("new_shapes", [True, False])
+@recent
 def test_recompiles_in_a_trace_that_torch_wrote(tmp_path, new_shapes):
     import torch
 

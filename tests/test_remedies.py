@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from conftest import recent
 from torch import nn
 from torch.nn import functional
 
@@ -81,7 +82,7 @@ class Gather(nn.Linear):
         ("reshape-attention", {}, lambda: Attention(8, 15), (2, 6, 8)),
         ("fp32-operators", {"operators": ["gather"]}, lambda: Gather(8, 8), (4, 8)),
         ("fp32-modules", {"modules": ["0"]}, mlp, (16, 32)),
-        ("fused-optimizer", {}, lambda: mlp(nn.Dropout()), (16, 32)),
+        pytest.param("fused-optimizer", {}, lambda: mlp(nn.Dropout()), (16, 32), marks=recent),
     ],
 )
 def test_remedies_keep_the_numbers(name, options, make, shape, precision, device):
@@ -90,6 +91,7 @@ def test_remedies_keep_the_numbers(name, options, make, shape, precision, device
     assert check.errors.keys() == {"outputs", "loss", "gradients"}
 
 
+@recent
 def test_remedies_take_effect_and_leave_no_trace_in_a_pickle():
     model, seen = Images(), {}
     model.features[1].register_forward_pre_hook(lambda _, inputs: seen.update(stride=inputs[0].stride(1)))
@@ -143,6 +145,7 @@ def test_the_check_survives_a_loss_that_is_scaled_in_place():
     assert "gradients" in checked(step, "bf16").errors
 
 
+@recent
 def test_added_loss_scaling_gives_clipping_the_true_gradients():
     model, norms = mlp(), []
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
@@ -158,6 +161,7 @@ def test_added_loss_scaling_gives_clipping_the_true_gradients():
     assert norms[-1] == pytest.approx(norms[0], rel=0.01)
 
 
+@recent
 def test_an_overflowing_fp16_run_is_rejected():
     assert not checked(trainer(mlp(), (16, 32), scale=1e5), "fp16").passed
     assert checked(trainer(mlp(), (16, 32)), "fp16").passed

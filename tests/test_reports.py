@@ -72,6 +72,20 @@ def test_unreadable_records(tmp_path, text, message):
         load(tmp_path / "r.json")
 
 
+@pytest.mark.parametrize("value", [0, -1, 1e-320, 1e300])
+def test_a_record_with_an_impossible_step_time_is_refused(tmp_path, value):
+    record = json.loads((DATA / "records/conv_bf16.json").read_text())
+    next(variant for variant in record["variants"] if "blocks" in variant)["blocks"][0]["step_ms"] = value
+    (tmp_path / "r.json").write_text(json.dumps(record))
+    with pytest.raises(BadInput, match="step_ms"):
+        load(tmp_path / "r.json")
+
+
+def test_a_variant_with_an_interval_and_no_time_still_renders(record):
+    record.variant("fp16").step_ms = None
+    assert record.verdict in html.render(record, with_source=False)
+
+
 def test_users_text_stays_text_in_the_terminal(record):
     screen = io.StringIO()
     terminal.show(record, Console(file=screen, width=200))

@@ -8,7 +8,7 @@ import sys
 import time
 
 import pytest
-from conftest import GRADIENTS, MODEL, QUICK
+from conftest import GRADIENTS, IS_RECENT, MODEL, QUICK, recent
 
 PR_CAPBSET_DROP, CAP_DAC_OVERRIDE = 24, 1
 
@@ -113,6 +113,7 @@ def test_the_job_ends_when_ampdoctor_is_killed(project):
 
 
 @pytest.mark.parametrize(("fault", "error"), [("os.kill(os.getpid(), 9)", "signal 9"), ("time.sleep(999)", "hung")])
+@recent
 def test_a_variant_that_dies_or_hangs(project, fault, error):
     result = project.run(
         GRADIENTS,
@@ -145,6 +146,7 @@ def fail(module, inputs, output):
     "fault",
     [pytest.param(STICKY_ERROR, id="imitated"), pytest.param(REAL_CUDA_ERROR, id="real", marks=pytest.mark.gpu)],
 )
+@recent
 def test_a_cuda_error_in_one_variant_of_a_script_that_catches_errors(project, fault):
     result = project.run(
         MODEL,
@@ -172,7 +174,7 @@ def test_a_script_that_fails_midway_in_any_precision_keeps_what_was_measured(pro
         """,
         options=["--timeout", "12", *QUICK],
     )
-    assert [result.variant(name).get("error") for name in ("fp32", "fp16", "bf16")] == [None] * 3
+    assert all(result.variant(name)["step_ms"] > 0 for name in ("fp32", "bf16", *["fp16"] * IS_RECENT))
     assert any(note["topic"] == "crash" for note in result.record["notes"])
     assert project.call("report").out.startswith(result.record["verdict"])
 

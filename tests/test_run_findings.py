@@ -1,7 +1,7 @@
 """Faults that show on a CPU, from script to finding and proof."""
 
 import pytest
-from conftest import GRADIENTS, MODEL
+from conftest import GRADIENTS, MODEL, recent
 
 from ampdoctor.hardware import supports
 from ampdoctor.record.profile import Device
@@ -94,6 +94,7 @@ def test_tiny_operators_are_not_memory_bound(project):
     assert "memory-bound" not in result.rules
 
 
+@recent
 def test_overflow_names_the_first_module(project):
     result = project.run(
         MODEL,

@@ -1,7 +1,7 @@
 """Loops of many shapes, in real subprocesses."""
 
 import pytest
-from conftest import GRADIENTS, MODEL, TRAINING
+from conftest import GRADIENTS, IS_RECENT, MODEL, TRAINING, recent
 
 
 def calls_per_step(result, name, variant="fp32"):
@@ -10,7 +10,7 @@ def calls_per_step(result, name, variant="fp32"):
 
 
 def assert_switched(result, *names):
-    for name in names or ("fp32", "fp16", "bf16"):
+    for name in names or ("fp32", "bf16", *["fp16"] * IS_RECENT):
         assert result.variant(name).get("ran_in") == name, result.out
 
 
@@ -35,12 +35,13 @@ def test_training_under_autocast(project):
     assert {(op["module"], op["file"], op["line"]) for op in backward} == {
         (path, str(project.folder / "train.py"), 10) for path in "02"
     }
-    assert calls_per_step(result, "aten::_amp_update_scale_", "fp16") == 1
+    assert not IS_RECENT or calls_per_step(result, "aten::_amp_update_scale_", "fp16") == 1
     assert calls_per_step(result, "aten::_amp_update_scale_", "bf16") == 0
     assert result.out.splitlines()[0] == result.record["verdict"]
     assert result.out.startswith(project.call("report").out)
 
 
+@recent
 def test_accumulation_with_validation_and_a_scaler(project):
     result = project.run(
         MODEL,
@@ -87,6 +88,7 @@ def test_two_optimizers_in_plain_fp32(project):
 
 
 @pytest.mark.parametrize("cast", ["half()", "to(torch.bfloat16)"])
+@recent
 def test_cast_weights(project, cast):
     result = project.run(
         MODEL,
@@ -163,6 +165,7 @@ def test_a_framework_that_runs_from_a_checkout_is_not_the_users_code(project):
     assert result.record["script"]["site"] == [str(project.folder / "train.py"), 7]
 
 
+@recent
 def test_a_variant_that_crashes_costs_only_itself(project):
     result = project.run(
         """

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import DATA, MODEL, TRAINING
+from conftest import DATA, MODEL, TRAINING, recent
 
 from ampdoctor.errors import BadInput
 from ampdoctor.record.script import Optimizer, Phase, Script
@@ -51,6 +51,7 @@ def test_nothing_beats_a_script_that_only_sleeps(project):
 
 
 @pytest.mark.parametrize("how", ["command", "line", "other hardware"])
+@recent
 def test_apply_runs_the_real_job(project, how):
     tuned_on = '[tuned_on]\nkind = "cuda"\nname = "H100"\n' if how == "other hardware" else ""
     project.write(

@@ -80,6 +80,8 @@ class Examination:
             self.session, self.environment.device, self.script.loader.workers if self.script.loader else 0
         )
         self.arms = variants.arms_for(self.script, self.environment.device)
+        if not observed["has_fp16"] and not self.arms["fp16"].is_as_written:
+            self.arms["fp16"].error = "this torch has no fp16 autocast on this device"
 
     def profile(self, arms: list[Arm]) -> None:
         on_gpu = self.environment.device is not None and self.environment.device.kind in ("cuda", "rocm")
@@ -126,6 +128,9 @@ class Examination:
         session, arms = self.session, self.arms
         distinct = list(dict.fromkeys([arms[AS_WRITTEN], arms["fp32"], self.subject, *arms.values()]))
         minor = distinct[len({arms[AS_WRITTEN], arms["fp32"], self.subject}) :]
+        if session.several_nodes:
+            # A crash ends such a job for good, and must not take the verdict with it.
+            self.bench.measure([arm for arm in distinct if arm not in minor], arms["fp32"], self._budget / 6)
         self.record.stopped_because = self.bench.measure(distinct, arms["fp32"], _TIMING_SHARE * self._budget, minor)
         self.update_script()
         if len(self.script.phases) > 1:

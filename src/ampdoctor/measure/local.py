@@ -23,12 +23,15 @@ class LocalLaunch:
         self.step = 0
         self.readings: list[Message] = []
         self.phases: list[Message] = []
+        self._is_as_written = not plan["setting"]
         self._loop = LocalLoop(step, plan | {"folder": str(folder)})
 
     def greeting(self, timeout: float) -> list[Message]:
         try:
             self._loop.first_step()
         except Exception as error:
+            if not self._is_as_written:
+                raise Ended(None, f"{type(error).__name__}: {error}") from error
             raise ScriptFailed(f"The step failed as written: {error!r}. Make it run on its own first.") from error
         return []
 

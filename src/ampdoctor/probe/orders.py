@@ -74,6 +74,7 @@ def _observe(loop: Loop, order: Message) -> Order:
     cycle = loop.steps.cycle
     return {
         "environment": environment.fingerprint(job.device),
+        "has_fp16": private.can_autocast_to_fp16(job.device),
         "cycle": cycle.as_json() if cycle and not loop.manual else None,
         "script": {
             "site": loop.site,

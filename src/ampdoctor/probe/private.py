@@ -35,12 +35,24 @@ def autocast_default(device: str) -> torch.dtype:
 
 
 def set_autocast(device: str, enabled: bool, dtype: torch.dtype) -> None:
+    """The dtype goes first, so that nothing has changed if it is refused."""
     if _HAS_DEVICE_ARGUMENT:
-        torch.set_autocast_enabled(device, enabled)
         torch.set_autocast_dtype(device, dtype)
+        torch.set_autocast_enabled(device, enabled)
     else:
-        (torch.set_autocast_cpu_enabled if device == "cpu" else torch.set_autocast_enabled)(enabled)
         (torch.set_autocast_cpu_dtype if device == "cpu" else torch.set_autocast_gpu_dtype)(dtype)
+        (torch.set_autocast_cpu_enabled if device == "cpu" else torch.set_autocast_enabled)(enabled)
+
+
+def can_autocast_to_fp16(device: str) -> bool:
+    """Early releases refuse it on the CPU."""
+    enabled, dtype = autocast_dtype(device) is not None, autocast_default(device)
+    try:
+        set_autocast(device, enabled, torch.float16)
+    except RuntimeError:
+        return False
+    set_autocast(device, enabled, dtype)
+    return True
 
 
 def is_region_enabled(region: Any) -> bool:
@@ -69,6 +81,12 @@ def enable_scaler(scaler: Any, enabled: bool) -> None:
 def let_optimizer_unscale(optimizer: Any, allowed: bool) -> None:
     """`_step_supports_amp_scaling`. Without it GradScaler synchronises before a fused step."""
     optimizer._step_supports_amp_scaling = allowed
+
+
+def can_fuse_updates(device: str) -> bool:
+    """`_get_fused_kernels_supported_devices`. Without it, only CUDA has fused optimizers."""
+    listing = getattr(sys.modules.get("torch.utils._foreach_utils"), "_get_fused_kernels_supported_devices", None)
+    return device in (listing() if listing else ["cuda"])
 
 
 def loader_iterator_class() -> Any:

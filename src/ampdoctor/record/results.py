@@ -1,14 +1,16 @@
 """Measurements and findings. docs/formats.md says which keys are fixed."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ampdoctor.record.profile import Operator, Place, Profile
 from ampdoctor.record.script import Overflow
 from ampdoctor.record.setting import Change, Setting
 
 Verdict = Literal["faster", "slower", "same", "undecided"]
+# Checked when a record is read, since ratios and logarithms are taken of it.
+_StepMs = Annotated[float, Meta(gt=1e-30, lt=1e30)]
 
 
 class Block(Struct, omit_defaults=True):
@@ -16,8 +18,8 @@ class Block(Struct, omit_defaults=True):
 
     launch: int
     round: int
-    steps: int
-    step_ms: float
+    steps: Annotated[int, Meta(gt=0, lt=2**53)]
+    step_ms: _StepMs
     loader_ms: float = 0.0  # per step
     peak_memory_mb: float = 0.0
     growth_mb: float = 0.0  # per step
@@ -34,8 +36,8 @@ class Comparison(Struct):
 
 class Variant(Struct, omit_defaults=True):
     name: str
-    step_ms: float | None = None
-    interval_ms: tuple[float, float] | None = None
+    step_ms: _StepMs | None = None
+    interval_ms: tuple[_StepMs, _StepMs] | None = None
     peak_memory_mb: float | None = None
     error: str | None = None
     same_as: str | None = None  # the variant whose measurements these are, since both run the same way

@@ -2,6 +2,7 @@
 
 import linecache
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -40,7 +41,8 @@ def write_page(record: Record, path: Path, with_source: bool) -> None:
     write_file(path, render(record, with_source).encode())
 
 
-def render(record: Record, with_source: bool, fragment: bool = False) -> str:
+@cache
+def _page() -> jinja2.Template:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -49,6 +51,10 @@ def render(record: Record, with_source: bool, fragment: bool = False) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    return templates.get_template("page.html")
+
+
+def render(record: Record, with_source: bool, fragment: bool = False) -> str:
     blocks = [
         document.operator_table(record, len(record.operators))
         if isinstance(block, Table) and block.topic == "operators"
@@ -56,7 +62,7 @@ def render(record: Record, with_source: bool, fragment: bool = False) -> str:
         for block in document.blocks_of(record)
     ]
     profiles = document.ledger_profiles(record)
-    return templates.get_template("page.html").render(
+    return _page().render(
         fragment=fragment,
         verdict=record.verdict,
         blocks=[(type(block).__name__, block) for block in blocks],
@@ -77,7 +83,7 @@ def _step_bars(record: Record) -> list[Bar]:
     timed = [
         (label, variant, variant.interval_ms)
         for label, variant in document.shown_variants(record)
-        if variant.interval_ms
+        if variant.interval_ms and variant.step_ms
     ]
     scale = 100 / max([min(high, 2 * (variant.step_ms or 0)) for _, variant, (_, high) in timed] + [1e-9])
     return [

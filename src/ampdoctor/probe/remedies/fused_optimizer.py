@@ -27,7 +27,8 @@ class Implementation(Remedy):
         if all(group.get("fused") for group in optimizer.param_groups):
             return
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        if type(optimizer) not in _FUSABLE or "fused" not in optimizer.defaults:
+        has_kernels = all(map(private.can_fuse_updates, {weight.device.type for weight in weights}))
+        if type(optimizer) not in _FUSABLE or "fused" not in optimizer.defaults or not has_kernels:
             self.problem = f"{type(optimizer).__name__} has no fused form in this torch"
         elif any(not w.is_floating_point() or (w.grad is not None and w.grad.is_sparse) for w in weights):
             self.problem = "sparse gradients and complex weights have no fused update"
