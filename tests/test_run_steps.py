@@ -159,6 +159,11 @@ def test_a_loop_without_modules_needs_a_mark(project):
     assert_switched(project.run(loop.format(10**8, "ampdoctor.step()")))
 
 
+def test_a_profiler_of_the_scripts_own_is_noted(project):
+    result = project.run(MODEL, "with torch.autograd.profiler.profile():\n    while True: model(x)")
+    assert "own-profiler" in [note["topic"] for note in result.record["notes"]]
+
+
 def test_a_framework_that_runs_from_a_checkout_is_not_the_users_code(project):
     project.write("def fit(model, x):\n    while True: model(x)", name="accelerate/__init__.py")
     result = project.run(MODEL, "import accelerate\naccelerate.fit(model, x)")

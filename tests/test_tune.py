@@ -78,6 +78,49 @@ def test_apply_runs_the_real_job(project, how):
     assert b"ampdoctor" not in project.files()["last.pt"]
 
 
+@recent
+def test_a_late_apply_scales_the_loss_without_changing_the_update(project):
+    project.write('format = 1\nprecision = "fp16"\n', name="r.toml")
+    project.write(
+        MODEL,
+        """
+        import ampdoctor, copy
+        from torch.nn.utils import clip_grad_norm_
+        def job():
+            net = copy.deepcopy(model)
+            optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+            torch.optim.lr_scheduler.StepLR(optimizer, 9)
+            yield
+            for clips in (False, True):
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(net(x), y).backward()
+                clips and clip_grad_norm_(net.parameters(), 0.1)
+                optimizer.step()
+            yield net[0].weight - model[0].weight
+        plain, applied = list(job())[1], job()
+        next(applied)
+        ampdoctor.apply("r.toml")
+        print(float((next(applied) - plain).norm() / plain.norm()))
+        """,
+    )
+    error = float(subprocess.check_output([sys.executable, "train.py"], cwd=project.folder, env=project.env))
+    assert 0 < error < 0.02
+
+
+@recent
+def test_a_checkpoint_keeps_the_state_of_a_scaler_that_the_recipe_turned_off(project):
+    project.write('format = 1\nprecision = "bf16"\n', name="r.toml")
+    project.write(
+        MODEL,
+        """
+        scaler = torch.amp.GradScaler("cpu")
+        scaler.scale(model(x).sum())
+        print(scaler.is_enabled(), scaler.state_dict()["scale"], scaler.is_enabled())
+        """,
+    )
+    assert project.call("apply", "r.toml", "train.py").out == "False 65536.0 False\n"
+
+
 def test_the_stored_recipe_opens():
     setting = read_recipe(DATA / "recipe.v1.toml").setting()
     assert (setting.precision, setting.env) == ("bf16", {"TORCH_CUDNN_V8_API_DISABLED": None, "OMP_NUM_THREADS": "8"})

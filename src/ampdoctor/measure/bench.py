@@ -19,6 +19,10 @@ _REMEDY_WARM_UP_STEPS = 6
 _SHORTEST_WARM_UP_STEPS = 2
 # A GPU's queue is empty when a block begins, which must stay a small part of even a brief one.
 _FEWEST_BRIEF_GPU_STEPS = 8
+_OWN_PROFILER = (
+    "The script's own profiler was on during the timing. It slows the host, and half precision most, since that "
+    "launches more operators. Take it out and run again."
+)
 
 
 class Interrupted(Exception):
@@ -223,6 +227,8 @@ class Bench:
     def _block(self, arm: Arm, steps: int, settle: int) -> tuple[Block, bool]:
         replies = self.send(arm, {"do": "block", "steps": steps, "settle": settle}, steps + settle)
         self._check_health(arm, replies)
+        if replies[0]["profiling"]:
+            self.session.notes["own-profiler"] = _OWN_PROFILER
         waits = [1000 * reply["loader_seconds"] / steps for reply in replies]
         block = Block(
             self.session.launches,

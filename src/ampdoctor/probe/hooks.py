@@ -122,10 +122,19 @@ def _hook_optimizers(job: Job, late: bool) -> None:
             hooked.add(type(optimizer))
             _route(job, type(optimizer), "step", job.update)
 
-    job.patches.wrap(torch.optim.Optimizer, "__init__", construct)
+    # A copied or unpickled optimizer is never constructed.
+    for name in ("__init__", "__setstate__"):
+        job.patches.wrap(torch.optim.Optimizer, name, construct)
     for candidate in gc.get_objects() if late else ():
         if issubclass(type(candidate), torch.optim.Optimizer) and "param_groups" in vars(candidate):
             watch(candidate)
+            # A scheduler has put a `step` on the object itself, which bypasses the class's.
+            if "step" in vars(candidate):
+                job.patches.wrap(candidate, "step", functools.partial(_update_bound, job, candidate))
+
+
+def _update_bound(job: Job, optimizer: Any, step: Function, *args: Any, **kwargs: Any) -> Any:
+    return job.update(lambda _, *rest, **options: step(*rest, **options), optimizer, *args, **kwargs)
 
 
 def _hook_generate(job: Job, mixin: Any) -> None:

@@ -139,6 +139,11 @@ def has_compiled() -> bool:
     return False
 
 
+def is_profiling() -> bool:
+    """`_profiler_enabled`. Without it, a profiler of the script's own goes unnoticed."""
+    return bool(getattr(torch.autograd, "_profiler_enabled", bool)())
+
+
 def default_store() -> Any:
     """`_get_default_store`. Without it a distributed job cannot be measured, and ampdoctor says so."""
     getter = getattr(torch.distributed.distributed_c10d, "_get_default_store", None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
 from typing import Any
 
@@ -24,8 +25,14 @@ class Scaling:
         self._ours: Any = None
         self._scaled = self._stepped = False
         patches.wrap(private.scaler_class(), "scale", self._note_scaler)
+        for name in ("state_dict", "load_state_dict"):
+            patches.wrap(private.scaler_class(), name, self._as_if_enabled)
         for name in ("clip_grad_norm_", "clip_grad_value_"):
-            patches.wrap(torch.nn.utils, name, self._before_clipping)
+            # The script may have imported the name before it called `ampdoctor.apply`.
+            clip = getattr(torch.nn.utils, name)
+            for owner in (torch.nn.utils, torch.nn.utils.clip_grad, sys.modules.get("__main__")):
+                if getattr(owner, name, None) is clip:
+                    patches.wrap(owner, name, self._before_clipping)
         self.optimizers: Function = list
 
     @property
@@ -72,6 +79,16 @@ class Scaling:
             self._scripts.add(scaler)
             private.enable_scaler(scaler, self._wanted is not False)
         return scale(scaler, *args, **kwargs)
+
+    def _as_if_enabled(self, method: Function, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        """A disabled scaler saves an empty state, from which the script could not resume without ampdoctor."""
+        if scaler not in self._scripts or scaler.is_enabled():
+            return method(scaler, *args, **kwargs)
+        private.enable_scaler(scaler, True)
+        try:
+            return method(scaler, *args, **kwargs)
+        finally:
+            private.enable_scaler(scaler, False)
 
     def _before_clipping(self, clip: Function, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         if self._scaled:

@@ -92,6 +92,7 @@ class Meter:
             "skipped": max(job.scaling.skipped - skipped, _halvings(scale, job.scaling.scale(), steps)),
             "new_shapes": len(self._shapes) - max(1, shapes),
             "disturbed": disturbed,
+            "profiling": private.is_profiling(),
             "weights_finite": self._weights_finite(),
             "problem": next((remedy.problem for remedy in job.remedies if remedy.problem), None),
         }
