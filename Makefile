@@ -6,12 +6,15 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-all lint docs
 
 demo: .venv/.demo
 	$(BIN)/ampdoctor demo
 
 test: lint
+	$(BIN)/pytest -n 2 -q --durations=12 -m "not slow"
+
+test-all: lint
 	$(BIN)/pytest -n 2 -q --durations=12
 
 lint: .venv/.dev

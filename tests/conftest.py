@@ -42,7 +42,7 @@ def train():
 )
 # Making an optimizer imports dynamo, which takes as long as importing torch. Tests that need none use this.
 GRADIENTS = re.sub(r".*optimizer.*\n", "", TRAINING)
-QUICK = ("--budget", "2", "--no-prove")
+QUICK = ("--budget", "1", "--no-prove")
 
 
 def pytest_collection_modifyitems(items):

@@ -44,7 +44,10 @@ def torchrun(port, *options):
     return ["--", "torchrun", "--master-addr=127.0.0.1", f"--master-port={port}", *options, "train.py"]
 
 
-@pytest.mark.parametrize("arguments", ['precision="bf16-mixed"', 'precision="32-true", devices=2, strategy="ddp"'])
+@pytest.mark.parametrize(
+    "arguments",
+    ['precision="bf16-mixed"', pytest.param('precision="32-true", devices=2, strategy="ddp"', marks=pytest.mark.slow)],
+)
 @recent
 def test_lightning(project, arguments):
     project.write(MODEL, LIGHTNING.format(arguments))
@@ -182,6 +185,7 @@ def test_two_nodes_give_one_report(project, tmp_path):
 
 
 @recent
+@pytest.mark.slow
 def test_fsdp_with_a_mixed_precision_policy_does_not_pass_for_fp32(project):
     project.write(
         MODEL,
@@ -202,7 +206,7 @@ def test_fsdp_with_a_mixed_precision_policy_does_not_pass_for_fp32(project):
     )
 
 
-@pytest.mark.parametrize("level", ["O1", None])
+@pytest.mark.parametrize("level", ["O1", pytest.param(None, marks=pytest.mark.slow)])
 def test_apex_is_recognised_once_it_is_initialised(project, level):
     """apex needs a GPU, so a stand-in holds the state that `amp.initialize` leaves."""
     state = f"Space(opt_properties=Space(opt_level='{level}'))" if level else "Space()"

@@ -112,7 +112,10 @@ def test_the_job_ends_when_ampdoctor_is_killed(project):
     assert not project.processes()
 
 
-@pytest.mark.parametrize(("fault", "error"), [("os.kill(os.getpid(), 9)", "signal 9"), ("time.sleep(999)", "hung")])
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [("os.kill(os.getpid(), 9)", "signal 9"), pytest.param("time.sleep(999)", "hung", marks=pytest.mark.slow)],
+)
 @recent
 def test_a_variant_that_dies_or_hangs(project, fault, error):
     result = project.run(
@@ -162,7 +165,7 @@ def test_a_cuda_error_in_one_variant_of_a_script_that_catches_errors(project, fa
     assert [result.variant(name)["ran_in"] for name in ("fp32", "bf16")] == ["fp32", "bf16"]
 
 
-@pytest.mark.parametrize("fault", ["raise MemoryError", "time.sleep(999)"])
+@pytest.mark.parametrize("fault", ["raise MemoryError", pytest.param("time.sleep(999)", marks=pytest.mark.slow)])
 def test_a_script_that_fails_midway_in_any_precision_keeps_what_was_measured(project, fault):
     result = project.run(
         GRADIENTS,

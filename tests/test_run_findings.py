@@ -38,15 +38,14 @@ def test_slow_dataset(project, start_method):
     assert result.finding("input-bound")["where"][0]["line"] == 20
 
 
-@pytest.mark.parametrize(
-    "loop", ["for x in batches(): train()", "for x in ThreadPool(1).imap(load, range(999)): train()"]
-)
-def test_slow_generator_or_queue(project, loop):
+@pytest.mark.parametrize("loop", ["for x in batches(): train()", "while True: x = pool.apply(load, [0]); train()"])
+def test_slow_generator_or_library_call(project, loop):
     result = project.run(
         GRADIENTS,
         f"""
         import time
         from multiprocessing.pool import ThreadPool
+        pool = ThreadPool(1)
         def load(_):
             time.sleep(0.03)
             return torch.randn(16, 32)
@@ -143,6 +142,8 @@ def test_not_applied(project, setup, loop, advice):
 
 
 def test_anomaly_detection_is_proven(project):
-    result = project.run(GRADIENTS, "torch.autograd.set_detect_anomaly(True)\nwhile True: train()", options=[])
+    result = project.run(
+        GRADIENTS, "torch.autograd.set_detect_anomaly(True)\nwhile True: train()", options=["--budget", "12"]
+    )
     assert result.rules[0] == "debug-mode"
     assert result.finding("debug-mode")["status"] == "proven"

@@ -116,6 +116,7 @@ def test_inference_inside_one_long_autocast_block(project):
     assert_switched(result)
 
 
+@pytest.mark.slow
 def test_a_script_of_five_steps(project):
     result = project.run(GRADIENTS, "for _ in range(5): train()", options=["--no-prove"])
     assert_switched(result)
@@ -135,13 +136,11 @@ def test_a_cold_phase_inside_the_scripts_timer(project):
                 return out
         def bench(amp):
             model = Lazy(8, 8)
-            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
             begin = time.time()
             for _ in range(20):
                 with torch.autocast("cpu", enabled=amp):
                     loss = model(torch.ones(2, 8)).sum()
                 loss.backward()
-                optimizer.step()
             print(time.time() - begin)
         bench(False); bench(False); bench(True)
         """,
@@ -149,7 +148,7 @@ def test_a_cold_phase_inside_the_scripts_timer(project):
     )
     assert result.rules[0] == "missing-warmup"
     assert "cold bf16 steps" in result.finding("missing-warmup")["summary"]
-    assert [place["line"] for place in result.finding("missing-warmup")["where"]] == [14, 20]
+    assert [place["line"] for place in result.finding("missing-warmup")["where"]] == [13, 18]
     assert result.variant("as-written")["same_as"] == "bf16"
 
 

@@ -21,13 +21,12 @@ def test_tune_writes_a_recipe_and_a_patch_that_applies(project):
         """
         import time
         model[0].register_forward_hook(lambda *args: time.sleep(0.01 * (args[2].dtype != torch.float32)))
-        optimizer = torch.optim.RMSprop(model.parameters())
         for _ in range(10**7):
-            optimizer.zero_grad()
+            model.zero_grad()
             with torch.autocast("cpu", torch.bfloat16):
                 loss = nn.functional.cross_entropy(model(x), y)
             loss.backward()
-            optimizer.step()
+            for weight in model.parameters(): weight.data -= 0.1 * weight.grad
         """,
     )
     before = script.read_text()
