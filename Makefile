@@ -31,6 +31,7 @@ docs: .venv/.demo
 	$(PIP) "$(TORCH)" -e .
 	touch $@
 
-.venv/.dev: .venv/.demo
+.venv/.dev: pyproject.toml
+	$(PYTHON) -m venv .venv
 	$(PIP) "$(TORCH)" -e ".[dev]"
-	touch $@
+	touch .venv/.demo $@

@@ -132,7 +132,7 @@ def test_accelerate_launch(project):
     "compiling",
     [
         "model = torch.compile(model, backend='aot_eager')",
-        "model = torch.compile(lambda x, net=model: net(x), backend='aot_eager')",
+        pytest.param("model = torch.compile(lambda x, net=model: net(x), backend='aot_eager')", marks=pytest.mark.slow),
     ],
 )
 @recent

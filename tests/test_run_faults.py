@@ -196,6 +196,7 @@ def obey_permissions():
     ctypes.CDLL(None).prctl(PR_CAPBSET_DROP, CAP_DAC_OVERRIDE)
 
 
+@pytest.mark.slow
 def test_tune_in_a_read_only_folder(project, tmp_path):
     project.write(
         GRADIENTS,

@@ -141,6 +141,7 @@ def test_not_applied(project, setup, loop, advice):
     assert result.variant("bf16")["ran_in"] == "bf16"
 
 
+@pytest.mark.slow
 def test_anomaly_detection_is_proven(project):
     result = project.run(
         GRADIENTS, "torch.autograd.set_detect_anomaly(True)\nwhile True: train()", options=["--budget", "12"]

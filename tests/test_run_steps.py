@@ -87,7 +87,7 @@ def test_two_optimizers_in_plain_fp32(project):
     assert_switched(result)
 
 
-@pytest.mark.parametrize("cast", ["half()", "to(torch.bfloat16)"])
+@pytest.mark.parametrize("cast", [pytest.param("half()", marks=pytest.mark.slow), "to(torch.bfloat16)"])
 @recent
 def test_cast_weights(project, cast):
     result = project.run(
@@ -122,6 +122,7 @@ def test_a_script_of_five_steps(project):
     assert_switched(result)
 
 
+@pytest.mark.slow
 def test_a_cold_phase_inside_the_scripts_timer(project):
     result = project.run(
         """
