@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
+from statistics import fmean
 
 from ampdoctor.diagnosis.live import examination
 from ampdoctor.measure import stats
@@ -53,18 +54,20 @@ def main():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "train.py").write_text(SCRIPT)
         load = "import random, time\nwhile True: sum(range(random.randrange(10**7))); time.sleep(random.random() / 10)"
-        for _ in range(os.cpu_count() * options.busy):
-            stack.callback(subprocess.Popen([sys.executable, "-c", load]).kill)
+        # Linux shares the cores out between sessions, so loads that share one would hardly touch the script.
+        for _ in range(2 * os.cpu_count() * options.busy):
+            stack.callback(subprocess.Popen([sys.executable, "-c", load], start_new_session=True).kill)
         examined = stack.enter_context(examination(target_of([str(folder / "train.py")]), folder, Options()))
         examined.observe()
         others = {"itself": [], "10% slower": [RemedyUse("debug-off")]}
         for name in ["itself"] if options.busy else others:
-            verdicts = Counter()
+            verdicts, steps_ms = Counter(), []
             for _ in range(options.trials):
                 first, second = Arm("a", Setting("fp32")), Arm("b", Setting("fp32", others[name]))
                 examined.bench.measure([first, second], first, options.seconds)
                 verdicts[stats.compare(first.blocks, second.blocks).verdict] += 1
-            print(f"against {name}: {dict(verdicts)}", flush=True)
+                steps_ms.append(stats.mean_ms(first.blocks))
+            print(f"against {name}: {dict(verdicts)}, with steps of {fmean(steps_ms):.2f} ms", flush=True)
 
 
 if __name__ == "__main__":
