@@ -33,14 +33,14 @@ def timed(steps):
 
 
 def measure(options):
-    yield from timed(options.warm_up)
-    steps = max(2, round(options.seconds / 3 / (yield from timed(2))))
     if options.gate:
-        # Lets several scripts start side by side, and then be timed one at a time.
+        # Lets several scripts start and compile side by side, and then be timed one at a time.
+        yield from timed(1)
         Path(f"{options.gate}.ready").touch()
         while not Path(options.gate).exists():
             time.sleep(0.01)
-        yield from timed(2)
+    yield from timed(options.warm_up)
+    steps = max(2, round(options.seconds / 3 / (yield from timed(2))))
     blocks = []
     for _ in range(3):
         blocks.append((yield from timed(steps)))

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from shared import AMPDOCTOR, answers_in, output_folder, plain_ms
+from shared import AMPDOCTOR, Plain, answers_in, output_folder, plain_ms
 
 HEADER = (
     "| case | right | findings | fp32 ms | half ms | proof | plain ms | off by | seconds "
@@ -42,7 +42,7 @@ def score(name, answer, options):
     record = json.loads(saved.read_text())
     right, findings = is_right(record, answer), record["findings"]
     proof = findings[0]["proof"] if findings else None
-    plain = plain_ms(script, env=env) if name in options.plain.split(",") else None
+    plain = plain_ms(Plain(script, env=env))[0] if name in options.plain.split(",") else None
     cells = [
         name,
         "yes" if right else "NO",

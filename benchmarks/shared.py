@@ -5,8 +5,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import tomllib
 from pathlib import Path
+
+from ampdoctor.measure.turns import Turns
 
 HERE = Path(__file__).absolute().parent
 AMPDOCTOR = [sys.executable, "-m", "ampdoctor"]
@@ -25,18 +28,40 @@ def output_folder(chosen):
     return folder.absolute()
 
 
-def plain_ms(*arguments, env=None, recipe=None):
-    """The step time that plain.py finds, under `ampdoctor apply` if a recipe is given. NaN if the script fails."""
-    runner = [*AMPDOCTOR, "apply", recipe] if recipe else [sys.executable]
-    with tempfile.TemporaryDirectory() as folder:
-        command = [*runner, HERE / "plain.py", *arguments]
-        result = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True, check=False)
-    try:
-        result.check_returncode()
-        return float(result.stdout.split()[-1])
-    except (subprocess.CalledProcessError, IndexError, ValueError):
-        print(result.stderr[-2000:], file=sys.stderr)
-        return float("nan")
+class Plain:
+    """Starts a script under plain.py, and under `ampdoctor apply` if a recipe is given. It waits to be timed."""
+
+    def __init__(self, *arguments, env=None, recipe=None, launcher=()):
+        self._folder = tempfile.TemporaryDirectory()
+        self._gate, self._log = Path(self._folder.name, "gate"), Path(self._folder.name, "log")
+        runner = [*AMPDOCTOR, "apply", recipe] if recipe else [sys.executable, *launcher]
+        command = [*runner, HERE / "plain.py", f"--gate={self._gate}", *arguments]
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                command, env=env, cwd=self._folder.name, stdout=subprocess.PIPE, stderr=log, text=True
+            )
+
+    def wait_until_ready(self):
+        while not self._gate.with_suffix(".ready").exists() and self._process.poll() is None:
+            time.sleep(0.05)
+
+    def step_ms(self):
+        """NaN if the script fails."""
+        with self._folder:
+            with Turns().take():
+                self._gate.touch()
+                words = self._process.communicate()[0].split()
+            if self._process.returncode == 0 and words:
+                return float(words[-1])
+            print(self._log.read_text()[-2000:], file=sys.stderr)
+            return float("nan")
+
+
+def plain_ms(*started):
+    """Times each in turn, once all have finished starting."""
+    for each in started:
+        each.wait_until_ready()
+    return [each.step_ms() for each in started]
 
 
 def tune(script, output, *options, env=None):

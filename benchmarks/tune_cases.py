@@ -9,7 +9,7 @@ import argparse
 import os
 from pathlib import Path
 
-from shared import answers_in, ingredients, output_folder, plain_ms, step_options, tune
+from shared import Plain, answers_in, ingredients, output_folder, plain_ms, step_options, tune
 
 HEADER = "| case | mended ms | recipe ms | known | claimed | applied | off by | recipe | source edit for |"
 
@@ -22,7 +22,8 @@ def row(script, answer, options):
     recipe, timed = record["recipe"], ["", f"{known['as-written'] / known['mended']:.2f}x", "", "", ""]
     if recipe:
         timing = [*step_options(record), f"--seconds={options.seconds}", script]
-        gain = plain_ms(*timing, env=env) / plain_ms(*timing, env=env, recipe=recipe["path"])
+        written, applied = plain_ms(Plain(*timing, env=env), Plain(*timing, env=env, recipe=recipe["path"]))
+        gain = written / applied
         timed[0] = f"{recipe['step_ms']:.3g}"
         timed[2:] = f"{recipe['speedup']:.2f}x", f"{gain:.2f}x", f"{gain / recipe['speedup'] - 1:+.0%}"
     edits = ", ".join(finding["rule"] for finding in record["findings"] if not finding["trials"])

@@ -151,3 +151,9 @@ def test_explain(project):
 def test_the_docs_match_the_rules_and_remedies():
     docs = Path(__file__).parent.parent / "docs"
     assert {name: (docs / name).read_text() for name in manual.pages()} == manual.pages(), "run `make docs`"
+
+
+def test_a_reader_that_stops_early_is_no_failed_gate(project):
+    process = project.start("trace", DATA / "h100" / "few_buckets.half.json.gz")
+    process.stdout.close()
+    assert (process.stderr.read(), process.wait()) == ("", 0)

@@ -7,10 +7,12 @@ import pytest
 
 from ampdoctor.measure import stats
 from ampdoctor.measure.arms import Arm
-from ampdoctor.measure.proof import doubted_last
+from ampdoctor.measure.bench import Bench
 from ampdoctor.measure.schedule import Rounds, warm_up
+from ampdoctor.record.profile import Device
 from ampdoctor.record.results import Block, Finding, Proof
 from ampdoctor.record.setting import Setting
+from ampdoctor.rules import ranked
 
 
 def race(slowdown, noise, seed, drift=0.0, seconds=15, strict=False):
@@ -65,10 +67,25 @@ def test_one_short_block_is_never_enough():
 
 
 def test_a_proof_outranks_a_larger_estimate_whose_remedy_gained_nothing():
-    doubted = Finding("input-bound", 9, [], None, "", "", untested_because="loader workers: it gained under 5%")
+    doubted = Finding("input-bound", 9, [], None, "", "", doubted=True)
     untried, proven = Finding("memory-bound", 8, [], None, "", ""), Finding("cast-overhead", 7, [], Proof(1.3), "", "")
-    assert doubted_last([doubted, untried, proven]) == [untried, proven, doubted]
-    assert doubted_last([doubted, untried]) == [doubted, untried]
+    assert ranked([doubted, untried, proven]) == [untried, proven, doubted]
+    assert ranked([doubted, untried]) == [doubted, untried]
+
+
+@pytest.mark.parametrize(("step_ms", "looks", "verdict"), [(5, 1, "faster"), (8.5, 2, "faster"), (10, 1, "undecided")])
+def test_only_a_promising_change_gets_a_second_look(step_ms, looks, verdict):
+    taken = []
+
+    class Wavering(Bench):
+        def measure(self, arms, reference, seconds):
+            taken.append(seconds)
+            for number in range(len(reference.blocks), 4 * seconds):
+                reference.blocks.append(Block(1, number, 1, 10))
+                arms[-1].blocks.append(Block(1, number, 1, step_ms * (1.1 if number % 2 else 0.9)))
+
+    comparison = Wavering(None, Device("cpu", ""), 0).race(Arm("b", Setting()), Arm("a", Setting()), [1, 9, 20])
+    assert (len(taken), comparison.verdict) == (looks, verdict)
 
 
 def test_same_needs_evidence_and_small_effects_are_same():

@@ -18,7 +18,7 @@ from ampdoctor.measure.bench import Bench
 from ampdoctor.measure.gpu import GpuWatch
 from ampdoctor.measure.launch import Follower, Outgrown
 from ampdoctor.measure.profiles import fitted, profile_ranks
-from ampdoctor.measure.proof import doubted_last, prove
+from ampdoctor.measure.proof import prove
 from ampdoctor.measure.session import Options, Session
 from ampdoctor.measure.source import line_that_grows
 from ampdoctor.measure.target import Target
@@ -34,6 +34,7 @@ DEFAULT_BUDGET_S = 30.0
 _TIMING_SHARE = 0.5
 _SMALLEST_GROWTH_MB = 0.01
 _LONGEST_REPLAY_S, _SHORT_REPLAY_STEPS = 15.0, 60
+_NO_TURN = "Another run of ampdoctor kept this device for minutes, and may have disturbed these timings."
 
 
 class Examination:
@@ -64,7 +65,6 @@ class Examination:
                 self.session.start_over(outgrown)
         self._look_closer()
         self.profile(list(dict.fromkeys([self.subject, self.arms["fp32"], *self.arms.values()])))
-        self._notice_fixed_half()
         self._read_stopwatches()
         self._judge()
         if self.session.options.prove:
@@ -94,6 +94,7 @@ class Examination:
                 self.profiles[arm] = ranks[straggler(ranks)]
             if len(ranks) > 1 and index == 0:
                 self.record.ranks = [Rank(rank, profile.step_ms, profile.ledger) for rank, profile in enumerate(ranks)]
+        self._notice_fixed_half()
 
     def finish(self, interrupted: bool = False) -> Record:
         record = self.record
@@ -104,9 +105,9 @@ class Examination:
         record.refuted = [finding for finding in record.findings if finding.status == "refuted"]
         unpriced = [f for f in record.findings if f.rule == "debug-mode" and f.status == "untested" and not f.cost_ms]
         record.notes += [Note("debug-mode", f"{finding.summary} Its cost was not measured.") for finding in unpriced]
-        record.findings = doubted_last(
-            ranked([f for f in record.findings if f.status != "refuted" and f not in unpriced])
-        )
+        record.findings = ranked([f for f in record.findings if f.status != "refuted" and f not in unpriced])
+        if self.session.turns.gave_up:
+            record.notes.append(Note("turns", _NO_TURN))
         record.notes += [Note(topic, text) for topic, text in self.session.notes.items()]
         add_notes(record)
         record.verdict = live_verdict(record)
@@ -215,7 +216,7 @@ class Examination:
         if subject is not None:
             subject.overflow = self._overflow
         if self.arms[AS_WRITTEN].error and self.arms[AS_WRITTEN].blocks:
-            record.notes.append(Note("crash", f"As written, the script failed later on: {self.arms[AS_WRITTEN].error}"))
+            self.session.notes["crash"] = f"As written, the script failed later on: {self.arms[AS_WRITTEN].error}"
         judge(record)
 
 

@@ -1,8 +1,9 @@
 """Measures arms in a session: warms them up, times their blocks, and survives their crashes."""
 
+import contextlib
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from ampdoctor.measure import schedule, stats
 from ampdoctor.measure.arms import Arm
@@ -10,7 +11,7 @@ from ampdoctor.measure.launch import Ended, Message
 from ampdoctor.measure.schedule import FEWEST_ROUNDS, SLOW_STEP_S, Rounds
 from ampdoctor.measure.session import NoRestart, Session
 from ampdoctor.record.profile import Device
-from ampdoctor.record.results import Block
+from ampdoctor.record.results import Block, Comparison
 
 _MB = 2**20
 _MOST_LAUNCHES_PER_ARM = 4
@@ -60,7 +61,8 @@ class Bench:
                 for arm in batch:
                     tries[arm] += 1
                     self._prepare(arm, batch)
-                reason = rounds.run(batch, self._round)
+                with session.turns.take():
+                    reason = rounds.run(batch, self._round)
                 pending = [arm for arm in pending if arm not in batch or len(arm.blocks) < rounds.fewest_blocks(arm)]
                 if any(arm in batch for arm in pending):
                     session.stop()
@@ -72,6 +74,18 @@ class Bench:
             if not arm.blocks and arm.error is None:
                 arm.error = "the script ends before a warm step can be timed"
         return reason
+
+    def race(self, arm: Arm, reference: Arm, looks: Iterable[float], beside: bool = True) -> Comparison | None:
+        """Times `arm` for each of `looks`, in seconds, until it is more than promising. None if it cannot run."""
+        comparison = None
+        for seconds in looks:
+            self.measure([reference, arm] if beside else [arm], reference, seconds)
+            if arm.error or not arm.blocks or not reference.blocks:
+                return None
+            comparison = stats.compare(reference.blocks, arm.blocks)
+            if not stats.is_promising(comparison):
+                break
+        return comparison
 
     def ask(self, arm: Arm, order: Message, steps: int) -> list[Message] | None:
         """An order for a warm arm that takes this many steps. None if the arm cannot run."""
@@ -86,7 +100,8 @@ class Bench:
                     cold = True
                 if cold:
                     self._warm_up(arm, min(self._warm_up_steps(arm), max(1, self._steps_left(arm) - steps)))
-                return self.send(arm, order, steps)
+                with self._turn_for(arm):
+                    return self.send(arm, order, steps)
             except Interrupted:
                 continue
         return None
@@ -110,6 +125,10 @@ class Bench:
         except NoRestart:
             arm.error = "it needs a restart, which a job on several nodes does not allow"
         raise Interrupted
+
+    def _turn_for(self, arm: Arm) -> contextlib.AbstractContextManager[None]:
+        """Compiling takes long and leaves the device idle, so other runs need not wait for it."""
+        return contextlib.nullcontext() if arm.starts_slowly else self.session.turns.take()
 
     def _blame(self, arm: Arm, ended: Ended, doing: str) -> None:
         session = self.session
@@ -182,7 +201,12 @@ class Bench:
         session = self.session
         if not session.serves(arm):
             self.send(arm, {"do": "observe", "steps": 0}, 0)
-        session.options.progress(f"Warming up {arm.name}")
+        with self._turn_for(arm):
+            session.options.progress(f"Warming up {arm.name}")
+            self._run_until_steady(arm, most_steps)
+        session.warm.add(arm.setting.key)
+
+    def _run_until_steady(self, arm: Arm, most_steps: int) -> None:
         began = time.monotonic()
         replies = self.send(arm, {"do": "inspect", "deep": False}, 1)
         first_s = time.monotonic() - began
@@ -194,7 +218,6 @@ class Bench:
         arm.step_s = arm.step_s or first_s
         if arm.warm_up_ms is None:
             arm.warm_up_ms = 1000 * (excess_s + max(0.0, first_s - arm.step_s))
-        session.warm.add(arm.setting.key)
 
     def _steps_for(self, arm: Arm, brief: bool = False) -> tuple[int, int]:
         """The steps to time, and the untimed ones before them in which the last variant's effects fade."""

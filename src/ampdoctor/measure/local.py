@@ -31,7 +31,7 @@ class LocalLaunch:
             self._loop.first_step()
         except Exception as error:
             if not self._is_as_written:
-                raise Ended(None, f"{type(error).__name__}: {error}") from error
+                raise _ended_by(error) from error
             raise ScriptFailed(f"The step failed as written: {error!r}. Make it run on its own first.") from error
         return []
 
@@ -39,7 +39,7 @@ class LocalLaunch:
         try:
             reply: Message = msgspec.json.decode(msgspec.json.encode(self._loop.carry_out(order)))
         except Exception as error:
-            raise Ended(None, f"{type(error).__name__}: {error}") from error
+            raise _ended_by(error) from error
         self.step, self.phases = reply["step"], reply["phases"]
         return [reply]
 
@@ -48,3 +48,7 @@ class LocalLaunch:
 
     def close(self) -> None:
         self._loop.close()
+
+
+def _ended_by(error: Exception) -> Ended:
+    return Ended(None, f"{type(error).__name__}: {error}")

@@ -10,7 +10,6 @@ from ampdoctor.remedies import describe
 
 _MOST_FINDINGS = 4
 _WORTHWHILE = 1.05
-_NO_GAIN = "it gained under 5%"
 
 
 def prove(findings: list[Finding], bench: Bench, subject: Arm, measured: list[Arm], seconds: float) -> None:
@@ -42,13 +41,6 @@ def prove(findings: list[Finding], bench: Bench, subject: Arm, measured: list[Ar
             )
 
 
-def doubted_last(findings: list[Finding]) -> list[Finding]:
-    """An estimate whose remedy gained nothing must not outrank a proof."""
-    if not any(finding.proof for finding in findings):
-        return findings
-    return sorted(findings, key=lambda f: f.severity == "slow" and (f.untested_because or "").endswith(_NO_GAIN))
-
-
 def _judge(finding: Finding, trial: Trial, arm: Arm, reference: Arm, step_ms: float) -> None:
     remedy = describe(trial.change)
     if arm.error or not arm.blocks:
@@ -62,7 +54,7 @@ def _judge(finding: Finding, trial: Trial, arm: Arm, reference: Arm, step_ms: fl
     comparison = stats.compare(reference.blocks, arm.blocks)
     saving = step_ms * (1 - 1 / comparison.speedup)
     if _cures(finding, arm, reference, comparison):
-        finding.status, finding.untested_because = "proven", None
+        finding.status, finding.doubted, finding.untested_because = "proven", False, None
         finding.proof = Proof(
             comparison.speedup, comparison.interval, step_ms / comparison.speedup, trial.change, remedy
         )
@@ -78,7 +70,7 @@ def _judge(finding: Finding, trial: Trial, arm: Arm, reference: Arm, step_ms: fl
     elif trial.decisive:
         finding.status, finding.untested_because = "refuted", f"{remedy} gained under 5%"
     else:
-        finding.untested_because = f"{remedy}: {_NO_GAIN}"
+        finding.doubted, finding.untested_because = True, f"{remedy}: it gained under 5%"
 
 
 def _cures(finding: Finding, arm: Arm, reference: Arm, comparison: Comparison) -> bool:

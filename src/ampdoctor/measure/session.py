@@ -12,6 +12,7 @@ from ampdoctor.measure import failures, stats
 from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.launch import Ended, Launch, Message, Outgrown, Running
 from ampdoctor.measure.target import Target
+from ampdoctor.measure.turns import Turns
 from ampdoctor.record.setting import Setting
 
 # Observation goes on for this long after the step is found.
@@ -48,25 +49,27 @@ class Session:
         self.warm: set[str] = set()  # the keys of settings that are warm in this launch
         self.profiled = False  # the profiler leaves this launch's host slower for good
         self.longest_wait: float | None = None  # for a remedy that compiles
+        self.turns = Turns(lambda: options.progress("Waiting for another run of ampdoctor to finish its timing"))
         self._key: str | None = None
         self._relaxed, self._searched, self._lowest_level = False, True, 0
         self._began = time.monotonic()
 
     def clock(self) -> float:
-        """Seconds spent measuring, without the script's own start-up."""
-        return time.monotonic() - self._began - self.start_up_s
+        """Seconds spent measuring, without the script's own start-up and the waits for other runs."""
+        return time.monotonic() - self._began - self.start_up_s - self.turns.waited_s
 
     def observe(self) -> Message:
         """Starts the script as written and finds its step. Raises the user's error if that fails."""
         while True:
             try:
                 launch = self._start(Arm("as-written", Setting()))
-                began = time.monotonic()
-                for _ in range(max(1, min(_OBSERVED_STEPS, self.steps_left()))):
-                    observed = launch.request({"do": "observe", "steps": 1}, self.options.timeout)[0]
-                    self.cycle = observed["cycle"]
-                    if time.monotonic() - began > _OBSERVED_S:
-                        break
+                with self.turns.take():
+                    began = time.monotonic()
+                    for _ in range(max(1, min(_OBSERVED_STEPS, self.steps_left()))):
+                        observed = launch.request({"do": "observe", "steps": 1}, self.options.timeout)[0]
+                        self.cycle = observed["cycle"]
+                        if time.monotonic() - began > _OBSERVED_S:
+                            break
                 self.note_progress(launch)
                 return observed
             except Outgrown as outgrown:
@@ -81,7 +84,9 @@ class Session:
     def replay(self, steps: int) -> None:
         """Runs the script as written for some steps, for the sake of its clock readings."""
         with contextlib.suppress(Ended):
-            self._start(Arm("as-written", Setting())).request({"do": "observe", "steps": steps}, self.options.timeout)
+            launch = self._start(Arm("as-written", Setting()))
+            with self.turns.take():
+                launch.request({"do": "observe", "steps": steps}, self.options.timeout)
         self.stop()
 
     def follow(self) -> None:

@@ -79,6 +79,11 @@ def is_settled(comparison: Comparison) -> bool:
     return reach <= max(SMALLEST_EFFECT, min(0.15, abs(math.log(comparison.speedup)) / 4))
 
 
+def is_promising(comparison: Comparison) -> bool:
+    """It looks faster, and is not yet shown to be."""
+    return comparison.verdict == "undecided" and comparison.speedup > 1 + 2 * SMALLEST_EFFECT
+
+
 def _variance_of_mean(blocks: list[Block]) -> tuple[float, int]:
     """On the log scale, with its degrees of freedom."""
     pools = min(_MOST_POOLS, len(blocks))

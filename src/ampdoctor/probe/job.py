@@ -26,7 +26,7 @@ AS_WRITTEN: Setting = {"precision": "as-written", "remedies": []}
 class Listener:
     """What a job tells whoever is measuring it."""
 
-    is_tapped = False  # whether `around_model` has anything to do
+    tap: object = None  # while there is none, `around_model` has nothing to do
 
     def before_model(self, model: Model, module: torch.nn.Module, inputs: Any) -> None: ...
 
@@ -131,7 +131,7 @@ class Job:
 
     def _is_untouched(self, weights: torch.dtype, requested: torch.dtype | None) -> bool:
         """Whether the script's own autocast is this variant already. A timed step then pays next to nothing."""
-        if self.remedies or self.listener.is_tapped or self.recasting.is_involved or weights is not torch.float32:
+        if self.remedies or self.listener.tap or self.recasting.is_involved or weights is not torch.float32:
             return False
         self._in_fp32_weights = True
         return requested is not None and requested is DTYPES.get(self.precision) and len(self.autocasting.asked) == 1

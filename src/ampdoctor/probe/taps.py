@@ -23,10 +23,10 @@ class Tap:
 
 
 def tapped(loop: Loop, tap: Tap, steps: int, nested: Function | None = None) -> Generator[None, None, None]:
-    loop.tap, loop.job.nested, loop.is_tapped = tap, nested, True
+    loop.tap, loop.job.nested = tap, nested
     for _ in range(steps):
         yield
-    loop.tap, loop.job.nested, loop.is_tapped = None, None, False
+    loop.tap, loop.job.nested = None, None
 
 
 def module_paths(job: Job) -> dict[int, str]:

@@ -79,6 +79,7 @@ class Finding(Struct):
     untested_because: str | None = None
     more_places: int = 0
     operator: Operator | None = None  # the costliest one, from which `repro` makes its script
+    doubted: bool = False  # its remedy gained nothing, though that does not refute it
 
 
 class Note(Struct):

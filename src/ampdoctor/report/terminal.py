@@ -1,5 +1,8 @@
 """The report for a terminal. All text goes through `Text`, so none of it is read as markup."""
 
+import os
+import sys
+
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table as RichTable
@@ -12,9 +15,16 @@ from ampdoctor.report.document import blocks_of
 _PIPED_WIDTH = 120
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader such as `head` has seen enough. Rich would exit with 1, which means a failed gate."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def console_for_report() -> Console:
-    console = Console(highlight=False, emoji=False)
-    return console if console.is_terminal else Console(highlight=False, emoji=False, width=_PIPED_WIDTH)
+    console = _Console(highlight=False, emoji=False)
+    return console if console.is_terminal else _Console(highlight=False, emoji=False, width=_PIPED_WIDTH)
 
 
 def show(record: Record, console: Console) -> None:

@@ -43,5 +43,12 @@ def apply_rules(evidence: Evidence) -> list[Finding]:
 
 def ranked(findings: list[Finding]) -> list[Finding]:
     """A crash comes first, since it leaves no numbers at all; then wrong numbers, and then cost."""
-    order = list(RULES)
-    return sorted(findings, key=lambda f: (0, order.index(f.rule)) if f.severity == "wrong" else (1, -f.cost_ms))
+    order, has_proof = list(RULES), any(finding.proof for finding in findings)
+
+    def rank(finding: Finding) -> tuple[int, float]:
+        if finding.severity == "wrong":
+            return 0, order.index(finding.rule)
+        # An estimate whose remedy gained nothing must not outrank a proof.
+        return 2 if finding.doubted and has_proof else 1, -finding.cost_ms
+
+    return sorted(findings, key=rank)

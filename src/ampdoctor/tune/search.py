@@ -1,5 +1,6 @@
 """A greedy search: each change is timed beside the best setting so far, and kept if it is faster and safe."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -35,7 +36,7 @@ class Search:
         self._record, self._bench, self._session = examined.record, examined.bench, examined.session
         self.tried: list[Candidate] = []
         self.best = Best(examined.arms[AS_WRITTEN], None, [])
-        self.is_exhaustive = True  # no change was left untried or open that might have been faster
+        self.left_open: set[str] = set()  # untried or undecided changes, which may be faster
         self._failed: list[Change] = []
 
     def run(self) -> None:
@@ -61,7 +62,7 @@ class Search:
                 self._try(moves.COMPILED_GRAPHS, instead_of=moves.GRAPHS)
 
     def _leave_open(self, summary: str, outcome: str, step_ms: float | None = None) -> None:
-        self.is_exhaustive = False
+        self.left_open.add(summary)
         self.tried.append(Candidate(summary, outcome, step_ms))
 
     def _seconds_left(self) -> float:
@@ -83,7 +84,7 @@ class Search:
             if arm is written and arm.finite:
                 return
             comparison = stats.compare(written.blocks, arm.blocks)
-            if written.finite and is_promising(comparison):
+            if written.finite and stats.is_promising(comparison):
                 comparison = self._race(Arm(arm.name, arm.setting, step_s=arm.step_s, alone=arm.alone)) or comparison
             if written.finite and comparison.verdict != "faster":
                 self._note_no_gain(arm, comparison)
@@ -105,6 +106,7 @@ class Search:
         if self._seconds_left() <= 0:
             self._leave_open(arm.name, "not tried: the budget ran out")
             return False
+        self.left_open.discard(arm.name)
         comparison = self._race(arm)
         if comparison is None:
             self._failed.append(move)
@@ -139,7 +141,7 @@ class Search:
 
     def _note_no_gain(self, arm: Arm, comparison: Comparison) -> None:
         step_ms = stats.mean_ms(arm.blocks)
-        if is_promising(comparison):
+        if stats.is_promising(comparison):
             self._leave_open(arm.name, f"undecided: perhaps {times(comparison.speedup)} faster", step_ms)
         else:
             self.tried.append(
@@ -168,18 +170,18 @@ class Search:
         if arm.process_key == best.process_key:
             reference = Arm(best.name, best.setting, step_s=best.step_s, is_as_written=best.is_as_written)
         self._session.longest_wait = max(30.0, self._seconds_left())
-        comparison, seconds = None, _SECONDS_PER_TRY
-        for _ in range(3):
-            self._bench.measure([arm] if reference is best else [reference, arm], reference, seconds)
-            comparison = (
-                None if arm.error or not arm.blocks else stats.compare(reference.blocks or best.blocks, arm.blocks)
-            )
-            seconds = min(_LONGEST_LOOK_S, _SECOND_LOOK_SHARE * self._seconds_left())
-            if comparison is None or not is_promising(comparison) or seconds <= 0:
-                break
+        comparison = self._bench.race(arm, reference, self._looks(), beside=reference is not best)
+        if comparison is None and arm.blocks and not arm.error:
+            comparison = stats.compare(best.blocks, arm.blocks)
         self._session.longest_wait = None
         self._bench.forget_all_but([best, arm])
         return comparison
+
+    def _looks(self) -> Iterator[float]:
+        yield _SECONDS_PER_TRY
+        for _ in range(2):
+            if self._seconds_left() > 0:
+                yield min(_LONGEST_LOOK_S, _SECOND_LOOK_SHARE * self._seconds_left())
 
     def _check(self, arm: Arm) -> Check:
         self._session.options.progress(f"Checking the numbers of {arm.name}")
@@ -188,10 +190,6 @@ class Search:
             use.name == "move-to-gpu" for use in arm.setting.remedies
         )
         return check_numbers(self._bench, arm, mantissa_bits(arm.setting, self._examined.script.half, on_gpu))
-
-
-def is_promising(comparison: Comparison) -> bool:
-    return comparison.verdict == "undecided" and comparison.speedup > 1 + 2 * stats.SMALLEST_EFFECT
 
 
 def _without(setting: Setting, change: Change) -> Setting:

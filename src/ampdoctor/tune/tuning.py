@@ -19,7 +19,7 @@ from ampdoctor.rules.wording import times
 from ampdoctor.tune.patch import write_patch
 from ampdoctor.tune.recipe import recipe_text
 from ampdoctor.tune.safety import compare_curves
-from ampdoctor.tune.search import Best, Search, is_promising
+from ampdoctor.tune.search import Best, Search
 
 _CONFIRMING_S = 8.0
 
@@ -73,10 +73,7 @@ def _confirm(examined: Examination, best: Best) -> Tuning | None:
     if setting.precision == original.setting.precision and len(examined.script.phases) < 2 and not stores_half:
         setting = Setting(AS_WRITTEN, setting.remedies, setting.env)
     winner = Arm("the recipe", setting)
-    for _ in range(3):
-        examined.bench.measure([written, winner], written, _CONFIRMING_S)
-        if not (written.blocks and winner.blocks) or not is_promising(stats.compare(written.blocks, winner.blocks)):
-            break
+    examined.bench.race(winner, written, [_CONFIRMING_S] * 3)
     if winner.error or not winner.blocks or not winner.finite:
         examined.record.notes.append(
             Note("unconfirmed", f"{describe(winner.setting)} failed in a fresh process: {winner.error}")
@@ -128,7 +125,7 @@ def _why_no_recipe(record: Record, search: Search | None) -> str:
         return "The search was interrupted before a recipe was confirmed."
     if search.best.ingredients:
         return "No recipe: what the search found did not hold in a fresh process."
-    if not search.is_exhaustive:
+    if search.left_open:
         return "Nothing beats the script as written so far; a larger --budget may find more."
     return "Nothing beats the script as written."
 

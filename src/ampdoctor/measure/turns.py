@@ -1,0 +1,57 @@
+"""Two runs on one device would spoil each other's timings, so they take turns."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+from ampdoctor.measure.workspace import home
+
+# A run that was suspended keeps its turn. This is under the time for which ranks wait for one another.
+_LONGEST_WAIT_S = 240.0
+_POLL_S = 0.02
+
+
+class Turns:
+    def __init__(self, on_wait: Callable[[], None] = lambda: None, longest_wait_s: float = _LONGEST_WAIT_S) -> None:
+        self.waited_s = 0.0
+        self.gave_up = False
+        self._on_wait, self._longest_wait_s = on_wait, longest_wait_s
+        # The home folder may be shared between a cluster's machines.
+        device = f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES', '0')}"
+        self._path = home() / f"turn-{hashlib.sha256(os.fsencode(device)).hexdigest()[:12]}.lock"
+
+    @contextlib.contextmanager
+    def take(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            # Where no lock can be had, as in a read-only folder, the run goes on without.
+            with contextlib.suppress(OSError):
+                lock = stack.enter_context(self._path.open("ab"))
+                self._wait_for(lock)
+                # Closing would not do: a loader worker forked meanwhile shares the lock.
+                stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+            yield
+
+    def _wait_for(self, lock: BinaryIO) -> None:
+        if self.gave_up or _try_lock(lock):
+            return
+        self._on_wait()
+        began = time.monotonic()
+        try:
+            while not (self.gave_up or _try_lock(lock)):
+                time.sleep(_POLL_S)
+                self.gave_up = time.monotonic() - began > self._longest_wait_s
+        finally:
+            self.waited_s += time.monotonic() - began
+
+
+def _try_lock(lock: BinaryIO) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
