@@ -15,6 +15,7 @@ from statistics import fmean
 from shared import HERE, Plain, ingredients, output_folder, plain_ms, step_options, tune
 
 HEADER = "| model | autocast ms | compiled ms | pytorch-autotune ms | recipe ms | claimed ms | recipe |"
+MOST_STARTED_AT_ONCE = 3  # each has three processes, which hold their GPU memory while they wait
 
 
 def autotune_ms(script):
@@ -31,7 +32,7 @@ def start_timings(script, record):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--budget", default="300")
-    parser.add_argument("--jobs", type=int, default=1, help="how many scripts to tune, and then to start, at once")
+    parser.add_argument("--jobs", type=int, default=1, help="how many scripts to tune at once, taking turns")
     parser.add_argument("--autotune", action="store_true", help="time PyPI's pytorch-autotune too")
     parser.add_argument("--output", type=Path, help="where to keep the records, reports and recipes")
     parser.add_argument("names", nargs="*", default=sorted(path.stem for path in (HERE / "models").glob("*.py")))
@@ -43,8 +44,9 @@ def main():
     if failed := [script.stem for script, record in tuned if record is None]:
         raise SystemExit(f"tune failed on {', '.join(failed)}. Its output is in {output}.")
     print(HEADER, "|---|---:|---:|---:|---:|---:|---|", sep="\n")
-    for first in range(0, len(tuned), options.jobs):
-        group = tuned[first : first + options.jobs]
+    at_once = min(options.jobs, MOST_STARTED_AT_ONCE)
+    for first in range(0, len(tuned), at_once):
+        group = tuned[first : first + at_once]
         times = iter(plain_ms(*(each for script, record in group for each in start_timings(script, record))))
         for script, record in group:
             (plain, compiled, applied), recipe = islice(times, 3), record["recipe"]

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from ampdoctor.probe import remedies
+from ampdoctor.probe.graphs import _aliased, _Graph
 from ampdoctor.probe.local import LocalLoop
 from ampdoctor.tune.safety import curve_of, judge_numbers
 
@@ -202,8 +203,6 @@ def test_a_replay_of_stale_input_or_frozen_control_flow_is_rejected(monkeypatch,
 def test_cuda_graphs_pass_the_check_and_a_stale_one_does_not(monkeypatch):
     assert checked(trainer(mlp(nn.Dropout()), (16, 32), "cuda"), "bf16", "cuda-graphs").passed
     assert "would freeze" in checked(trainer(Alternating(32, 8), (16, 32), "cuda"), "bf16", "cuda-graphs")
-    from ampdoctor.probe.graphs import _Graph
-
     forward = _Graph.run_forward
     monkeypatch.setattr(_Graph, "run_forward", lambda graph, tensors: forward(graph, []))
     assert not checked(trainer(mlp(), (16, 32), "cuda"), "bf16", "cuda-graphs").passed
@@ -229,13 +228,84 @@ def test_cuda_graphs_train_like_eager_with_accumulation_two_calls_and_short_batc
     torch.testing.assert_close(*finals, atol=1e-4, rtol=1e-3)
 
 
+class Recurrent(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.layers = nn.LSTM(16, 16, 2, dropout=dropout)
+
+    def forward(self, x):
+        return self.layers(x)[0]
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_follow_a_recurrent_layers_weights_and_refuse_its_dropout():
+    start, finals = Recurrent(), []
+    for names in ((), ("cuda-graphs",)):
+        model = copy.deepcopy(start)
+        with running(trainer(model, (5, 4, 16), "cuda"), "ieee", *names) as order:
+            assert order("block", settle=0, steps=30)["problem"] is None
+            finals.append(copy.deepcopy(model.state_dict()))
+    torch.testing.assert_close(*finals, atol=1e-4, rtol=1e-3)
+    assert checked(trainer(Recurrent(), (5, 4, 16), "cuda"), "bf16", "cuda-graphs").passed
+    assert "dropout state" in checked(trainer(Recurrent(0.5), (5, 4, 16), "cuda"), "bf16", "cuda-graphs")
+
+
+def test_a_recurrent_layer_is_as_it_was_after_its_weights_were_aliased():
+    model, x = Recurrent(), torch.randn(5, 4, 16)
+    names = set(vars(model.layers))
+    with _aliased(model, list(model.parameters())) as aliases:
+        assert None not in torch.autograd.grad(model(x).sum(), aliases)
+    model(x).sum().backward()
+    assert all(weight.grad is not None for weight in model.parameters())
+    assert set(vars(model.layers)) == names
+
+
+@pytest.mark.gpu
+def test_a_model_that_was_moved_to_the_gpu_can_be_checked():
+    assert checked(trainer(mlp(), (16, 32)), "bf16", "move-to-gpu").passed
+
+
+def test_gradients_of_zero_fail_however_sensitive_the_model():
+    comparison = {"gradients": 1.0, "rounding": {"gradients": 0.3}}
+    assert not judge_numbers({"updated": True, "comparisons": [comparison]}, 7).passed
+
+
+def test_a_model_that_has_learned_its_batch_by_heart_passes():
+    model, x, y = mlp(), torch.randn(16, 32), torch.randn(16, 8)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+
+    def step():
+        optimizer.zero_grad()
+        functional.mse_loss(model(x), y).backward()
+        optimizer.step()
+
+    with running(step, "bf16") as order:
+        order("block", settle=0, steps=300)
+        assert all(judge_numbers(order("check", steps=1, mantissa_bits=7), 7).passed for _ in range(10))
+
+
 def test_curves():
     falling = [10 / (1 + step) for step in range(100)]
     assert curve_of(falling, [1.01 * loss for loss in falling]).follows
-    assert not curve_of(falling, [10.0] * 100).follows
+    flat = curve_of(falling, [10.0] * 100)
+    assert flat.strays
+    flat.chance_gap = flat.largest_gap
+    assert (flat.follows, flat.strays) == (False, False)
     assert not curve_of(falling, [*falling[:99], None]).follows
 
 
 @pytest.mark.gpu
 def test_a_compiled_model_under_cuda_graphs():
     assert checked(trainer(mlp(), (16, 32), "cuda"), "bf16", "compile", "cuda-graphs").passed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("names", [("fp8-linear",), ("fp8-linear", "compile")])
+def test_fp8_keeps_its_own_bounds_and_not_those_of_bf16(names):
+    pytest.importorskip("torchao")
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8")
+    with running(trainer(nn.Sequential(nn.Linear(2048, 2048)), (64, 2048), "cuda"), "bf16", *names) as order:
+        assert order("block", settle=0, steps=3)["problem"] is None
+        assert judge_numbers(order("check", steps=1, mantissa_bits=3), 3).passed
+        assert not judge_numbers(order("check", steps=1, mantissa_bits=7), 7).passed

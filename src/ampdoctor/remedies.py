@@ -18,6 +18,7 @@ class About(msgspec.Struct, forbid_unknown_fields=True):
     own_process: bool = False  # it cannot be undone, or has to act from the script's start
     slow_start: bool = False
     proof_only: bool = False
+    half_only: bool = False
     mantissa_bits: int = 23
 
 

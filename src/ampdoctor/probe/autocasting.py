@@ -121,3 +121,15 @@ class Autocasting:
         if not private.is_compiling() and self._regions.open:
             self._regions.open.pop()
         return result
+
+
+@contextmanager
+def no_autocast_cache() -> Iterator[None]:
+    before = torch.is_autocast_cache_enabled()
+    torch.clear_autocast_cache()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(before)

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from . import private
+from .autocasting import no_autocast_cache
 from .patching import Function, Patches
 from .snapshots import restored, scalars
 
@@ -48,8 +49,8 @@ class Candidate:
     def call(self, call: Function, leaves: list[Any]) -> Any:
         def run(leaves: list[Any]) -> Any:
             args, kwargs = private.unflatten(leaves, self._structure)
-            # Eager calls too, or a compiled model would compile a second time for the capture.
-            with _no_autocast_cache():
+            # A cached cast would be missing from the graph, which would then go on using old weights.
+            with no_autocast_cache():
                 return call(*args, **kwargs)
 
         self._calls += 1
@@ -78,6 +79,8 @@ class Candidate:
 
 class _Graph:
     def __init__(self, model: torch.nn.Module, run: Function, leaves: list[Any], used: list[int], job: Job) -> None:
+        if any(isinstance(part, torch.nn.RNNBase) and part.training and part.dropout for part in model.modules()):
+            raise Refused("cuDNN keeps the dropout state of a recurrent layer where a replay could lose it")
         self._used, self._job = used, job
         self._tensors = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         self._inputs = [_static_copy(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
@@ -237,24 +240,13 @@ def _raising_on_sync() -> Iterator[None]:
 
 
 @contextmanager
-def _no_autocast_cache() -> Iterator[None]:
-    """A cached cast would be missing from the graph, which would then go on using old weights."""
-    before = torch.is_autocast_cache_enabled()
-    torch.clear_autocast_cache()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.clear_autocast_cache()
-        torch.set_autocast_cache_enabled(before)
-
-
-@contextmanager
 def _aliased(model: torch.nn.Module, weights: list[torch.nn.Parameter]) -> Iterator[list[torch.nn.Parameter]]:
     """Swaps in new leaves over the same storage, which no earlier autograd graph knows."""
     aliases = {id(weight): torch.nn.Parameter(weight.detach()) for weight in weights}
     with Patches() as patches:
         for part in model.modules():
+            if isinstance(part, torch.nn.RNNBase):
+                private.keep_flat_weights(part, patches)
             for name, weight in list(part.named_parameters(recurse=False, remove_duplicate=False)):
                 if id(weight) in aliases:
                     private.swap_parameter(part, name, aliases[id(weight)])

@@ -27,7 +27,8 @@ from .tensors import floats_in, map_tensors
 if TYPE_CHECKING:
     from .loop import Loop
 
-_REFERENCE = {"precision": "ieee", "remedies": []}
+# The model cannot be moved back, so the reference runs where it now is.
+_KEPT_IN_REFERENCE = {"move-to-gpu"}
 # CUDA graphs are captured on a call's third appearance, and only later ones are replays.
 _CALLS_TO_CAPTURE = 4
 
@@ -46,7 +47,7 @@ def check(loop: Loop, order: dict[str, Any]) -> Generator[None, None, dict[str, 
 def _weights_digest(job: Job) -> list[float]:
     groups = [group for optimizer in job.registry.optimizers() for group in optimizer.param_groups]
     sums = [weight.detach().abs().sum(dtype=torch.float64) for group in groups for weight in group["params"]]
-    return [float(total) if math.isfinite(float(total)) else 0.0 for total in sums]
+    return [total if math.isfinite(total) else 0.0 for total in map(float, sums)]
 
 
 class _Run:
@@ -110,7 +111,8 @@ class _Comparer(Tap):
     def _measure(self, module: torch.nn.Module, call: Function, inputs: Any) -> dict[str, Any]:
         job, setting = self.job, self.job.setting
         quiet = self._without_noise
-        job.switch(_REFERENCE)
+        kept = [remedy for remedy in setting["remedies"] if remedy["name"] in _KEPT_IN_REFERENCE]
+        job.switch({"precision": "ieee", "remedies": kept})
         try:
             drawn = random_state(job.device)
             if not quiet and self._draws_noise(module, call, inputs, drawn):
@@ -130,7 +132,11 @@ class _Comparer(Tap):
         if candidate.state != reference.state:
             return {"mismatch": "the model's Python state no longer advances"}
         result = {"dropout_off": self._without_noise}
-        return {**result, **self._errors(candidate, reference), "rounding": self._errors(rounded, reference)}
+        return {
+            **result,
+            **self._errors(candidate, reference),
+            "rounding": self._errors(rounded, reference, cancelling=False),
+        }
 
     def _draws_noise(self, module: torch.nn.Module, call: Function, inputs: Any, before: list[torch.Tensor]) -> bool:
         """Kernels for other dtypes turn the same random state into other dropout masks."""
@@ -154,18 +160,19 @@ class _Comparer(Tap):
             state = [*scalars(module), random.getstate()]
             return _Run([output.detach().clone() for output in outputs], gradients, state)
 
-    def _errors(self, run: _Run, reference: _Run) -> dict[str, Any]:
+    def _errors(self, run: _Run, reference: _Run, cancelling: bool = True) -> dict[str, Any]:
+        """A yardstick must not be `cancelling`: the terms of its loss error could add up to nothing by chance."""
         outputs = [_relative_error([ours], [theirs]) for ours, theirs in zip(run.outputs, reference.outputs)]
         errors = {"outputs": max(outputs, default=0.0)}
         if run.gradients:
             errors["gradients"] = _relative_error(run.gradients, reference.gradients)
+            change = 0.0
             # To first order, which is exact where the model returns its loss.
-            change = sum(
-                float(
-                    (cotangent.float() * (run.outputs[i].float() - reference.outputs[i].float()).nan_to_num(0.0)).sum()
+            for index, cotangent in self._cotangents.items():
+                terms = cotangent.float() * (run.outputs[index].float() - reference.outputs[index].float()).nan_to_num(
+                    0.0
                 )
-                for i, cotangent in self._cotangents.items()
-            )
+                change += float((terms if cancelling else terms.abs()).sum())
             errors["loss"] = abs(change / self._loss) if self._loss else 0.0
         return {name: error if math.isfinite(error) else None for name, error in errors.items()}
 

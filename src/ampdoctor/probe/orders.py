@@ -82,6 +82,7 @@ def _observe(loop: Loop, order: Message) -> Order:
             "variable": _variable_of(models[0].reference()) if models else None,
             "parameters": sum(model.size for model in models),
             "trains": job.trains,
+            "gradients_off": all(token.endswith("0") for token in loop.styles[-1]),
             "optimizers": [
                 {"name": type(each).__name__, "fused": all(group.get("fused") for group in each.param_groups)}
                 for each in job.registry.optimizers()
@@ -144,6 +145,8 @@ class _Losses(Tap):
 
 
 def _losses(loop: Loop, order: Message) -> Order:
+    if order.get("reseed"):
+        torch.manual_seed(torch.initial_seed() + 1)
     tap = _Losses(loop)
     yield from tapped(loop, tap, order["steps"])
     return {"losses": [value if value - value == 0 else None for value in tap.values]}

@@ -175,3 +175,11 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 def swap_parameter(module: torch.nn.Module, name: str, value: Any) -> None:
     """`_parameters`, without the hooks of `setattr`. Without it CUDA graphs are refused."""
     module._parameters[name] = value
+
+
+def keep_flat_weights(layer: torch.nn.Module, patches: Any) -> None:
+    """`_flat_weights` and `_flat_weight_refs`. A recurrent layer would copy swapped weights into a new buffer."""
+    patches.callback(vars(layer).pop, "flatten_parameters")
+    vars(layer)["flatten_parameters"] = lambda: None
+    for name in {"_flat_weights", "_flat_weight_refs"} & set(vars(layer)):
+        patches.set(layer, name, list(vars(layer)[name]))

@@ -152,6 +152,12 @@ class Curve(Struct):
     recipe: list[float | None]
     largest_gap: float | None  # between the smoothed curves, as a share of the range that fp32 covers
     follows: bool
+    chance_gap: float | None = None  # the same for fp32 with other random draws, taken when the recipe does not follow
+
+    @property
+    def strays(self) -> bool:
+        """By clearly more than chance moves fp32's own curve."""
+        return not self.follows and (self.largest_gap is None or self.largest_gap > 2 * (self.chance_gap or 0.0))
 
 
 class Tuning(Struct):

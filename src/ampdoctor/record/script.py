@@ -66,6 +66,7 @@ class Script(Struct, omit_defaults=True):
     variable: str | None = None  # the name by which the loop knows its largest model
     parameters: int = 0
     trains: bool = False
+    gradients_off: bool = False
     optimizers: list[Optimizer] = []
     scaler: bool = False
     autocast: list[tuple[str, str, Site | None]] = []  # device, dtype, place

@@ -39,6 +39,8 @@ def _facts(recipe: Tuning) -> Iterator[str]:
         )
         follows = "follows" if recipe.curve.follows else "does NOT follow"
         yield f"Over {recipe.curve.steps} steps the loss {follows} fp32's; the gap is {gap}."
+        if recipe.curve.chance_gap is not None:
+            yield f"Two fp32 runs with other random draws differ by {recipe.curve.chance_gap:.1%}."
     else:
         yield (
             "A check of a few steps is no proof of convergence. --curve 300 compares 300 steps of the loss with fp32's."

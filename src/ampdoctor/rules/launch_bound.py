@@ -16,7 +16,7 @@ from ampdoctor.record.results import Trial
 from ampdoctor.record.setting import Change, RemedyUse, use
 from ampdoctor.rules.debug_mode import stops_the_host
 from ampdoctor.rules.evidence import Claim, Evidence, Rule, places_of, total_ms
-from ampdoctor.rules.wording import can_fuse, compiled, fused_optimizer, ms, number
+from ampdoctor.rules.wording import can_fuse, compiled, fused_optimizer, ms, number, torch_dtype
 from ampdoctor.traces.ledger import HOST
 from ampdoctor.traces.operators import is_tiny
 from ampdoctor.traces.pacing import USUAL_HOST_SHARE, at_share
@@ -64,6 +64,9 @@ def check(evidence: Evidence) -> Claim | None:
         )
     advice = f"Launch less: {compiled(script, 'reduce-overhead')} or CUDA graphs"
     advice += f", {fused_optimizer(script)}, or a larger batch." if can_fuse(script) else ", or a larger batch."
+    if _lost_encoder_fast_path(evidence):
+        facts.append("fp32 takes nn.TransformerEncoder's fused inference path, which autocast turns off.")
+        advice = f"Take autocast out, and cast the model and its input with .to({torch_dtype(evidence.dtype)})."
     fusing = [RemedyUse("fused-optimizer")] if can_fuse(script) else []
     trials = [Trial(Change(remedies=[RemedyUse("cuda-graphs"), *fusing]))]
     return RULE.claim(
@@ -74,6 +77,15 @@ def check(evidence: Evidence) -> Claim | None:
         evidence=facts,
         trials=trials + ([Trial(use("fused-optimizer"))] if fusing else []),
     )
+
+
+def _lost_encoder_fast_path(evidence: Evidence) -> bool:
+    """Eager PyTorch fuses an activation into its matmul on that path alone."""
+    before, after = (
+        profile is not None and any(operator.name == "aten::_addmm_activation" for operator in profile.operators)
+        for profile in (evidence.baseline, evidence.profile)
+    )
+    return before and not after
 
 
 def _on_cpu(evidence: Evidence) -> Claim | None:

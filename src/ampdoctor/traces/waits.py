@@ -71,8 +71,9 @@ class _Splitter:
 def explain_idle(context: Context, window: Window, idle: Intervals, heavy_owners: list[int]) -> Waits:
     splitter = _Splitter(context, window, idle)
     spans = splitter.spans
-    found = Waits(inputs=_input_waits(splitter))
-    found.stalls = splitter.take_waits(splitter.select(COMPILING), "compiling")
+    # First, since the compiler traces with slow host operators that would pass for input.
+    found = Waits(stalls=splitter.take_waits(splitter.select(COMPILING), "compiling"))
+    found.inputs = _input_waits(splitter)
     found.communication_us = float(splitter.take(splitter.select("gloo:")).sum())
     if len(window.work):
         owners = np.array(heavy_owners, dtype=np.int64)

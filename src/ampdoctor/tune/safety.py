@@ -16,6 +16,8 @@ _ROUNDOFFS = {"outputs": 8, "loss": 8, "gradients": 16}
 _TIMES_ROUNDING = 6
 # Another order of summation moves fp32 results by this much.
 _SMALLEST_BOUND = 1e-4
+# Gradients of zero have an error of 1, and must fail however sensitive the model is.
+_LARGEST_GRADIENT_BOUND = 0.9
 _LARGEST_CURVE_GAP = 0.1
 
 
@@ -45,6 +47,7 @@ def judge_numbers(reply: Message, bits: int) -> Check:
         for name in filter(comparison.__contains__, _ROUNDOFFS):
             rounding = max(each.get("rounding", {}).get(name) or 0.0 for each in reply["comparisons"])
             bound = max(_SMALLEST_BOUND, _ROUNDOFFS[name] * 2.0 ** -(bits + 1), _TIMES_ROUNDING * rounding)
+            bound = min(bound, _LARGEST_GRADIENT_BOUND) if name == "gradients" else bound
             error = comparison[name]
             if error is None or error > bound:
                 how = (
@@ -64,20 +67,29 @@ def judge_numbers(reply: Message, bits: int) -> Check:
 
 def compare_curves(bench: Bench, setting: Setting, steps: int) -> Curve | None:
     """Both runs start from the same seed. None for a script that has no loss."""
+    steps = min(steps, (bench.session.lifetime or 1 << 60) - 1)
+    fp32 = Setting("fp32", env=setting.env)
+    reference = _losses(bench, Arm("fp32", fp32, alone=True), steps)
+    curve = curve_of(reference, _losses(bench, Arm("the recipe", setting, alone=True), steps))
+    if curve and not curve.follows and curve.largest_gap is not None:
+        # Other kernels draw other dropout masks, and in some jobs that alone moves the curve.
+        control = curve_of(reference, _losses(bench, Arm("fp32 again", fp32, alone=True), steps, reseed=True))
+        curve.chance_gap = control.largest_gap if control else None
+    return curve
+
+
+def _losses(bench: Bench, arm: Arm, steps: int, reseed: bool = False) -> list[float | None]:
     session = bench.session
-    steps = min(steps, (session.lifetime or 1 << 60) - 1)
-    curves = []
-    for arm in (Arm("fp32", Setting("fp32", env=setting.env), alone=True), Arm("the recipe", setting, alone=True)):
-        losses: list[float | None] = []
-        try:
-            session.launch_for(arm, fresh=True, seed=0)
-            for done in range(0, steps, 10):
-                session.options.progress(f"Following the loss of {arm.name}, step {done} of {steps}")
-                losses += bench.send(arm, {"do": "losses", "steps": min(10, steps - done)}, 10)[0]["losses"]
-        except (Ended, Interrupted):
-            session.stop()
-        curves.append(losses)
-    return curve_of(curves[0], curves[1])
+    losses: list[float | None] = []
+    try:
+        session.launch_for(arm, fresh=True, seed=0)
+        for done in range(0, steps, 10):
+            session.options.progress(f"Following the loss of {arm.name}, step {done} of {steps}")
+            order = {"do": "losses", "steps": min(10, steps - done), "reseed": reseed and not done}
+            losses += bench.send(arm, order, 10)[0]["losses"]
+    except (Ended, Interrupted):
+        session.stop()
+    return losses
 
 
 def curve_of(fp32: list[float | None], recipe: list[float | None]) -> Curve | None:

@@ -21,6 +21,9 @@ _SECOND_LOOK_SHARE, _LONGEST_LOOK_S = 0.15, 15.0
 # Compiling is started only with this much budget left, and is cut off at the budget's end.
 _SECONDS_TO_COMPILE = 45.0
 _NOTHING = Change()
+_CLEAR_GAIN = 1.1
+# These ask for more than fp32 and bf16 do: loss scaling, or a change of flags.
+_HANDICAPS = {"fp16": 1.1, "tf32": 1.08, "ieee": 1.2}
 
 
 @dataclass
@@ -38,27 +41,40 @@ class Search:
         self.best = Best(examined.arms[AS_WRITTEN], None, [])
         self.left_open: set[str] = set()  # untried or undecided changes, which may be faster
         self._failed: list[Change] = []
+        self._raced: set[str] = set()
 
     def run(self) -> None:
         self._choose_precision()
+        self._mend_half_precision()
         cheap = moves.moves_for(self._record)
-        kept = [self._try(move) for move in cheap]
         # One remedy can hide another's gain: kernels do not matter while the host is the limit.
-        if any(kept):
-            last = max(index for index, was_kept in enumerate(kept) if was_kept)
-            for move in (move for move, was_kept in zip(cheap[:last], kept, strict=False) if not was_kept):
-                self._try(move)
-            for move in moves.precision_moves(self._record, self.best.arm.setting):
+        for move in cheap * 2:
+            self._try(move)
+        if self._try_other_precisions():
+            for move in cheap:
                 self._try(move)
         self._prune()
-        for move in moves.slow_moves(self._record, self.best.arm.setting):
+        self._compile([move for move in cheap if move in moves.AROUND_COMPILED])
+
+    def _try_other_precisions(self) -> bool:
+        before = self.best.arm
+        for move in moves.precision_moves(self._record, before.setting, stats.mean_ms(before.blocks)):
+            if before.setting.remedies or before.setting.env or move.precision in self.left_open:
+                self._try(move)
+        return self.best.arm is not before
+
+    def _compile(self, afterwards: list[Change]) -> None:
+        for move in moves.slow_moves(self._record):
+            if move == moves.COMPILED_GRAPHS and moves.has_graphs(self.best.arm.setting):
+                continue
             if self._seconds_left() <= _SECONDS_TO_COMPILE:
                 self._leave_open(describe(move), "not tried: too little budget was left to compile")
-            elif (
-                not self._try(move)
-                and move in self._failed
-                and moves.compiles_under_graphs(move, self.best.arm.setting)
-            ):
+            elif self._try(move):
+                # Shorter kernels can leave the host or the optimizer as the limit.
+                for later in afterwards if move == moves.COMPILE else ():
+                    self._try(later)
+            elif move == moves.COMPILE and move in self._failed and moves.has_graphs(self.best.arm.setting):
+                # The compiler's own graphs can take the place of ours.
                 self._try(moves.COMPILED_GRAPHS, instead_of=moves.GRAPHS)
 
     def _leave_open(self, summary: str, outcome: str, step_ms: float | None = None) -> None:
@@ -69,7 +85,7 @@ class Search:
         return self._deadline - self._session.clock()
 
     def _choose_precision(self) -> None:
-        """The fastest variant that keeps the numbers. The script's own wins a tie, and bf16 one with fp16."""
+        """The fastest variant that keeps the numbers. The script's own wins a tie."""
         written = self._examined.arms[AS_WRITTEN]
         arms = [
             arm
@@ -78,14 +94,12 @@ class Search:
         ]
 
         def handicapped_ms(arm: Arm) -> float:
-            return stats.mean_ms(arm.blocks) * (1.0 if arm is written else 1.1 if arm.name == "fp16" else 1.05)
+            return stats.mean_ms(arm.blocks) * (1.0 if arm is written else _HANDICAPS.get(arm.name, 1.05))
 
         for arm in sorted(arms, key=handicapped_ms):
             if arm is written and arm.finite:
                 return
             comparison = stats.compare(written.blocks, arm.blocks)
-            if written.finite and stats.is_promising(comparison):
-                comparison = self._race(Arm(arm.name, arm.setting, step_s=arm.step_s, alone=arm.alone)) or comparison
             if written.finite and comparison.verdict != "faster":
                 self._note_no_gain(arm, comparison)
                 continue
@@ -97,11 +111,36 @@ class Search:
                 self.best = Best(arm, check, [Ingredient(arm.name, Change(precision=arm.name), gain, 0.0)])
                 return
 
+    def _mend_half_precision(self) -> None:
+        """The findings are about one half precision. Where another precision leads, they could still turn the race."""
+        leader, subject, written = self.best, self._examined.subject, self._examined.arms[AS_WRITTEN]
+        dtype = self._examined.script.half or subject.name
+        if leader.arm is subject or leader.arm.name == dtype or not (subject.finite and subject.blocks):
+            return
+        gain = stats.compare(written.blocks, subject.blocks).speedup
+        own = [] if subject is written else [Ingredient(subject.name, Change(precision=subject.name), gain, 0.0)]
+        self.best, first = Best(subject, None, own), len(self.tried)
+        if subject is written or moves.may_choose(subject.name, self._record):
+            for move in moves.finding_moves(self._record):
+                self._try(move)
+        for candidate in self.tried[first:]:
+            candidate.summary += f", in {dtype}"
+        if self.best.arm is not subject:
+            again = Arm(leader.arm.name, leader.arm.setting, step_s=leader.arm.step_s, alone=leader.arm.alone)
+            comparison = self._race(again)
+            if comparison is None or comparison.speedup < 1:
+                self.tried.append(Candidate(leader.arm.name, f"dropped: {dtype} is faster once it is mended"))
+                return
+        self.best = leader
+
     def _try(self, move: Change, instead_of: Change = _NOTHING) -> bool:
         best = self.best
         setting = _without(best.arm.setting, instead_of).changed(move)
-        if setting.key == best.arm.setting.key or move in self._failed:
+        if setting.key in self._raced | {best.arm.setting.key} or move in self._failed:
             return False
+        if not moves.suits(move, setting.precision):
+            return False
+        self._raced.add(setting.key)
         arm = Arm(describe(move), setting)
         if self._seconds_left() <= 0:
             self._leave_open(arm.name, "not tried: the budget ran out")
@@ -115,9 +154,11 @@ class Search:
             else:
                 self.tried.append(Candidate(arm.name, f"failed: {arm.error}"))
             return False
-        cures = any(
-            f.severity == "wrong" and move in [trial.change for trial in f.trials] for f in self._record.findings
-        )
+        # A setting whose outputs are finite has no overflow left to cure.
+        wrong = [
+            f for f in self._record.findings if f.severity == "wrong" and not (f.rule == "overflow" and best.arm.finite)
+        ]
+        cures = any(move == trial.change for finding in wrong for trial in finding.trials)
         if comparison.verdict != "faster" and not cures:
             self._note_no_gain(arm, comparison)
             return False
@@ -151,14 +192,22 @@ class Search:
     def _prune(self) -> None:
         """A later ingredient may have made an earlier one idle."""
         for ingredient in self.best.ingredients[:-1]:
-            if not ingredient.change.remedies or ingredient.speedup is None or self._seconds_left() <= 0:
+            if ingredient.speedup is None or self._seconds_left() <= 0:
                 continue
-            setting = self.best.arm.setting
-            arm = Arm(f"without {ingredient.summary}", _without(setting, ingredient.change))
+            setting = _without(self.best.arm.setting, ingredient.change)
+            # A precision that came in for the sake of its findings has yet to earn its place.
+            on_trial = bool(ingredient.change.precision) and ingredient.speedup < _CLEAR_GAIN
+            if on_trial:
+                setting = replace(setting, precision=self._examined.arms[AS_WRITTEN].setting.precision)
+            if setting.key == self.best.arm.setting.key:
+                continue
+            arm = Arm(f"without {ingredient.summary}", setting)
             comparison = self._race(arm)
             if comparison is None:
                 continue
-            if comparison.verdict in ("same", "faster") and (check := self._check(arm)).passed:
+            is_close = comparison.verdict == "undecided" and comparison.speedup > 1 / _CLEAR_GAIN
+            is_idle = comparison.verdict in ("same", "faster") or (on_trial and is_close)
+            if is_idle and (check := self._check(arm)).passed:
                 self.tried.append(Candidate(arm.name, "as fast, so it was dropped", stats.mean_ms(arm.blocks)))
                 self.best = Best(arm, check, [each for each in self.best.ingredients if each is not ingredient])
             elif comparison.verdict == "slower":

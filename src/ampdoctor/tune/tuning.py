@@ -132,10 +132,10 @@ def _why_no_recipe(record: Record, search: Search | None) -> str:
 
 def _verdict(tuning: Tuning) -> str:
     if tuning.curve and not tuning.curve.follows:
-        return (
-            f"{describe(tuning.setting)} is {times(tuning.speedup)} faster, but its loss strays from fp32's. "
-            "Do not use it."
-        )
+        doubt = "strays from fp32's. Do not use it"
+        if not tuning.curve.strays:
+            doubt = "could not be judged: two fp32 runs differ about as much. Try a longer --curve"
+        return f"{describe(tuning.setting)} is {times(tuning.speedup)} faster, but its loss {doubt}."
     if tuning.speedup < 1:
         return f"{describe(tuning.setting)} makes the numbers right, at {times(1 / tuning.speedup)} the step time."
     return (

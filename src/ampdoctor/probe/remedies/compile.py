@@ -1,9 +1,11 @@
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 
+from ..autocasting import no_autocast_cache
 from ..patching import Function
 from . import Remedy
 
@@ -29,5 +31,10 @@ class Implementation(Remedy):
             return call
         if id(model) not in self._compiled:
             self._compiled[id(model)] = torch.compile(model, mode=self.options.get("mode", "default"))
-        compiled: Function = self._compiled[id(model)]
-        return compiled
+        return partial(_call, self._compiled[id(model)])
+
+
+def _call(compiled: Function, /, *args: Any, **kwargs: Any) -> Any:
+    # As under CUDA graphs, so that the same compiled code serves with and without them.
+    with no_autocast_cache():
+        return compiled(*args, **kwargs)

@@ -15,6 +15,7 @@ ABOUT = {
     "applies": "They overflow, or fall back to a slow kernel, under autocast.",
     "numbers": "More exact.",
     "options": {"modules": "list"},
+    "half_only": True,
 }
 
 

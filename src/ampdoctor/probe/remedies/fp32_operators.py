@@ -15,6 +15,7 @@ ABOUT = {
     "applies": "Their atomic additions are slow in half precision.",
     "numbers": "More exact: sums are accumulated in fp32.",
     "options": {"operators": "list"},
+    "half_only": True,
 }
 
 

@@ -16,6 +16,7 @@ ABOUT = {
     "applies": "Inference, or a frozen part of a model in training.",
     "numbers": "The same products. A checkpoint written by this job holds those weights rounded to half.",
     "options": {},
+    "half_only": True,
 }
 
 _LAYERS = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d, torch.nn.ConvTranspose2d)

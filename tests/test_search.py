@@ -1,0 +1,87 @@
+"""The search, on a bench whose step times come from a formula."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from ampdoctor.measure.arms import Arm
+from ampdoctor.measure.bench import Bench
+from ampdoctor.record.environment import Environment
+from ampdoctor.record.profile import Device
+from ampdoctor.record.results import Block, Finding, Trial, Variant
+from ampdoctor.record.run import Record
+from ampdoctor.record.script import Script
+from ampdoctor.record.setting import Change, Setting, use
+from ampdoctor.tune.search import Search
+
+GPU = Device("cuda", "NVIDIA H100", (9, 0))
+
+
+class FormulaBench(Bench):
+    def __init__(self, price):
+        options = SimpleNamespace(progress=lambda _: None)
+        super().__init__(SimpleNamespace(clock=lambda: 0.0, launch=None, options=options), GPU, 0)
+        self.price, self.timed = price, []
+
+    def measure(self, arms, reference, seconds):
+        for arm in arms:
+            step_ms = self.price(arm.setting.precision, {remedy.name for remedy in arm.setting.remedies})
+            arm.blocks += [Block(1, number, 1, step_ms * (1 + number % 2 / 1000)) for number in range(6)]
+        self.timed.append(arms[-1].setting.key)
+
+    def ask(self, arm, order, steps):
+        return [{"updated": None, "comparisons": [{"outputs": 0.0}]}]
+
+
+def searched(written, price, *trials, rule="cast-overhead"):
+    bench = FormulaBench(price)
+    arms = {name: Arm(name, Setting(name)) for name in ("fp32", "fp16", "bf16")}
+    arms[written].finite = rule != "overflow"
+    bench.measure(list(arms.values()), None, 0)
+    half = None if written == "fp32" else written
+    finding = Finding(rule, 1, [], None, "", "", trials=[Trial(change) for change in trials])
+    finding.severity = "wrong" if rule == "overflow" else "slow"
+    record = Record(command="run", findings=[finding], environment=Environment(device=GPU))
+    record.script = Script(autocast=[("cuda", half, None)] if half else [])
+    record.variants = [Variant(name, arm.blocks[0].step_ms, finite=arm.finite) for name, arm in arms.items()]
+    examined = SimpleNamespace(record=record, bench=bench, session=bench.session, subject=arms[half or "bf16"])
+    examined.arms, examined.script = arms | {"as-written": arms[written]}, record.script
+    examined.environment, bench.timed = record.environment, []
+    search = Search(examined, 100)
+    search.run()
+    best = search.best.arm.setting
+    return best.precision, sorted(remedy.name for remedy in best.remedies), bench.timed
+
+
+@pytest.mark.parametrize("written", ["bf16", "fp32"])
+@pytest.mark.parametrize(("mended_ms", "best"), [(1, ("bf16", ["half-weights"])), (3, ("fp32", []))])
+def test_a_remedy_is_tried_in_its_own_precision_though_fp32_leads(written, mended_ms, best):
+    def price(precision, remedies):
+        return 2 if precision == "fp32" else mended_ms if remedies else 5
+
+    assert searched(written, price, use("half-weights"))[:2] == best
+
+
+def test_half_precision_is_dropped_where_the_remedy_alone_gains():
+    assert searched("fp32", lambda _, remedies: 1 if remedies else 9, use("fused-optimizer"))[:2] == (
+        "fp32",
+        ["fused-optimizer"],
+    )
+
+
+def test_a_cure_for_overflow_is_not_forced_on_a_setting_that_is_finite():
+    def price(precision, remedies):
+        return (2 if precision == "fp32" else 4) / (1 + len(remedies))
+
+    assert searched("fp16", price, Change(precision="bf16"), use("no-grad"), rule="overflow")[0] == "fp32"
+
+
+def test_a_hidden_gain_is_found_on_the_second_pass_and_nothing_is_timed_twice():
+    def price(precision, remedies):
+        return (10 if "cuda-graphs" not in remedies else 2 if "channels-last" in remedies else 4) * (
+            1 + (precision != "bf16")
+        )
+
+    *best, timed = searched("bf16", price, use("channels-last"), use("cuda-graphs"), use("fused-optimizer"))
+    assert best == ["bf16", ["channels-last", "cuda-graphs"]]
+    assert len(timed) - len(set(timed)) <= 1  # pruning times a smaller setting again
