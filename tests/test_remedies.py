@@ -10,7 +10,7 @@ from conftest import recent
 from torch import nn
 from torch.nn import functional
 
-from ampdoctor.probe import remedies
+from ampdoctor.probe import private, remedies
 from ampdoctor.probe.graphs import _aliased, _Graph
 from ampdoctor.probe.local import LocalLoop
 from ampdoctor.tune.safety import curve_of, judge_numbers
@@ -265,9 +265,51 @@ def test_a_model_that_was_moved_to_the_gpu_can_be_checked():
     assert checked(trainer(mlp(), (16, 32)), "bf16", "move-to-gpu").passed
 
 
-def test_gradients_of_zero_fail_however_sensitive_the_model():
-    comparison = {"gradients": 1.0, "rounding": {"gradients": 0.3}}
-    assert not judge_numbers({"updated": True, "comparisons": [comparison]}, 7).passed
+class Vanishing(remedies.Remedy):
+    def wrap(self, model, call):
+        return lambda x: (output := call(x)).detach() + 1e-3 * (output - output.detach())
+
+
+def test_a_model_that_amplifies_any_rounding_passes_unless_its_gradients_vanish(monkeypatch):
+    def chaotic():
+        layers = [nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU()) for _ in range(50)]
+        model = nn.Sequential(*layers, nn.Linear(32, 8))
+        return trainer(model, (16, 32), optimizer=torch.optim.SGD(model.parameters(), lr=1e-6))
+
+    check = checked(chaotic(), "bf16")
+    assert check.passed
+    assert check.errors["gradients"][0] > 1
+    monkeypatch.setattr("ampdoctor.probe.job.create", lambda names, job: [Vanishing(job, {}) for _ in names])
+    assert checked(chaotic(), "ieee", "faulty").reason == "its gradients vanish"
+
+
+@recent
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_the_direct_update_equals_torchs_fused_one(monkeypatch, device, kind):
+    start, finals, direct, hooked = mlp(nn.LayerNorm(64)).to(device), [], [], []
+    monkeypatch.setattr(private, "fused_adam", lambda *args, real=private.fused_adam: direct.append(real(*args)))
+    for names in ((), ("fused-optimizer",)):
+        model = copy.deepcopy(start)
+        model[0].bias.requires_grad = False
+        groups = [{"params": model[:2].parameters(), "betas": (0.5, 0.9)}, {"params": model[2:].parameters()}]
+        optimizer = kind(groups, weight_decay=0.3, fused=not names)
+        train = trainer(model, (16, 32), device, optimizer=optimizer)
+
+        def step(train=train, optimizer=optimizer):
+            train()
+            optimizer.param_groups[1]["lr"] *= 0.9
+
+        with running(step, "ieee", *names) as order:
+            order("block", settle=0, steps=4)
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+            order("block", settle=0, steps=4)
+            optimizer.register_step_post_hook(lambda *_, names=names: hooked.append(names))
+            order("block", settle=0, steps=2)
+            finals.append(copy.deepcopy(model.state_dict()))
+    torch.testing.assert_close(*finals, atol=1e-6, rtol=1e-5)
+    assert len(direct) >= 12
+    assert hooked.count(()) == hooked.count(("fused-optimizer",)) > 0
 
 
 def test_a_model_that_has_learned_its_batch_by_heart_passes():

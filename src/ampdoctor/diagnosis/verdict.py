@@ -47,6 +47,9 @@ def live_verdict(record: Record) -> str:
             f" (speed-up {comparison.interval[0]:.2f}x to {comparison.interval[1]:.2f}x)" if comparison.interval else ""
         )
         first = f"Undecided: the timings are too few or too noisy to tell {name} from fp32{spread}."
+        if comparison.interval and not comparison.interval[0] <= 1 <= comparison.interval[1]:
+            lean = "faster" if comparison.speedup > 1 else "slower"
+            first = f"Undecided: {name} looks {lean} than fp32{spread}, but the timings are too noisy to be sure."
     else:
         first = f"{name} {'is' if record.subject == AS_WRITTEN else 'would be'} {relation(comparison)} than fp32 here."
     if subject.profile is None:

@@ -88,7 +88,9 @@ class _Graph:
         self._pending: weakref.ref[Any] | None = None
         self._forward, self._backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         parts = list(model.modules())
-        self._constants = [(vars(parts[at]), name, value) for at, name, value in scalars(model)]
+        constants = scalars(model)
+        self._owners = [vars(parts[at]) for at, _, _ in constants]
+        self._names, self._values = [name for _, name, _ in constants], [value for _, _, value in constants]
         with _aliased(model, self._weights) as aliases:
             sources = [*(self._inputs[index] for index in self._tensors), *aliases]
             self._rehearse(model, run, sources)
@@ -99,7 +101,7 @@ class _Graph:
         return self._pending is not None and self._pending() is not None
 
     def is_outdated(self) -> bool:
-        return any(attributes.get(name) != value for attributes, name, value in self._constants)
+        return list(map(dict.get, self._owners, self._names)) != self._values
 
     def replay(self, leaves: list[Any]) -> Any:
         tensors = [leaves[index] for index in self._tensors]
@@ -139,7 +141,7 @@ class _Graph:
         self._backward.replay()
         inputs = len(self._tensors)
         return tuple(
-            None if g is None else g.clone() if at < inputs else g.detach() for at, g in enumerate(self._gradients)
+            [None if g is None else g.clone() if at < inputs else g.detach() for at, g in enumerate(self._gradients)]
         )
 
     def _differentiate(

@@ -212,6 +212,8 @@ class Job:
                 remedy.before_update(optimizer, self._undo)
             if self.scaling.owns_update:
                 result = self._counting_skips(self.scaling.step, optimizer)
+            elif self.remedies and any(remedy.update(optimizer) for remedy in self.remedies):
+                result = None
             else:
                 result = step(optimizer, *args, **kwargs)
             self._updated(optimizer)

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 _KEPT_IN_REFERENCE = {"move-to-gpu"}
 # CUDA graphs are captured on a call's third appearance, and only later ones are replays.
 _CALLS_TO_CAPTURE = 4
+_VANISHED = 0.1
 
 
 def check(loop: Loop, order: dict[str, Any]) -> Generator[None, None, dict[str, Any]]:
@@ -131,6 +132,9 @@ class _Comparer(Tap):
             return {"mismatch": "its outputs have other shapes"}
         if candidate.state != reference.state:
             return {"mismatch": "the model's Python state no longer advances"}
+        # Some models turn any rounding into other gradients, so that a relative error of 1 has to pass.
+        if _size(candidate.gradients) < _VANISHED * _size(reference.gradients):
+            return {"mismatch": "its gradients vanish"}
         result = {"dropout_off": self._without_noise}
         return {
             **result,
@@ -186,6 +190,10 @@ def _relative_error(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> flo
         error += float(torch.linalg.vector_norm((mine.float() - reference).masked_fill(masked, 0))) ** 2
         size += float(torch.linalg.vector_norm(reference.masked_fill(masked, 0))) ** 2
     return math.sqrt(error / size) if size else error
+
+
+def _size(tensors: list[torch.Tensor]) -> float:
+    return math.hypot(*(float(torch.linalg.vector_norm(tensor.float())) for tensor in tensors))
 
 
 def _copied(inputs: Any) -> Any:

@@ -10,6 +10,7 @@ import torch
 
 _torch: Any = torch
 _HAS_DEVICE_ARGUMENT = hasattr(torch, "set_autocast_dtype")  # torch 2.4
+_ONE_TENSOR, _POSITIONAL_TENSORS = object(), object()
 
 # Without it, dynamo traces through the hooks, which then only cost a graph break.
 is_compiling = (
@@ -160,10 +161,20 @@ def tensor_version(tensor: torch.Tensor) -> int | None:
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
     """`torch.utils._pytree`, which knows the output classes of transformers. Without it CUDA graphs are refused."""
+    # The usual arguments and result are told apart here, since the general way takes 50 us.
+    if type(tree) is torch.Tensor:
+        return [tree], _ONE_TENSOR
+    is_call = type(tree) is tuple and list(map(type, tree)) == [tuple, dict]
+    if is_call and not tree[1] and all(type(leaf) is torch.Tensor for leaf in tree[0]):
+        return list(tree[0]), _POSITIONAL_TENSORS
     return _torch.utils._pytree.tree_flatten(tree)  # type: ignore[no-any-return]
 
 
 def unflatten(leaves: list[Any], structure: Any) -> Any:
+    if structure is _ONE_TENSOR:
+        return leaves[0]
+    if structure is _POSITIONAL_TENSORS:
+        return tuple(leaves), {}
     return _torch.utils._pytree.tree_unflatten(leaves, structure)
 
 
@@ -183,3 +194,21 @@ def keep_flat_weights(layer: torch.nn.Module, patches: Any) -> None:
     vars(layer)["flatten_parameters"] = lambda: None
     for name in {"_flat_weights", "_flat_weight_refs"} & set(vars(layer)):
         patches.set(layer, name, list(vars(layer)[name]))
+
+
+def can_skip_adam_step(optimizer: Any) -> bool:
+    """The tables of step hooks, and `_fused_adamw_`. Without them the optimizer's own `step` runs."""
+    module = sys.modules.get("torch.optim.optimizer")
+    tables = [getattr(optimizer, f"_optimizer_step_{when}_hooks", True) for when in ("pre", "post")]
+    tables += [getattr(module, f"_global_optimizer_{when}_hooks", True) for when in ("pre", "post")]
+    return not any(tables) and hasattr(torch, "_fused_adamw_") and not hasattr(optimizer, "found_inf")
+
+
+def fused_adam(weights: list[Any], states: list[Any], group: dict[str, Any], decoupled: bool) -> None:
+    """What a fused Adam's `step` comes down to. `can_skip_adam_step` says whether it is there."""
+    means, squares, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
+    options = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+    beta1, beta2 = group["betas"]
+    _torch._foreach_add_(steps, 1)
+    kernel = _torch._fused_adamw_ if decoupled else _torch._fused_adam_
+    kernel(weights, [weight.grad for weight in weights], means, squares, [], steps, beta1=beta1, beta2=beta2, **options)

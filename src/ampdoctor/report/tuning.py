@@ -55,4 +55,7 @@ def _check_text(check: Check) -> str:
     parts = [
         f"{name} {error:.1e} (bound {bound:.1e})" for name, (error, bound) in check.errors.items() if error is not None
     ]
-    return f"Relative error against fp32: {', '.join(parts)}."
+    text = f"Relative error against fp32: {', '.join(parts)}."
+    if any(bound >= 1 for _, bound in check.errors.values()):
+        text += " A bound above 1 says little: in this model, rounding alone changes that quantity wholly."
+    return text

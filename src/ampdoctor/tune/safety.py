@@ -16,8 +16,6 @@ _ROUNDOFFS = {"outputs": 8, "loss": 8, "gradients": 16}
 _TIMES_ROUNDING = 6
 # Another order of summation moves fp32 results by this much.
 _SMALLEST_BOUND = 1e-4
-# Gradients of zero have an error of 1, and must fail however sensitive the model is.
-_LARGEST_GRADIENT_BOUND = 0.9
 _LARGEST_CURVE_GAP = 0.1
 
 
@@ -47,7 +45,6 @@ def judge_numbers(reply: Message, bits: int) -> Check:
         for name in filter(comparison.__contains__, _ROUNDOFFS):
             rounding = max(each.get("rounding", {}).get(name) or 0.0 for each in reply["comparisons"])
             bound = max(_SMALLEST_BOUND, _ROUNDOFFS[name] * 2.0 ** -(bits + 1), _TIMES_ROUNDING * rounding)
-            bound = min(bound, _LARGEST_GRADIENT_BOUND) if name == "gradients" else bound
             error = comparison[name]
             if error is None or error > bound:
                 how = (

@@ -47,6 +47,10 @@ class Remedy:
 
     def before_update(self, optimizer: Any, undo: Patches) -> None: ...
 
+    def update(self, optimizer: Any) -> bool:
+        """True when it has made the update, in place of the optimizer's `step`."""
+        return False
+
     def wrap_loader(self, fetch: Function) -> Function:
         return fetch
 

@@ -8,7 +8,7 @@ import torch
 from .. import private
 from ..channel import is_distributed
 from ..graphs import Candidate, Refused
-from ..patching import Function
+from ..patching import Function, Patches
 from . import Remedy
 
 ABOUT = {
@@ -35,6 +35,10 @@ class Implementation(Remedy):
         self._candidates: dict[Any, Candidate] = {}
         self._parts: dict[int, list[torch.nn.Module]] = {}
         self._weights: dict[int, list[torch.Tensor]] = {}
+
+    def activate(self, undo: Patches) -> None:
+        # Handing a backward pass to the device's thread, and back, takes longer than its replay.
+        undo.enter_context(torch.autograd.set_multithreading_enabled(False))
 
     def wrap(self, model: torch.nn.Module, call: Function) -> Function:
         if self.job.device != "cuda" or is_distributed():
@@ -76,7 +80,7 @@ class Implementation(Remedy):
         return (
             id(model),
             tuple(described),
-            repr(structure) if len(leaves) > 1 else None,
+            repr(structure),
             tuple([part.training for part in self._parts[id(model)]]),
             tuple([(weight.requires_grad, weight.data_ptr()) for weight in weights]),
             torch.is_grad_enabled(),

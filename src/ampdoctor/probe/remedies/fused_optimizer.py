@@ -17,7 +17,8 @@ ABOUT = {
     "options": {},
 }
 
-_FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+_FUSABLE = (*_ADAMS, torch.optim.SGD)
 
 
 class Implementation(Remedy):
@@ -37,6 +38,31 @@ class Implementation(Remedy):
                 _switch, optimizer, [(group.get("fused"), group.get("foreach")) for group in optimizer.param_groups]
             )
             _switch(optimizer, [(True, None)] * len(optimizer.param_groups))
+
+    def update(self, optimizer: Any) -> bool:
+        """Calls Adam's kernel directly, since the Python around it takes longer than a small model's whole step."""
+        if self.problem or type(optimizer) not in _ADAMS or not private.can_skip_adam_step(optimizer):
+            return False
+        batches = [_plain_batch(optimizer, group) for group in optimizer.param_groups]
+        if any(batch is None for batch in batches):
+            return False
+        with torch.no_grad():
+            for group, batch in zip(optimizer.param_groups, batches):
+                if batch and batch[0]:
+                    decoupled = group.get("decoupled_weight_decay", type(optimizer) is torch.optim.AdamW)
+                    private.fused_adam(*batch, group, decoupled)
+        return True
+
+
+def _plain_batch(optimizer: Any, group: dict[str, Any]) -> tuple[list[Any], list[Any]] | None:
+    """The weights to update, and their states. None for anything unusual, which is left to `step`."""
+    weights = [weight for weight in group["params"] if weight.grad is not None]
+    states = list(map(optimizer.state.get, weights))
+    kinds = {(type(weight), weight.dtype, weight.device) for weight in weights}
+    is_plain = len(kinds) < 2 and all(kind[0] is torch.nn.Parameter for kind in kinds) and all(states)
+    has_numbers = not any(map(torch.is_tensor, (group["lr"], *group["betas"])))
+    is_usual = group["fused"] and not (group["amsgrad"] or group["differentiable"])
+    return (weights, states) if is_plain and has_numbers and is_usual else None
 
 
 def _switch(optimizer: Any, modes: list[tuple[bool | None, bool | None]]) -> None:
