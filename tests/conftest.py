@@ -48,6 +48,8 @@ QUICK = ("--budget", "1", "--no-prove")
 def pytest_collection_modifyitems(items):
     import torch
 
+    torch.set_num_threads(1)  # beside another worker, tiny operators spend their time waiting for a second thread
+
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
