@@ -43,7 +43,8 @@ def test_the_first_finding_is_the_fault(name, forms):
 
 @pytest.mark.parametrize("name", [name for name in recorded("mended") if not ANSWERS[name].get("partly")])
 def test_a_mended_fault_is_gone(name):
-    assert not set(rules(diagnosis(name, "fp32", "mended"))) & set(ANSWERS[name]["first"])
+    forms = ["mended"] if ANSWERS[name].get("resized") else ["fp32", "mended"]
+    assert not set(rules(diagnosis(name, *forms))) & set(ANSWERS[name]["first"])
 
 
 @pytest.mark.parametrize(
@@ -62,6 +63,10 @@ def test_a_mended_fault_is_gone(name):
         ("utterances", "enable_cudnn_sdp(False)"),
         ("frozen_backbone", "weights that never change"),
         ("blocking_launches", "CUDA_LAUNCH_BLOCKING"),
+        ("shared_keys", "Expand k and v"),
+        ("odd_head_size", "head size of 40"),
+        ("encoder_fast_path", "Take autocast out"),
+        ("compiled_for_each_length", "dynamic=True"),
     ],
 )
 def test_the_advice_is_specific(name, words):
@@ -75,6 +80,7 @@ def test_the_advice_is_specific(name, words):
         ("attention_by_hand", "misaligned-shape"),
         ("attention_by_hand", "cast-overhead"),
         ("conv_bf16", "misaligned-shape"),
+        ("compiled_for_each_length", "input-bound"),
     ],
 )
 def test_symptoms_are_not_listed(name, symptom):
