@@ -7,6 +7,9 @@ All times but the claimed one come from plain.py; the recipe's under `ampdoctor 
 
 import argparse
 import math
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
@@ -15,18 +18,29 @@ from statistics import fmean
 from shared import HERE, Plain, ingredients, output_folder, plain_ms, step_options, tune
 
 HEADER = "| model | autocast ms | compiled ms | pytorch-autotune ms | recipe ms | claimed ms | recipe |"
-MOST_STARTED_AT_ONCE = 3  # each has three processes, which hold their GPU memory while they wait
+AUTOTUNE = HERE / "with_autotune.py"
+MOST_STARTED_AT_ONCE = 3  # each has up to four processes, which hold their GPU memory while they wait
 
 
-def autotune_ms(script):
-    harness = HERE / "with_autotune.py"
-    return plain_ms(Plain("--warm-up=10", f"--line={len(harness.read_text().splitlines())}", harness, script))[0]
+def autotune_environment(script, output):
+    return os.environ | {"PYTORCH_AUTOTUNE_CACHE": str(output / f"{script.stem}.autotune.json")}
 
 
-def start_timings(script, record):
-    """As written, compiled, and under the recipe."""
-    timing = [*step_options(record), script]
-    return [Plain(*timing), Plain(*timing, "--compile"), Plain(*timing, recipe=(record["recipe"] or {}).get("path"))]
+def search_with_autotune(script, output, budget):
+    """A result that `output` holds already is used again."""
+    with (output / f"{script.stem}.autotune.txt").open("a") as log:
+        command = [sys.executable, AUTOTUNE, script, budget, "--search"]
+        subprocess.run(command, env=autotune_environment(script, output), stdout=log, stderr=log, check=False)
+
+
+def start_timings(script, record, output, options):
+    """As written, compiled, under the recipe, and as pytorch-autotune has it."""
+    timing, recipe = [*step_options(record), script], (record["recipe"] or {}).get("path")
+    started = [Plain(*timing), Plain(*timing, "--compile"), Plain(*timing, recipe=recipe)]
+    if options.autotune:
+        timing = ["--warm-up=10", f"--line={len(AUTOTUNE.read_text().splitlines())}", AUTOTUNE, script, options.budget]
+        started.append(Plain(*timing, env=autotune_environment(script, output)))
+    return started
 
 
 def main():
@@ -41,16 +55,20 @@ def main():
     scripts = [HERE / "models" / f"{name}.py" for name in options.names]
     with ThreadPoolExecutor(options.jobs) as pool:
         tuned = list(pool.map(lambda script: (script, tune(script, output, "--budget", options.budget)), scripts))
+        if options.autotune:
+            list(pool.map(lambda script: search_with_autotune(script, output, options.budget), scripts))
     if failed := [script.stem for script, record in tuned if record is None]:
         raise SystemExit(f"tune failed on {', '.join(failed)}. Its output is in {output}.")
     print(HEADER, "|---|---:|---:|---:|---:|---:|---|", sep="\n")
     at_once = min(options.jobs, MOST_STARTED_AT_ONCE)
     for first in range(0, len(tuned), at_once):
         group = tuned[first : first + at_once]
-        times = iter(plain_ms(*(each for script, record in group for each in start_timings(script, record))))
+        times = iter(
+            plain_ms(*(each for script, record in group for each in start_timings(script, record, output, options)))
+        )
         for script, record in group:
             (plain, compiled, applied), recipe = islice(times, 3), record["recipe"]
-            rival = f"{autotune_ms(script):.3g}" if options.autotune else ""
+            rival = f"{next(times):.3g}" if options.autotune else ""
             logs.append((math.log(plain / applied), math.log(compiled / applied)))
             claimed = f"{recipe['step_ms']:.3g}" if recipe else ""
             cells = [f"{plain:.3g}", f"{compiled:.3g}", rival, f"{applied:.3g}", claimed, ingredients(recipe)]

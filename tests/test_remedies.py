@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,8 @@ from torch.nn import functional
 from ampdoctor.probe import private, remedies
 from ampdoctor.probe.graphs import _aliased, _Graph
 from ampdoctor.probe.local import LocalLoop
-from ampdoctor.tune.safety import curve_of, judge_numbers
+from ampdoctor.record.setting import Setting
+from ampdoctor.tune.safety import compare_curves, curve_of, judge_numbers
 
 PLAN = {"relaxed": False, "cycle": None, "lowest_level": 0, "seed": None, "setting": None}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -324,6 +326,31 @@ def test_a_model_that_has_learned_its_batch_by_heart_passes():
     with running(step, "bf16") as order:
         order("block", settle=0, steps=300)
         assert all(judge_numbers(order("check", steps=1, mantissa_bits=7), 7).passed for _ in range(10))
+
+
+@pytest.mark.parametrize(("noise", "strays"), [(0.0, True), (100.0, False)])
+def test_a_recipe_is_blamed_for_its_curve_only_beyond_chance(noise, strays):
+    class InProcess(contextlib.ExitStack):
+        """Stands for the bench and its session. bf16 has a loss 30 higher, and another seed adds `noise`."""
+
+        lifetime, options = None, SimpleNamespace(progress=lambda _: None)
+        session = property(lambda self: self)
+
+        def launch_for(self, arm, fresh, seed):
+            self.close()
+            model, offset = nn.Linear(1, 1), 10 + 30 * (arm.setting.precision == "bf16")
+
+            def step():
+                (0 * model(torch.ones(1)).sum() + offset + noise * torch.initial_seed()).backward()
+
+            self.order = self.enter_context(running(step, arm.setting.precision))
+
+        def send(self, arm, order, steps):
+            return [self.order(**order)]
+
+    with InProcess() as bench:
+        curve = compare_curves(bench, Setting("bf16"), 20)
+    assert (curve.follows, curve.strays) == (False, strays)
 
 
 def test_curves():
