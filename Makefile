@@ -6,12 +6,16 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint docs
+.PHONY: demo test quick-tests test-all lint docs
 
 demo: .venv/.demo
 	$(BIN)/ampdoctor demo
 
-test: lint
+# Side by side, since lint alone would leave a core idle.
+test: .venv/.dev
+	$(MAKE) --jobs=2 lint quick-tests
+
+quick-tests: .venv/.dev
 	$(BIN)/pytest -n 2 -q --durations=12 -m "not slow"
 
 test-all: lint

@@ -153,6 +153,7 @@ def test_a_cold_phase_inside_the_scripts_timer(project):
     assert result.variant("as-written")["same_as"] == "bf16"
 
 
+@pytest.mark.slow
 def test_a_loop_without_modules_needs_a_mark(project):
     loop = "import torch, ampdoctor\nx = torch.randn(32, 32)\nfor _ in range({}):\n    {}\n    x @ x\n"
     assert "ampdoctor.step()" in project.run(loop.format(100, "pass"), code=2).err

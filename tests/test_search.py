@@ -69,6 +69,15 @@ def test_half_precision_is_dropped_where_the_remedy_alone_gains():
     )
 
 
+def test_no_budget_goes_to_a_half_precision_that_the_device_lacks():
+    def price(precision, remedies):
+        return (2 if precision == "fp32" else 20) / (1 + len(remedies))
+
+    *best, timed = searched("fp32", price, use("fused-optimizer"), rule="no-hardware-support")
+    assert best == ["fp32", ["fused-optimizer"]]
+    assert timed[0] == Setting("fp32").changed(use("fused-optimizer")).key
+
+
 def test_a_cure_for_overflow_is_not_forced_on_a_setting_that_is_finite():
     def price(precision, remedies):
         return (2 if precision == "fp32" else 4) / (1 + len(remedies))

@@ -117,6 +117,8 @@ class Search:
         dtype = self._examined.script.half or subject.name
         if leader.arm is subject or leader.arm.name == dtype or not (subject.finite and subject.blocks):
             return
+        if any(finding.rule == "no-hardware-support" for finding in self._record.findings):
+            return
         gain = stats.compare(written.blocks, subject.blocks).speedup
         own = [] if subject is written else [Ingredient(subject.name, Change(precision=subject.name), gain, 0.0)]
         self.best, first = Best(subject, None, own), len(self.tried)
