@@ -1,5 +1,6 @@
 """The search, on a bench whose step times come from a formula."""
 
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -21,23 +22,26 @@ class FormulaBench(Bench):
     def __init__(self, price):
         options = SimpleNamespace(progress=lambda _: None)
         super().__init__(SimpleNamespace(clock=lambda: 0.0, launch=None, options=options), GPU, 0)
-        self.price, self.timed = price, []
+        self.price, self.timed, self._launches = price, [], count()
 
     def measure(self, arms, reference, seconds):
+        launch = next(self._launches)  # only blocks that are timed together form pairs
         for arm in arms:
             step_ms = self.price(arm.setting.precision, {remedy.name for remedy in arm.setting.remedies})
-            arm.blocks += [Block(1, number, 1, step_ms * (1 + number % 2 / 1000)) for number in range(6)]
+            arm.blocks += [Block(launch, number, 1, step_ms * (1 + number % 2 / 1000)) for number in range(6)]
         self.timed.append(arms[-1].setting.key)
 
     def ask(self, arm, order, steps):
         return [{"updated": None, "comparisons": [{"outputs": 0.0}]}]
 
 
-def searched(written, price, *trials, rule="cast-overhead"):
+def searched(written, price, *trials, rule="cast-overhead", first_noise=0.0):
     bench = FormulaBench(price)
     arms = {name: Arm(name, Setting(name)) for name in ("fp32", "fp16", "bf16")}
     arms[written].finite = rule != "overflow"
     bench.measure(list(arms.values()), None, 0)
+    for block in arms[written].blocks:
+        block.step_ms *= 1 + first_noise * (-1) ** block.round
     half = None if written == "fp32" else written
     finding = Finding(rule, 1, [], None, "", "", trials=[Trial(change) for change in trials])
     finding.severity = "wrong" if rule == "overflow" else "slow"
@@ -76,6 +80,13 @@ def test_no_budget_goes_to_a_half_precision_that_the_device_lacks():
     *best, timed = searched("fp32", price, use("fused-optimizer"), rule="no-hardware-support")
     assert best == ["fp32", ["fused-optimizer"]]
     assert timed[0] == Setting("fp32").changed(use("fused-optimizer")).key
+
+
+def test_a_noisy_first_timing_does_not_hide_a_gain_in_another_process():
+    def price(precision, remedies):
+        return (3 if precision == "bf16" else 30) - len(remedies)
+
+    assert searched("bf16", price, use("loader-workers", workers=2), first_noise=0.4)[1] == ["loader-workers"]
 
 
 def test_a_cure_for_overflow_is_not_forced_on_a_setting_that_is_finite():

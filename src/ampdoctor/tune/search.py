@@ -217,11 +217,15 @@ class Search:
 
     def _race(self, arm: Arm) -> Comparison | None:
         best = self.best.arm
-        reference = best
-        if arm.process_key == best.process_key:
-            reference = Arm(best.name, best.setting, step_s=best.step_s, is_as_written=best.is_as_written)
+        again = Arm(best.name, best.setting, step_s=best.step_s, is_as_written=best.is_as_written)
+        beside = arm.process_key == best.process_key
         self._session.longest_wait = max(30.0, self._seconds_left())
-        comparison = self._bench.race(arm, reference, self._looks(), beside=reference is not best)
+        comparison = self._bench.race(arm, again if beside else best, self._looks(), beside)
+        if comparison and not beside and stats.is_promising(comparison) and self._seconds_left() > 0:
+            # The doubt may lie in the best setting's old timing, which more blocks of this one cannot narrow.
+            again.alone = best.alone
+            self._bench.measure([again], again, _SECONDS_PER_TRY)
+            comparison = stats.compare(again.blocks, arm.blocks) if again.blocks else comparison
         if comparison is None and arm.blocks and not arm.error:
             comparison = stats.compare(best.blocks, arm.blocks)
         self._session.longest_wait = None
