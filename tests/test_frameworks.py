@@ -63,6 +63,7 @@ def test_lightning(project, arguments):
 
 
 @recent
+@pytest.mark.slow
 def test_fabric_under_hydra_with_activation_checkpointing(project):
     result = project.run(
         MODEL,

@@ -127,6 +127,7 @@ def test_gates():
     enforce(noisy, None, slow)
 
 
+@pytest.mark.slow
 def test_run_compares_a_variable_and_records_no_secret(project):
     project.env["SECRET_TOKEN"] = "hunter2"
     project.write(
