@@ -117,14 +117,14 @@ class Search:
         dtype = self._examined.script.half or subject.name
         if leader.arm is subject or leader.arm.name == dtype or not (subject.finite and subject.blocks):
             return
-        if any(finding.rule == "no-hardware-support" for finding in self._record.findings):
+        is_emulated = any(finding.rule == "no-hardware-support" for finding in self._record.findings)
+        if is_emulated or not (subject is written or moves.may_choose(subject.name, self._record)):
             return
         gain = stats.compare(written.blocks, subject.blocks).speedup
         own = [] if subject is written else [Ingredient(subject.name, Change(precision=subject.name), gain, 0.0)]
         self.best, first = Best(subject, None, own), len(self.tried)
-        if subject is written or moves.may_choose(subject.name, self._record):
-            for move in moves.finding_moves(self._record):
-                self._try(move)
+        for move in moves.finding_moves(self._record):
+            self._try(move)
         for candidate in self.tried[first:]:
             candidate.summary += f", in {dtype}"
         if self.best.arm is not subject:
@@ -138,9 +138,8 @@ class Search:
     def _try(self, move: Change, instead_of: Change = _NOTHING) -> bool:
         best = self.best
         setting = _without(best.arm.setting, instead_of).changed(move)
-        if setting.key in self._raced | {best.arm.setting.key} or move in self._failed:
-            return False
-        if not moves.suits(move, setting.precision):
+        is_known = setting.key == best.arm.setting.key or setting.key in self._raced or move in self._failed
+        if is_known or not moves.suits(move, setting.precision):
             return False
         self._raced.add(setting.key)
         arm = Arm(describe(move), setting)
