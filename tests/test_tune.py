@@ -49,6 +49,24 @@ def test_nothing_beats_a_script_that_only_sleeps(project):
     assert list(project.files()) == ["train.py"]
 
 
+@pytest.mark.slow
+def test_a_script_that_fails_in_its_own_precision_alone_cannot_be_tuned(project):
+    project.write(
+        MODEL,
+        """
+        half_steps = 0
+        while True:
+            with torch.autocast("cpu", torch.bfloat16):
+                output = model(x)
+            half_steps += output.dtype == torch.bfloat16
+            assert half_steps < 8, "the loss is off"
+            output.float().sum().backward()
+        """,
+    )
+    error = project.call("tune", "--budget", "8", "train.py", code=3).err
+    assert "before it could be timed: AssertionError: the loss is off" in error
+
+
 @pytest.mark.parametrize("how", ["command", "line", "other hardware"])
 @recent
 def test_apply_runs_the_real_job(project, how):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ampdoctor.diagnosis.live import DEFAULT_BUDGET_S, Examination, examination
-from ampdoctor.errors import BadInput
+from ampdoctor.errors import BadInput, ScriptFailed
 from ampdoctor.measure import stats
 from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.launch import Follower
@@ -41,6 +41,11 @@ def tune_script(target: Target, folder: Path, options: Options, wishes: Wishes) 
     with examination(target, folder, options) as examined:
         try:
             examined.run()
+            if not (written := examined.arms[AS_WRITTEN]).blocks:
+                raise ScriptFailed(
+                    f"The script failed as written before it could be timed: {written.error}\n"
+                    f"Make it run for longer on its own first. Its whole output is in {examined.record.log}."
+                )
             search = Search(examined, wishes.budget - min(_CONFIRMING_S, wishes.budget / 8))
             search.run()
             tuning = _confirm(examined, search.best)
