@@ -1,6 +1,6 @@
 """Times a script with none of ampdoctor's code, and can record a trace of it.
 
-    python benchmarks/plain.py [--fp32] [--trace FILE.json.gz] [--line N] SCRIPT [ARGS]
+    python benchmarks/plain.py [--fp32] [--trace FILE.json.gz] [--line N] [--whole] SCRIPT [ARGS]
 
 A step is the time from one call of the first model to the next, or from one run of line N to the next. The last line
 of output is the mean step in ms.
@@ -8,8 +8,8 @@ of output is the mean step in ms.
 
 import argparse
 import ast
+import math
 import os
-import statistics
 import sys
 import time
 import types
@@ -24,12 +24,23 @@ def synchronize():
 
 
 def timed(steps):
+    """The mean of this many steps. If the script ends sooner, its mean so far is the result."""
     synchronize()
-    begin = time.perf_counter()
-    for _ in range(steps):
-        yield
+    begin, done = time.perf_counter(), 0
+    try:
+        while done < steps:
+            done += 1
+            yield
+    except GeneratorExit:
+        synchronize()
+        report((time.perf_counter() - begin) / done)
+        raise
     synchronize()
     return (time.perf_counter() - begin) / steps
+
+
+def report(step_s):
+    print(f"\n{1000 * step_s:.4f}", flush=True)
 
 
 def measure(options):
@@ -39,11 +50,14 @@ def measure(options):
         Path(f"{options.gate}.ready").touch()
         while not Path(options.gate).exists():
             time.sleep(0.01)
+    if options.whole:
+        yield from timed(math.inf)
     yield from timed(options.warm_up)
-    steps = max(2, round(options.seconds / 3 / (yield from timed(2))))
-    blocks = []
-    for _ in range(3):
-        blocks.append((yield from timed(steps)))
+    # Long enough to empty a loader's queue, which has filled meanwhile.
+    steps = 2
+    while (step_s := (yield from timed(steps))) * steps < options.seconds / 8:
+        steps *= 2
+    step_s = yield from timed(max(6, round(options.seconds / step_s)))
     if options.trace:
         schedule = torch.profiler.schedule(wait=0, warmup=1, active=2, repeat=1)
         with torch.profiler.profile(schedule=schedule, record_shapes=True) as profiler:
@@ -54,7 +68,7 @@ def measure(options):
                 profiler.step()
         if os.environ.get("RANK", "0") == "0":
             profiler.export_chrome_trace(options.trace)
-    print(f"\n{1000 * statistics.fmean(blocks):.4f}", flush=True)
+    report(step_s)
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
     os._exit(0)
@@ -85,6 +99,7 @@ def main():
     parser.add_argument("--trace")
     parser.add_argument("--line", type=int, help="leaves the model without a hook, which CUDA graphs need")
     parser.add_argument("--gate")
+    parser.add_argument("--whole", action="store_true", help="times every step from the second to the script's end")
     parser.add_argument("--warm-up", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.5)
     parser.add_argument("script", nargs=argparse.REMAINDER)
@@ -108,7 +123,10 @@ def main():
     sys.argv = options.script
     script = sys.modules["__main__"] = types.ModuleType("__main__")
     script.__file__, script.__tick__ = str(path), steps.__next__
-    exec(compile(tree, path, "exec"), vars(script))
+    try:
+        exec(compile(tree, path, "exec"), vars(script))
+    finally:
+        steps.close()
 
 
 if __name__ == "__main__":

@@ -64,6 +64,15 @@ def plain_ms(*started):
     return [each.step_ms() for each in started]
 
 
+def plain_groups(subjects, at_once, start):
+    """Gives each subject with its times by name. `start` gives its timings by name, and runs for several at once."""
+    for first in range(0, len(subjects), at_once):
+        group = [(subject, start(subject)) for subject in subjects[first : first + at_once]]
+        times = iter(plain_ms(*(each for _, started in group for each in started.values())))
+        for subject, started in group:
+            yield subject, {name: next(times) for name in started}
+
+
 def tune(script, output, *options, env=None):
     """Leaves the record, report and recipe in `output`. Gives the record, or None if `tune` failed."""
     saved = output / f"{script.stem}.json"

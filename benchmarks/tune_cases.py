@@ -1,33 +1,71 @@
 """Tunes each case that has a mended time, and times the job under `ampdoctor apply` beside the script as written.
 
-    python benchmarks/tune_cases.py benchmarks/cases [--budget SECONDS] [--output FOLDER] [NAME ...]
+    python benchmarks/tune_cases.py benchmarks/cases [--budget SECONDS] [--jobs N] [--whole NAME,...] [NAME ...]
 
-"Known" is the gain of the mend in answers.toml, "claimed" is what `tune` says, and "applied" what plain.py finds.
+"Known" is the mend's time in answers.toml, and "by hand" that of the edit in mends.toml, taken in this run. "Claimed"
+is the gain that `tune` states, and "applied" the one that plain.py finds.
 """
 
 import argparse
 import os
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
-from shared import Plain, answers_in, ingredients, output_folder, plain_ms, step_options, tune
+from shared import Plain, answers_in, ingredients, output_folder, plain_groups, step_options, tune
 
-HEADER = "| case | mended ms | recipe ms | known | claimed | applied | off by | recipe | source edit for |"
+HEADER = (
+    "| case | written ms | known ms | by hand ms | recipe ms | claimed | applied | off by | recipe | source edit for |"
+)
+SECONDS, SECONDS_IF_IT_LEAKS = 1.5, 0.4
 
 
-def row(script, answer, options):
-    env, known = os.environ | answer.get("env", {}), answer["ms"]
-    record = tune(script, options.output, "--budget", options.budget, env=env)
-    if record is None:
-        return [script.stem, "tune failed"]
-    recipe, timed = record["recipe"], ["", f"{known['as-written'] / known['mended']:.2f}x", "", "", ""]
+@dataclass
+class Case:
+    script: Path
+    answer: dict
+    edits: dict
+    record: dict | None = None
+
+    @property
+    def env(self):
+        return os.environ | self.answer.get("env", {})
+
+
+def edited(case, output):
+    text, path = case.script.read_text(), output / f"{case.script.stem}.mended.py"
+    for old, new in case.edits.items():
+        text = text.replace(old, new)
+    path.write_text(text)
+    return path
+
+
+def start_timings(case, options):
+    leaks = any(finding["rule"] == "memory-growth" for finding in case.record["findings"])
+    timing = [*step_options(case.record), f"--seconds={SECONDS_IF_IT_LEAKS if leaks else SECONDS}"]
+    timing += ["--whole"] if case.script.stem in options.whole.split(",") else []
+    started = {"written": Plain(*timing, case.script, env=case.env)}
+    if case.record["recipe"]:
+        started["applied"] = Plain(*timing, case.script, env=case.env, recipe=case.record["recipe"]["path"])
+    if case.edits:
+        started["by hand"] = Plain(*timing, edited(case, options.output), env=case.env)
+    return started
+
+
+def row(case, times):
+    recipe, gains = case.record["recipe"], ["", "", ""]
     if recipe:
-        timing = [*step_options(record), f"--seconds={options.seconds}", script]
-        written, applied = plain_ms(Plain(*timing, env=env), Plain(*timing, env=env, recipe=recipe["path"]))
-        gain = written / applied
-        timed[0] = f"{recipe['step_ms']:.3g}"
-        timed[2:] = f"{recipe['speedup']:.2f}x", f"{gain:.2f}x", f"{gain / recipe['speedup'] - 1:+.0%}"
-    edits = ", ".join(finding["rule"] for finding in record["findings"] if not finding["trials"])
-    return [script.stem, f"{known['mended']:.3g}", *timed, ingredients(recipe), edits]
+        gain = times["written"] / times["applied"]
+        gains = [f"{recipe['speedup']:.2f}x", f"{gain:.2f}x", f"{gain / recipe['speedup'] - 1:+.0%}"]
+    steps_ms = times["written"], case.answer["ms"]["mended"], times.get("by hand"), times.get("applied")
+    edits = [
+        finding["rule"]
+        for finding in case.record["findings"]
+        if not finding["trials"] or finding["rule"] == "wrong-device"
+    ]
+    cells = [f"{step_ms:.3g}" if step_ms else "" for step_ms in steps_ms]
+    return [case.script.stem, *cells, *gains, ingredients(recipe), ", ".join(edits)]
 
 
 def main():
@@ -35,14 +73,29 @@ def main():
     parser.add_argument("cases", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--budget", default="300")
-    parser.add_argument("--seconds", default="1.5", help="for each plain timing")
+    parser.add_argument("--jobs", type=int, default=1, help="how many scripts to tune at once, taking turns")
+    parser.add_argument("--whole", default="", help="cases to time from their second step to their end")
     parser.add_argument("--output", type=Path, help="where to keep the records, reports and recipes")
     options = parser.parse_intermixed_args()
     options.output = output_folder(options.output)
-    print(HEADER, "|---|---:|---:|---:|---:|---:|---:|---|---|", sep="\n")
-    for name, answer in answers_in(options.cases, options.names).items():
-        if "mended" in answer.get("ms", {}):
-            print(f"| {' | '.join(row((options.cases / f'{name}.py').absolute(), answer, options))} |", flush=True)
+    mends = tomllib.loads((options.cases / "mends.toml").read_text())
+    cases = [
+        Case((options.cases / f"{name}.py").absolute(), answer, mends.get(name, {}))
+        for name, answer in answers_in(options.cases, options.names).items()
+        if "mended" in answer.get("ms", {})
+    ]
+
+    def tune_case(case):
+        case.record = tune(case.script, options.output, "--budget", options.budget, env=case.env)
+
+    with ThreadPoolExecutor(options.jobs) as pool:
+        list(pool.map(tune_case, cases))
+    print(HEADER, "|---|---:|---:|---:|---:|---:|---:|---:|---|---|", sep="\n")
+    tuned = [case for case in cases if case.record]
+    for case, times in plain_groups(tuned, options.jobs, lambda case: start_timings(case, options)):
+        print(f"| {' | '.join(row(case, times))} |", flush=True)
+    if failed := [case.script.stem for case in cases if not case.record]:
+        raise SystemExit(f"tune failed on {', '.join(failed)}. Its output is in {options.output}.")
 
 
 if __name__ == "__main__":

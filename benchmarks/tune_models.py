@@ -11,11 +11,10 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
-from shared import HERE, Plain, ingredients, output_folder, plain_ms, step_options, tune
+from shared import HERE, Plain, ingredients, output_folder, plain_groups, step_options, tune
 
 HEADER = "| model | autocast ms | compiled ms | pytorch-autotune ms | recipe ms | claimed ms | recipe |"
 AUTOTUNE = HERE / "with_autotune.py"
@@ -34,12 +33,15 @@ def search_with_autotune(script, output, budget):
 
 
 def start_timings(script, record, output, options):
-    """As written, compiled, under the recipe, and as pytorch-autotune has it."""
     timing, recipe = [*step_options(record), script], (record["recipe"] or {}).get("path")
-    started = [Plain(*timing), Plain(*timing, "--compile"), Plain(*timing, recipe=recipe)]
+    started = {
+        "autocast": Plain(*timing),
+        "compiled": Plain(*timing, "--compile"),
+        "applied": Plain(*timing, recipe=recipe),
+    }
     if options.autotune:
         timing = ["--warm-up=10", f"--line={len(AUTOTUNE.read_text().splitlines())}", AUTOTUNE, script, options.budget]
-        started.append(Plain(*timing, env=autotune_environment(script, output)))
+        started["autotune"] = Plain(*timing, env=autotune_environment(script, output))
     return started
 
 
@@ -61,18 +63,12 @@ def main():
         raise SystemExit(f"tune failed on {', '.join(failed)}. Its output is in {output}.")
     print(HEADER, "|---|---:|---:|---:|---:|---:|---|", sep="\n")
     at_once = min(options.jobs, MOST_STARTED_AT_ONCE)
-    for first in range(0, len(tuned), at_once):
-        group = tuned[first : first + at_once]
-        times = iter(
-            plain_ms(*(each for script, record in group for each in start_timings(script, record, output, options)))
-        )
-        for script, record in group:
-            (plain, compiled, applied), recipe = islice(times, 3), record["recipe"]
-            rival = f"{next(times):.3g}" if options.autotune else ""
-            logs.append((math.log(plain / applied), math.log(compiled / applied)))
-            claimed = f"{recipe['step_ms']:.3g}" if recipe else ""
-            cells = [f"{plain:.3g}", f"{compiled:.3g}", rival, f"{applied:.3g}", claimed, ingredients(recipe)]
-            print(f"| {script.stem} | {' | '.join(cells)} |", flush=True)
+    for (script, record), times in plain_groups(tuned, at_once, lambda each: start_timings(*each, output, options)):
+        recipe = record["recipe"]
+        logs.append([math.log(times[rival] / times["applied"]) for rival in ("autocast", "compiled")])
+        steps_ms = [*map(times.get, ("autocast", "compiled", "autotune", "applied")), recipe and recipe["step_ms"]]
+        cells = [f"{step_ms:.3g}" if step_ms else "" for step_ms in steps_ms]
+        print(f"| {script.stem} | {' | '.join(cells)} | {ingredients(recipe)} |", flush=True)
     over_plain, over_compiled = (math.exp(fmean(column)) for column in zip(*logs, strict=True))
     print(f"\nGeometric mean: {over_plain:.2f}x over autocast, {over_compiled:.2f}x over torch.compile.")
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import pickle
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ from torch.nn import functional
 from ampdoctor.probe import private, remedies
 from ampdoctor.probe.graphs import _aliased, _Graph
 from ampdoctor.probe.local import LocalLoop
+from ampdoctor.probe.tensors import laid_out_as
 from ampdoctor.record.setting import Setting
 from ampdoctor.tune.safety import compare_curves, curve_of, judge_numbers
 
@@ -194,10 +196,17 @@ class FrozenPython(remedies.Remedy):
         return lambda x: 2 * functional.linear(x, model.weight, model.bias)
 
 
-@pytest.mark.parametrize(("fault", "make"), [(StaleInput, mlp), (FrozenPython, lambda: Alternating(32, 8))])
-def test_a_replay_of_stale_input_or_frozen_control_flow_is_rejected(monkeypatch, fault, make):
-    monkeypatch.setattr("ampdoctor.probe.job.create", lambda names, job: [fault(job, {}) for _ in names])
-    assert not checked(trainer(make(), (16, 32)), "bf16", "faulty").passed
+def plant_faulty(monkeypatch, fault):
+    monkeypatch.setitem(sys.modules, f"{remedies.__name__}.faulty", SimpleNamespace(ABOUT={}, Implementation=fault))
+
+
+@pytest.mark.parametrize(
+    ("fault", "make", "reason"),
+    [(StaleInput, mlp, "its outputs differ"), (FrozenPython, lambda: Alternating(32, 8), "no longer advances")],
+)
+def test_a_replay_of_stale_input_or_frozen_control_flow_is_rejected(monkeypatch, fault, make, reason):
+    plant_faulty(monkeypatch, fault)
+    assert reason in checked(trainer(make(), (16, 32)), "bf16", "faulty").reason
     assert checked(trainer(make(), (16, 32)), "bf16").passed
 
 
@@ -281,7 +290,7 @@ def test_a_model_that_amplifies_any_rounding_passes_unless_its_gradients_vanish(
     check = checked(chaotic(), "bf16")
     assert check.passed
     assert check.errors["gradients"][0] > 1
-    monkeypatch.setattr("ampdoctor.probe.job.create", lambda names, job: [Vanishing(job, {}) for _ in names])
+    plant_faulty(monkeypatch, Vanishing)
     assert checked(chaotic(), "ieee", "faulty").reason == "its gradients vanish"
 
 
@@ -334,7 +343,7 @@ def test_a_recipe_is_blamed_for_its_curve_only_beyond_chance(noise, strays):
         """Stands for the bench and its session. bf16 has a loss 30 higher, and another seed adds `noise`."""
 
         lifetime, options = None, SimpleNamespace(progress=lambda _: None)
-        session = property(lambda self: self)
+        session, turn_for = property(lambda self: self), contextlib.nullcontext
 
         def launch_for(self, arm, fresh, seed):
             self.close()
@@ -378,3 +387,13 @@ def test_fp8_keeps_its_own_bounds_and_not_those_of_bf16(names):
         assert order("block", settle=0, steps=3)["problem"] is None
         assert judge_numbers(order("check", steps=1, mantissa_bits=3), 3).passed
         assert not judge_numbers(order("check", steps=1, mantissa_bits=7), 7).passed
+
+
+@pytest.mark.parametrize(("shape", "copies"), [((4, 3, 1, 1), False), ((4, 1, 3, 3), False), ((4, 3, 3, 3), True)])
+def test_a_gradient_takes_its_weights_layout_and_is_copied_only_if_it_must_be(shape, copies):
+    weight = torch.empty(shape)
+    gradient = torch.empty(shape, memory_format=torch.channels_last).normal_()
+    result = laid_out_as(weight, gradient)
+    assert result.stride() == weight.stride() != gradient.stride()
+    assert torch.equal(result, gradient)
+    assert (result.data_ptr() != gradient.data_ptr()) == copies

@@ -7,6 +7,7 @@ import pytest
 
 from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.bench import Bench
+from ampdoctor.measure.proof import prove
 from ampdoctor.record.environment import Environment
 from ampdoctor.record.profile import Device
 from ampdoctor.record.results import Block, Finding, Trial, Variant
@@ -20,7 +21,7 @@ GPU = Device("cuda", "NVIDIA H100", (9, 0))
 
 class FormulaBench(Bench):
     def __init__(self, price):
-        options = SimpleNamespace(progress=lambda _: None)
+        options = SimpleNamespace(progress=lambda _: None, budget=None)
         super().__init__(SimpleNamespace(clock=lambda: 0.0, launch=None, options=options), GPU, 0)
         self.price, self.timed, self._launches = price, [], count()
 
@@ -105,3 +106,33 @@ def test_a_hidden_gain_is_found_on_the_second_pass_and_nothing_is_timed_twice():
     *best, timed = searched("bf16", price, use("channels-last"), use("cuda-graphs"), use("fused-optimizer"))
     assert best == ["bf16", ["channels-last", "cuda-graphs"]]
     assert len(timed) - len(set(timed)) <= 1  # pruning times a smaller setting again
+
+
+@pytest.mark.parametrize(("each", "kept"), [(0.98, ["cuda-graphs", "fused-optimizer"]), (0.988, [])])
+def test_gains_too_small_alone_are_kept_if_they_count_together(each, kept):
+    def price(precision, remedies):
+        return (10 if precision == "bf16" else 30) * each ** len(remedies)
+
+    assert searched("bf16", price, use("cuda-graphs"), use("fused-optimizer"))[1] == kept
+
+
+def timed(setting, launch, *steps_ms):
+    return Arm("", setting, [Block(launch, number, 1, step_ms) for number, step_ms in enumerate(steps_ms)])
+
+
+def test_a_proof_reuses_a_timing_with_the_reference_from_its_own_process():
+    change, bench = use("debug-off"), FormulaBench(None)
+    finding = Finding("debug-mode", 2, [], None, "", "", trials=[Trial(change, decisive=True)])
+    subject = timed(Setting("bf16"), 1, 10, 10.01, 10, 10.01)
+    # The second process has a slower host, which would hide the gain.
+    later = [timed(subject.setting, 2, 12, 12.01, 12, 12), timed(subject.setting.changed(change), 2, 10, 10, 10, 10)]
+    prove([finding], bench, subject, [subject, *later], 5)
+    assert (finding.status, bench.timed) == ("proven", [])
+    assert finding.proof.speedup == pytest.approx(1.2, rel=0.01)
+
+
+def test_a_noisy_first_timing_does_not_leave_a_finding_untested():
+    finding = Finding("input-bound", 1, [], None, "", "", trials=[Trial(use("loader-workers", workers=2))])
+    subject = timed(Setting("bf16"), -1, 1.8, 4.2, 1.8, 4.2)
+    prove([finding], FormulaBench(lambda _, remedies: 3 - len(remedies)), subject, [subject], 5)
+    assert finding.proof.speedup == pytest.approx(1.5, rel=0.01)

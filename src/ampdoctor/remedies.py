@@ -19,6 +19,7 @@ class About(msgspec.Struct, forbid_unknown_fields=True):
     slow_start: bool = False
     proof_only: bool = False
     half_only: bool = False
+    moves_to_gpu: bool = False
     mantissa_bits: int = 23
 
 
@@ -30,6 +31,10 @@ def catalog() -> dict[str, About]:
             if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "ABOUT":
                 found[path.stem.replace("_", "-")] = msgspec.convert(ast.literal_eval(node.value), About)
     return found
+
+
+def moves_to_gpu(setting: Setting) -> bool:
+    return any(catalog()[use.name].moves_to_gpu for use in setting.remedies)
 
 
 def describe(change: Change | Setting) -> str:

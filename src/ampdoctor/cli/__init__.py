@@ -1,6 +1,5 @@
 """The command line: a file for each command. Heavy imports wait until a command runs."""
 
-import os
 import signal
 import sys
 from typing import Annotated
@@ -63,4 +62,6 @@ def main() -> None:
         print(f"ampdoctor: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        from ampdoctor.report.terminal import discard_output
+
+        discard_output()

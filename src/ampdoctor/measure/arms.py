@@ -20,6 +20,10 @@ class Arm:
     is_as_written: bool = False
     crashes: int = 0
 
+    def untimed(self) -> "Arm":
+        """The same arm without its blocks and failures, to be measured anew."""
+        return Arm(self.name, self.setting, step_s=self.step_s, alone=self.alone, is_as_written=self.is_as_written)
+
     @property
     def process_key(self) -> str:
         """Arms with the same key can take turns in one process."""

@@ -87,6 +87,16 @@ class Bench:
                 break
         return comparison
 
+    def surer_reference(self, reference: Arm, arm: Arm, seconds: float) -> Arm:
+        """Where a gain across processes is in doubt, the reference's old timing may be why. It is then timed anew."""
+        if seconds <= 0 or not (reference.blocks and arm.blocks) or arm.error:
+            return reference
+        if not stats.is_promising(stats.compare(reference.blocks, arm.blocks)):
+            return reference
+        again = reference.untimed()
+        self.measure([again], again, seconds)
+        return again if again.blocks else reference
+
     def ask(self, arm: Arm, order: Message, steps: int) -> list[Message] | None:
         """An order for a warm arm that takes this many steps. None if the arm cannot run."""
         session = self.session
@@ -100,7 +110,7 @@ class Bench:
                     cold = True
                 if cold:
                     self._warm_up(arm, min(self._warm_up_steps(arm), max(1, self._steps_left(arm) - steps)))
-                with self._turn_for(arm):
+                with self.turn_for(arm):
                     return self.send(arm, order, steps)
             except Interrupted:
                 continue
@@ -126,7 +136,7 @@ class Bench:
             arm.error = "it needs a restart, which a job on several nodes does not allow"
         raise Interrupted
 
-    def _turn_for(self, arm: Arm) -> contextlib.AbstractContextManager[None]:
+    def turn_for(self, arm: Arm) -> contextlib.AbstractContextManager[None]:
         """Compiling takes long and leaves the device idle, so other runs need not wait for it."""
         return contextlib.nullcontext() if arm.starts_slowly else self.session.turns.take()
 
@@ -201,7 +211,7 @@ class Bench:
         session = self.session
         if not session.serves(arm):
             self.send(arm, {"do": "observe", "steps": 0}, 0)
-        with self._turn_for(arm):
+        with self.turn_for(arm):
             session.options.progress(f"Warming up {arm.name}")
             self._run_until_steady(arm, most_steps)
         session.warm.add(arm.setting.key)

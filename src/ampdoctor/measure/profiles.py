@@ -32,13 +32,11 @@ def profile_ranks(bench: Bench, arm: Arm, on_gpu: bool, briefly: bool) -> list[P
         steps, settle = 1, 0
     session.options.progress(f"Profiling {arm.name}")
     # A failure under the profiler says nothing against the timings.
-    stand_in = Arm(arm.name, arm.setting, step_s=arm.step_s, is_as_written=arm.is_as_written)
-    replies = bench.ask(
-        arm if arm.alone else stand_in, {"do": "profile", "steps": steps, "settle": settle}, steps + settle
-    )
+    stand_in = arm if arm.alone else arm.untimed()
+    replies = bench.ask(stand_in, {"do": "profile", "steps": steps, "settle": settle}, steps + settle)
     session.profiled = True
     if replies is None:
-        _note_failure(bench, arm, stand_in.error or arm.error or "the script ended first")
+        _note_failure(bench, arm, stand_in.error or "the script ended first")
     profiles = []
     for rank, reply in enumerate(replies or []):
         path = Path(reply["trace"])

@@ -10,13 +10,15 @@ from ampdoctor.remedies import describe
 
 _MOST_FINDINGS = 4
 _WORTHWHILE = 1.05
+_SECONDS_TO_RETIME = 3.0
 
 
 def prove(findings: list[Finding], bench: Bench, subject: Arm, measured: list[Arm], seconds: float) -> None:
-    """`measured` holds arms that are timed already, which a change of dtype alone can reuse."""
+    """`measured` holds arms that are timed already, which a remedy with the same setting reuses."""
     session = bench.session
     deadline = session.clock() + seconds
-    known = {arm.setting.key: arm for arm in measured}
+    known = {arm.setting.key: arm for arm in reversed(measured)}
+    references = [subject, *(arm for arm in measured if arm.setting.key == subject.setting.key)]
     queues = [(finding, list(finding.trials)) for finding in findings[:_MOST_FINDINGS]]
     while turn := [(finding, trials.pop(0)) for finding, trials in queues if trials and finding.status == "untested"]:
         arms = []
@@ -25,7 +27,7 @@ def prove(findings: list[Finding], bench: Bench, subject: Arm, measured: list[Ar
             arms.append(known.setdefault(setting.key, Arm(describe(trial.change), setting)))
         new = [arm for arm in dict.fromkeys(arms) if not arm.blocks and not arm.error]
         # The subject is timed again beside them, so that both see the same process.
-        again = Arm(subject.name, subject.setting, step_s=subject.step_s, is_as_written=subject.is_as_written)
+        references.append(again := subject.untimed())
         beside = [arm for arm in new if arm.process_key == again.process_key]
         for group, reference in (
             ([again, *beside] if beside else [], again),
@@ -36,9 +38,21 @@ def prove(findings: list[Finding], bench: Bench, subject: Arm, measured: list[Ar
             ):
                 bench.measure(group, reference, min(3.0 + len(group), max(0.0, deadline - session.clock())))
         for (finding, trial), arm in zip(turn, arms, strict=True):
-            _judge(
-                finding, trial, arm, again if arm in beside and again.blocks else subject, stats.mean_ms(subject.blocks)
-            )
+            seconds = min(_SECONDS_TO_RETIME, deadline - session.clock())
+            reference = _nearest(references, arm) or bench.surer_reference(subject, arm, seconds)
+            _judge(finding, trial, arm, reference, stats.mean_ms(subject.blocks))
+
+
+def _nearest(references: list[Arm], arm: Arm) -> Arm | None:
+    """The one that was timed closest to `arm` in the same process."""
+    distances = [
+        (abs(block.round - first.round), number)
+        for first in arm.blocks[:1]
+        for number, reference in enumerate(references)
+        for block in reference.blocks
+        if block.launch == first.launch
+    ]
+    return references[min(distances)[1]] if distances else None
 
 
 def _judge(finding: Finding, trial: Trial, arm: Arm, reference: Arm, step_ms: float) -> None:

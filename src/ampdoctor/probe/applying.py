@@ -10,6 +10,7 @@ import torch
 from . import hooks
 from .job import AS_WRITTEN, Job, Listener
 from .models import Model
+from .remedies import moving_to_gpu
 
 _applied: list[Job] = []
 
@@ -26,8 +27,7 @@ class _HardwareCheck(Listener):
         if recipe is None:
             return
         device, setting, tuned_on = self.job.device, recipe["setting"], recipe["device"]
-        moves = any(remedy["name"] == "move-to-gpu" for remedy in setting["remedies"])
-        if moves and torch.cuda.is_available():
+        if moving_to_gpu(setting["remedies"]) and torch.cuda.is_available():
             device = "cuda"
         name = torch.cuda.get_device_name() if device == "cuda" else device
         kind = "rocm" if device == "cuda" and torch.version.hip else device

@@ -21,6 +21,7 @@ from . import private
 from .autocasting import no_autocast_cache
 from .patching import Function, Patches
 from .snapshots import restored, scalars
+from .tensors import laid_out_as
 
 if TYPE_CHECKING:
     from .job import Job
@@ -154,10 +155,7 @@ class _Graph:
             )
         gradients = [next(found) if source.requires_grad else None for source in sources]
         # In the weight's own layout, autograd takes a gradient over without copying it.
-        return [
-            g if g is None or g.is_sparse or g.stride() == source.stride() else torch.empty_like(source).copy_(g)
-            for g, source in zip(gradients, sources)
-        ]
+        return [g if g is None or g.is_sparse else laid_out_as(source, g) for g, source in zip(gradients, sources)]
 
     def _rehearse(self, model: torch.nn.Module, run: Function, sources: list[torch.Tensor]) -> None:
         """Runs once on a side stream, as capture needs, and refuses what a replay would get wrong."""

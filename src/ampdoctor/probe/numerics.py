@@ -19,6 +19,7 @@ from .channel import is_distributed
 from .job import Job
 from .models import Model
 from .patching import Function, Patches
+from .remedies import moving_to_gpu
 from .snapshots import random_state, restored, scalars
 from .status import summary_of
 from .taps import Tap, tapped
@@ -27,8 +28,6 @@ from .tensors import floats_in, map_tensors
 if TYPE_CHECKING:
     from .loop import Loop
 
-# The model cannot be moved back, so the reference runs where it now is.
-_KEPT_IN_REFERENCE = {"move-to-gpu"}
 # CUDA graphs are captured on a call's third appearance, and only later ones are replays.
 _CALLS_TO_CAPTURE = 4
 _VANISHED = 0.1
@@ -112,8 +111,8 @@ class _Comparer(Tap):
     def _measure(self, module: torch.nn.Module, call: Function, inputs: Any) -> dict[str, Any]:
         job, setting = self.job, self.job.setting
         quiet = self._without_noise
-        kept = [remedy for remedy in setting["remedies"] if remedy["name"] in _KEPT_IN_REFERENCE]
-        job.switch({"precision": "ieee", "remedies": kept})
+        # The model cannot be moved back, so the reference runs where it now is.
+        job.switch({"precision": "ieee", "remedies": moving_to_gpu(setting["remedies"])})
         try:
             drawn = random_state(job.device)
             if not quiet and self._draws_noise(module, call, inputs, drawn):

@@ -68,3 +68,10 @@ def state_tensors(optimizers: list[Any], parameter: torch.Tensor) -> Iterator[tu
         for key, value in state.items():
             if key != "step" and isinstance(value, torch.Tensor) and value.shape == parameter.shape:
                 yield state, key
+
+
+def laid_out_as(pattern: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """No copy is made where only the strides of axes of length 1 differ, as between a 1x1 kernel's two layouts."""
+    if all(size == 1 or ours == theirs for size, ours, theirs in zip(tensor.shape, tensor.stride(), pattern.stride())):
+        return tensor.as_strided(pattern.shape, pattern.stride())
+    return torch.empty_like(pattern).copy_(tensor)

@@ -19,7 +19,12 @@ class _Console(Console):
     def on_broken_pipe(self) -> None:
         """A reader such as `head` has seen enough. Rich would exit with 1, which means a failed gate."""
         self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
+
+
+def discard_output() -> None:
+    """Python flushes once more as it exits, which would fail on a closed pipe."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def console_for_report() -> Console:

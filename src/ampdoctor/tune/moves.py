@@ -87,6 +87,12 @@ def suits(move: Change, precision: str) -> bool:
     return precision in (*HALF, AS_WRITTEN) or not any(catalog()[use.name].half_only for use in move.remedies)
 
 
+def is_light(move: Change) -> bool:
+    """One remedy, which needs neither a restart nor the compiler."""
+    abouts = [catalog()[use.name] for use in move.remedies]
+    return len(abouts) == 1 and not (abouts[0].own_process or abouts[0].slow_start)
+
+
 def may_choose(precision: str, record: Record) -> bool:
     """Not a variant that failed, nor loss scaling added to shards, which would disagree on the scale."""
     script, variant = record.script, record.variant(precision)

@@ -11,7 +11,7 @@ from msgspec import Struct
 from ampdoctor.errors import BadInput
 from ampdoctor.record.environment import Environment
 from ampdoctor.record.setting import Precision, RemedyUse, Setting
-from ampdoctor.remedies import catalog
+from ampdoctor.remedies import catalog, moves_to_gpu
 
 FORMAT = 1
 _LARGEST_BYTES = 1 << 20
@@ -45,7 +45,7 @@ class Recipe(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 def recipe_text(setting: Setting, environment: Environment, speedup: float) -> bytes:
     device = environment.device
-    moved = any(use.name == "move-to-gpu" for use in setting.remedies)
+    moved = moves_to_gpu(setting)
     kind, name = ("", "") if device is None or moved else (device.kind, device.name)
     fields = {
         "format": FORMAT,

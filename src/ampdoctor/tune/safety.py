@@ -83,7 +83,8 @@ def _losses(bench: Bench, arm: Arm, steps: int, reseed: bool = False) -> list[fl
         for done in range(0, steps, 10):
             session.options.progress(f"Following the loss of {arm.name}, step {done} of {steps}")
             order = {"do": "losses", "steps": min(10, steps - done), "reseed": reseed and not done}
-            losses += bench.send(arm, order, 10)[0]["losses"]
+            with bench.turn_for(arm):
+                losses += bench.send(arm, order, 10)[0]["losses"]
     except (Ended, Interrupted):
         session.stop()
     return losses

@@ -10,18 +10,19 @@ from ampdoctor.measure import stats
 from ampdoctor.measure.arms import Arm
 from ampdoctor.record.results import Candidate, Check, Comparison, Ingredient
 from ampdoctor.record.setting import AS_WRITTEN, Change, Setting
-from ampdoctor.remedies import describe
+from ampdoctor.remedies import describe, moves_to_gpu
 from ampdoctor.rules.wording import times
 from ampdoctor.tune import moves
 from ampdoctor.tune.safety import check_numbers, mantissa_bits
 
-_SECONDS_PER_TRY = 3.0
+# A small budget is spread over this many tries, which stay within these lengths.
+_TRIES, _SHORTEST_TRY_S, _LONGEST_TRY_S = 30, 1.5, 3.0
 # A change that looks faster but is not yet shown to be gets this share of the remaining budget, twice at most.
 _SECOND_LOOK_SHARE, _LONGEST_LOOK_S = 0.15, 15.0
 # Compiling is started only with this much budget left, and is cut off at the budget's end.
 _SECONDS_TO_COMPILE = 45.0
 _NOTHING = Change()
-_CLEAR_GAIN = 1.1
+_SLIGHT_GAIN, _CLEAR_GAIN = 1.01, 1.1
 # These ask for more than fp32 and bf16 do: loss scaling, or a change of flags.
 _HANDICAPS = {"fp16": 1.1, "tf32": 1.08, "ieee": 1.2}
 
@@ -40,6 +41,9 @@ class Search:
         self.tried: list[Candidate] = []
         self.best = Best(examined.arms[AS_WRITTEN], None, [])
         self.left_open: set[str] = set()  # untried or undecided changes, which may be faster
+        self.timed: list[Arm] = []
+        self._try_s = max(_SHORTEST_TRY_S, min(_LONGEST_TRY_S, deadline / _TRIES))
+        self._slight: list[tuple[Arm, Change]] = []  # a best setting, and a change that gained too little on it
         self._failed: list[Change] = []
         self._raced: set[str] = set()
 
@@ -53,8 +57,14 @@ class Search:
         if self._try_other_precisions():
             for move in cheap:
                 self._try(move)
+        self._try_slight_gains_together()
         self._prune()
         self._compile([move for move in cheap if move in moves.AROUND_COMPILED])
+
+    def _try_slight_gains_together(self) -> None:
+        uses = {use.name: use for base, move in self._slight if base is self.best.arm for use in move.remedies}
+        if len(uses) > 1:
+            self._try(Change(remedies=list(uses.values())))
 
     def _try_other_precisions(self) -> bool:
         before = self.best.arm
@@ -73,6 +83,7 @@ class Search:
                 # Shorter kernels can leave the host or the optimizer as the limit.
                 for later in afterwards if move == moves.COMPILE else ():
                     self._try(later)
+                self._try_slight_gains_together()
             elif move == moves.COMPILE and move in self._failed and moves.has_graphs(self.best.arm.setting):
                 # The compiler's own graphs can take the place of ours.
                 self._try(moves.COMPILED_GRAPHS, instead_of=moves.GRAPHS)
@@ -128,8 +139,7 @@ class Search:
         for candidate in self.tried[first:]:
             candidate.summary += f", in {dtype}"
         if self.best.arm is not subject:
-            again = Arm(leader.arm.name, leader.arm.setting, step_s=leader.arm.step_s, alone=leader.arm.alone)
-            comparison = self._race(again)
+            comparison = self._race(leader.arm.untimed())
             if comparison is None or comparison.speedup < 1:
                 self.tried.append(Candidate(leader.arm.name, f"dropped: {dtype} is faster once it is mended"))
                 return
@@ -162,6 +172,8 @@ class Search:
         cures = any(move == trial.change for finding in wrong for trial in finding.trials)
         if comparison.verdict != "faster" and not cures:
             self._note_no_gain(arm, comparison)
+            if comparison.speedup > _SLIGHT_GAIN and moves.is_light(move):
+                self._slight.append((best.arm, move))
             return False
         check = self._check(arm)
         if not check.passed:
@@ -216,23 +228,20 @@ class Search:
 
     def _race(self, arm: Arm) -> Comparison | None:
         best = self.best.arm
-        again = Arm(best.name, best.setting, step_s=best.step_s, is_as_written=best.is_as_written)
         beside = arm.process_key == best.process_key
         self._session.longest_wait = max(30.0, self._seconds_left())
-        comparison = self._bench.race(arm, again if beside else best, self._looks(), beside)
-        if comparison and not beside and stats.is_promising(comparison) and self._seconds_left() > 0:
-            # The doubt may lie in the best setting's old timing, which more blocks of this one cannot narrow.
-            again.alone = best.alone
-            self._bench.measure([again], again, _SECONDS_PER_TRY)
-            comparison = stats.compare(again.blocks, arm.blocks) if again.blocks else comparison
-        if comparison is None and arm.blocks and not arm.error:
-            comparison = stats.compare(best.blocks, arm.blocks)
+        reference = best.untimed() if beside else best
+        self.timed += [reference, arm]
+        comparison = self._bench.race(arm, reference, self._looks(), beside)
+        if arm.blocks and not arm.error and not (beside and comparison):
+            reference = self._bench.surer_reference(best, arm, self._try_s * (self._seconds_left() > 0))
+            comparison = stats.compare(reference.blocks, arm.blocks)
         self._session.longest_wait = None
         self._bench.forget_all_but([best, arm])
         return comparison
 
     def _looks(self) -> Iterator[float]:
-        yield _SECONDS_PER_TRY
+        yield self._try_s
         for _ in range(2):
             if self._seconds_left() > 0:
                 yield min(_LONGEST_LOOK_S, _SECOND_LOOK_SHARE * self._seconds_left())
@@ -240,9 +249,7 @@ class Search:
     def _check(self, arm: Arm) -> Check:
         self._session.options.progress(f"Checking the numbers of {arm.name}")
         device = self._examined.environment.device
-        on_gpu = (device is not None and device.kind != "cpu") or any(
-            use.name == "move-to-gpu" for use in arm.setting.remedies
-        )
+        on_gpu = (device is not None and device.kind != "cpu") or moves_to_gpu(arm.setting)
         return check_numbers(self._bench, arm, mantissa_bits(arm.setting, self._examined.script.half, on_gpu))
 
 

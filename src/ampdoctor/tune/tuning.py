@@ -9,6 +9,7 @@ from ampdoctor.errors import BadInput, ScriptFailed
 from ampdoctor.measure import stats
 from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.launch import Follower
+from ampdoctor.measure.proof import prove
 from ampdoctor.measure.session import Options
 from ampdoctor.measure.target import Target
 from ampdoctor.record.results import Note, Tuning
@@ -21,7 +22,7 @@ from ampdoctor.tune.recipe import recipe_text
 from ampdoctor.tune.safety import compare_curves
 from ampdoctor.tune.search import Best, Search
 
-_CONFIRMING_S = 8.0
+_CONFIRMING_S = _PROVING_S = 8.0
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Wishes:
 def tune_script(target: Target, folder: Path, options: Options, wishes: Wishes) -> Record | None:
     """None on a node that only follows another's lead."""
     short = wishes.budget < 4 * DEFAULT_BUDGET_S
-    # The search tries the remedies anyway, and in combination.
+    # The findings are proven afterwards, mostly with the search's own timings.
     options = replace(options, budget=wishes.budget / 3 if short else None, prove=False)
     search, tuning, interrupted = None, None, False
     with examination(target, folder, options) as examined:
@@ -49,6 +50,9 @@ def tune_script(target: Target, folder: Path, options: Options, wishes: Wishes) 
             search = Search(examined, wishes.budget - min(_CONFIRMING_S, wishes.budget / 8))
             search.run()
             tuning = _confirm(examined, search.best)
+            seconds = min(_PROVING_S, wishes.budget - examined.session.clock())
+            measured = [*examined.arms.values(), *(arm for arm in search.timed if arm.blocks or arm.error)]
+            prove(examined.record.findings, examined.bench, examined.subject, measured, seconds)
             if tuning and wishes.curve_steps:
                 tuning.curve = compare_curves(examined.bench, tuning.setting, wishes.curve_steps)
         except KeyboardInterrupt:

@@ -64,8 +64,13 @@ class Remedy:
 
 
 def create(specifications: list[dict[str, Any]], job: Job) -> list[Remedy]:
-    remedies: list[Remedy] = []
-    for specification in specifications:
-        module = importlib.import_module(f".{specification['name'].replace('-', '_')}", __name__)
-        remedies.append(module.Implementation(job, specification.get("options", {})))
+    remedies: list[Remedy] = [_module(each).Implementation(job, each.get("options", {})) for each in specifications]
     return sorted(remedies, key=lambda remedy: remedy.order)
+
+
+def moving_to_gpu(specifications: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [each for each in specifications if _module(each).ABOUT.get("moves_to_gpu")]
+
+
+def _module(specification: dict[str, Any]) -> Any:
+    return importlib.import_module(f".{specification['name'].replace('-', '_')}", __name__)

@@ -13,6 +13,7 @@ ABOUT = {
     "numbers": "GPU kernels round differently, and draw other random numbers.",
     "options": {},
     "own_process": True,
+    "moves_to_gpu": True,
     "proof_only": True,
 }
 
