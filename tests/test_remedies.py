@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import pickle
 import sys
 from types import SimpleNamespace
@@ -9,62 +10,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from conftest import recent
+from in_process import DEVICES, Alternating, Images, checked, mlp, running, trainer
 from torch import nn
 from torch.nn import functional
 
 from ampdoctor.probe import private, remedies
-from ampdoctor.probe.graphs import _aliased, _Graph
-from ampdoctor.probe.local import LocalLoop
-from ampdoctor.probe.tensors import laid_out_as
 from ampdoctor.record.setting import Setting
 from ampdoctor.tune.safety import compare_curves, curve_of, judge_numbers
-
-PLAN = {"relaxed": False, "cycle": None, "lowest_level": 0, "seed": None, "setting": None}
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def trainer(model, shape, device="cpu", scale=1.0, optimizer=None):
-    model.to(device)
-    optimizer = optimizer or torch.optim.AdamW(model.parameters(), lr=1e-3)
-
-    def step():
-        optimizer.zero_grad()
-        model(scale * torch.randn(shape, device=device)).square().mean().backward()
-        optimizer.step()
-
-    return step
-
-
-@contextlib.contextmanager
-def running(step, precision, *names, **options):
-    torch.manual_seed(0)
-    loop = LocalLoop(step, PLAN)
-    setting = {"precision": precision, "remedies": [{"name": name, "options": options} for name in names]}
-    try:
-        loop.first_step()
-        yield lambda do, **order: loop.carry_out({"do": do, "setting": setting, **order})
-    finally:
-        loop.close()
-
-
-def checked(step, precision, *names, **options):
-    bits = {"bf16": 7, "fp16": 10, "ieee": 23}[precision]
-    with running(step, precision, *names, **options) as order:
-        problem = order("block", settle=0, steps=6)["problem"]
-        return problem or judge_numbers(order("check", steps=3, mantissa_bits=bits), bits)
-
-
-def mlp(*between):
-    return nn.Sequential(nn.Linear(32, 64), nn.GELU(), *between, nn.Linear(64, 8))
-
-
-class Images(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.features, self.head = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()), nn.Linear(288, 4)
-
-    def forward(self, x):
-        return self.head(self.features(x).view(len(x), -1))
 
 
 class Attention(nn.Linear):
@@ -178,14 +130,6 @@ def test_a_padding_that_changes_the_logits_is_rejected(monkeypatch):
     assert "outputs differ" in checked(trainer(nn.Linear(301, 1001), (256, 301)), "bf16", "pad-linear").reason
 
 
-class Alternating(nn.Linear):
-    calls = 0
-
-    def forward(self, x):
-        self.calls += 1
-        return super().forward(x) * (1 + self.calls % 2)
-
-
 class StaleInput(remedies.Remedy):
     def wrap(self, model, call):
         return lambda x: call(vars(self).setdefault("first", x))
@@ -208,67 +152,6 @@ def test_a_replay_of_stale_input_or_frozen_control_flow_is_rejected(monkeypatch,
     plant_faulty(monkeypatch, fault)
     assert reason in checked(trainer(make(), (16, 32)), "bf16", "faulty").reason
     assert checked(trainer(make(), (16, 32)), "bf16").passed
-
-
-@pytest.mark.gpu
-def test_cuda_graphs_pass_the_check_and_a_stale_one_does_not(monkeypatch):
-    assert checked(trainer(mlp(nn.Dropout()), (16, 32), "cuda"), "bf16", "cuda-graphs").passed
-    assert "would freeze" in checked(trainer(Alternating(32, 8), (16, 32), "cuda"), "bf16", "cuda-graphs")
-    forward = _Graph.run_forward
-    monkeypatch.setattr(_Graph, "run_forward", lambda graph, tensors: forward(graph, []))
-    assert not checked(trainer(mlp(), (16, 32), "cuda"), "bf16", "cuda-graphs").passed
-
-
-@pytest.mark.gpu
-def test_cuda_graphs_train_like_eager_with_accumulation_two_calls_and_short_batches():
-    start, finals = Images().cuda(), []
-    for names in ((), ("cuda-graphs",)):
-        model, sizes = copy.deepcopy(start), iter([4] * 30 + [3] + [4] * 99)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-
-        def step(model=model, sizes=sizes, optimizer=optimizer):
-            for calls in (1, 2):
-                batches = [torch.randn(next(sizes), 3, 8, 8, device="cuda") for _ in range(calls)]
-                sum(model(batch).square().mean() for batch in batches).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-        with running(step, "ieee", *names) as order:
-            assert order("block", settle=0, steps=15)["problem"] is None
-            finals.append(copy.deepcopy(model.state_dict()))
-    torch.testing.assert_close(*finals, atol=1e-4, rtol=1e-3)
-
-
-class Recurrent(nn.Module):
-    def __init__(self, dropout=0.0):
-        super().__init__()
-        self.layers = nn.LSTM(16, 16, 2, dropout=dropout)
-
-    def forward(self, x):
-        return self.layers(x)[0]
-
-
-@pytest.mark.gpu
-def test_cuda_graphs_follow_a_recurrent_layers_weights_and_refuse_its_dropout():
-    start, finals = Recurrent(), []
-    for names in ((), ("cuda-graphs",)):
-        model = copy.deepcopy(start)
-        with running(trainer(model, (5, 4, 16), "cuda"), "ieee", *names) as order:
-            assert order("block", settle=0, steps=30)["problem"] is None
-            finals.append(copy.deepcopy(model.state_dict()))
-    torch.testing.assert_close(*finals, atol=1e-4, rtol=1e-3)
-    assert checked(trainer(Recurrent(), (5, 4, 16), "cuda"), "bf16", "cuda-graphs").passed
-    assert "dropout state" in checked(trainer(Recurrent(0.5), (5, 4, 16), "cuda"), "bf16", "cuda-graphs")
-
-
-def test_a_recurrent_layer_is_as_it_was_after_its_weights_were_aliased():
-    model, x = Recurrent(), torch.randn(5, 4, 16)
-    names = set(vars(model.layers))
-    with _aliased(model, list(model.parameters())) as aliases:
-        assert None not in torch.autograd.grad(model(x).sum(), aliases)
-    model(x).sum().backward()
-    assert all(weight.grad is not None for weight in model.parameters())
-    assert set(vars(model.layers)) == names
 
 
 @pytest.mark.gpu
@@ -373,11 +256,6 @@ def test_curves():
 
 
 @pytest.mark.gpu
-def test_a_compiled_model_under_cuda_graphs():
-    assert checked(trainer(mlp(), (16, 32), "cuda"), "bf16", "compile", "cuda-graphs").passed
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("names", [("fp8-linear",), ("fp8-linear", "compile")])
 def test_fp8_keeps_its_own_bounds_and_not_those_of_bf16(names):
     pytest.importorskip("torchao")
@@ -389,11 +267,58 @@ def test_fp8_keeps_its_own_bounds_and_not_those_of_bf16(names):
         assert not judge_numbers(order("check", steps=1, mantissa_bits=7), 7).passed
 
 
-@pytest.mark.parametrize(("shape", "copies"), [((4, 3, 1, 1), False), ((4, 1, 3, 3), False), ((4, 3, 3, 3), True)])
-def test_a_gradient_takes_its_weights_layout_and_is_copied_only_if_it_must_be(shape, copies):
-    weight = torch.empty(shape)
-    gradient = torch.empty(shape, memory_format=torch.channels_last).normal_()
-    result = laid_out_as(weight, gradient)
-    assert result.stride() == weight.stride() != gradient.stride()
-    assert torch.equal(result, gradient)
-    assert (result.data_ptr() != gradient.data_ptr()) == copies
+def test_weights_that_the_script_unfreezes_go_back_to_fp32():
+    model = mlp()
+    model[0].requires_grad_(False)
+    with running(
+        trainer(model, (4, 32), optimizer=torch.optim.SGD(model[2].parameters(), 0.1)), "bf16", "half-weights"
+    ) as order:
+        order("block", settle=0, steps=6)
+        assert model[0].weight.dtype == torch.bfloat16
+        model.requires_grad_(True)
+        order("block", settle=0, steps=6)
+        assert model[0].weight.dtype == model[0].weight.grad.dtype == torch.float32
+
+
+def test_half_weights_suit_a_script_that_forgot_no_grad_and_keep_their_address(monkeypatch):
+    monkeypatch.setattr(gc, "get_objects", list)  # another test's optimizer would pass for a sign of training
+    model = mlp()
+    with running(lambda: model(torch.ones(2, 32)), "bf16", "half-weights", "no-grad") as order:
+        order("block", settle=0, steps=6)
+        stored = model[0].weight.data
+        assert judge_numbers(order("check", steps=1, mantissa_bits=7), 7).passed
+        assert (stored.dtype, stored.data_ptr()) == (torch.bfloat16, model[0].weight.data_ptr())
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.state = nn.LSTMCell(8, 8), (torch.zeros(4, 8), torch.zeros(4, 8))
+        self.register_buffer("level", torch.ones(()))
+
+    def forward(self, x):
+        self.level = -self.level
+        self.state = self.cell(x, self.state)
+        return self.level * self.state[0]
+
+
+def test_the_check_neither_advances_nor_is_misled_by_a_state_that_the_model_carries():
+    model, levels = Stateful(), []
+    train = trainer(model, (4, 8))
+
+    def step():
+        model.state = tuple(each.detach() for each in model.state)
+        train()
+        levels.append(float(model.level))
+
+    check = checked(step, "ieee")
+    assert check.passed
+    assert check.errors["outputs"][1] < 1e-3
+    assert levels == [(-1) ** (1 + number) for number in range(len(levels))]
+
+
+def test_an_optimizer_that_the_script_never_steps_need_not_change_the_weights():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    assert checked(lambda: model(torch.ones(2, 32)), "bf16").passed
+    assert "no longer changes" in checked(trainer(model, (2, 32), optimizer=optimizer), "bf16").reason

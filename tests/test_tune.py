@@ -113,6 +113,14 @@ def test_apply_runs_the_real_job(project, how):
     assert b"ampdoctor" not in project.files()["last.pt"]
 
 
+def test_apply_says_once_that_a_remedy_does_not_suit_the_job(project):
+    project.write(HEAD, "[remedies.cuda-graphs]\n", name="r.toml")
+    project.write(MODEL, "model(x), model(x), print('done')")
+    result = project.call("apply", "r.toml", "train.py")
+    assert result.out == "done\n"
+    assert result.err.count("going on without one remedy of the recipe, since CUDA graphs") == 1
+
+
 @recent
 def test_a_late_apply_scales_the_loss_without_changing_the_update(project):
     project.write('format = 1\nprecision = "fp16"\n', name="r.toml")

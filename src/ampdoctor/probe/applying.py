@@ -15,12 +15,22 @@ from .remedies import moving_to_gpu
 _applied: list[Job] = []
 
 
-class _HardwareCheck(Listener):
-    """Looks at the device on the first model call, since asking earlier would start CUDA before a fork."""
+class _Notices(Listener):
+    """Says where the recipe does not suit the job.
+
+    It looks at the device on the first model call, since asking earlier would start CUDA before a fork.
+    """
 
     def __init__(self, recipe: dict[str, Any]) -> None:
         self.job = Job(self, measuring=False)
         self._recipe: dict[str, Any] | None = recipe
+        self._told: set[str] = set()
+
+    def after_model(self, model: Model, style: tuple[Any, ...]) -> None:
+        for remedy in self.job.remedies:
+            if remedy.problem and remedy.problem not in self._told:
+                self._told.add(remedy.problem)
+                _tell(f"going on without one remedy of the recipe, since {remedy.problem}.")
 
     def before_model(self, model: Model, module: torch.nn.Module, inputs: Any) -> None:
         recipe, self._recipe = self._recipe, None
@@ -52,7 +62,7 @@ def apply_recipe(recipe: dict[str, Any]) -> None:
     if _applied:
         _applied[0].switch(AS_WRITTEN)
         _applied.pop().patches.close()
-    job = _HardwareCheck(recipe).job
+    job = _Notices(recipe).job
     _applied.append(job)
     hooks.install(job, late=True)
     job.switch(recipe["setting"])

@@ -68,6 +68,7 @@ class LocalLoop(Loop):
 
     def close(self) -> None:
         self.job.switch(AS_WRITTEN)
+        self.job.forget_other_settings([])
         self.job.patches.close()
         self._restore.close()
 

@@ -22,6 +22,7 @@ from .patching import Function, Patches
 from .remedies import moving_to_gpu
 from .snapshots import random_state, restored, scalars
 from .status import summary_of
+from .steps import UPDATE
 from .taps import Tap, tapped
 from .tensors import floats_in, map_tensors
 
@@ -40,7 +41,9 @@ def check(loop: Loop, order: dict[str, Any]) -> Generator[None, None, dict[str, 
     for _ in range(order["steps"]):
         comparer.pending = True
         yield from tapped(loop, comparer, 1)
-    updated = _weights_digest(job) != before if job.registry.optimizers() else None
+    # An inference script may make an optimizer only to load a checkpoint.
+    updates = job.trains if loop.steps.cycle is None else loop.steps.cycle.level == UPDATE
+    updated = _weights_digest(job) != before if updates and job.registry.optimizers() else None
     return {"comparisons": comparer.results, "updated": updated, "unchecked": comparer.unchecked}
 
 

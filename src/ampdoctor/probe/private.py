@@ -178,9 +178,15 @@ def unflatten(leaves: list[Any], structure: Any) -> Any:
     return _torch.utils._pytree.tree_unflatten(leaves, structure)
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    """`_forward_hooks` and `_forward_pre_hooks`. Without them CUDA graphs are refused."""
-    return bool(getattr(module, "_forward_hooks", True) or getattr(module, "_forward_pre_hooks", True))
+def hook_tables(module: torch.nn.Module) -> list[Any]:
+    """`_forward_hooks` and its three siblings. Without them CUDA graphs are refused."""
+    names = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return [getattr(module, name, True) for name in names]
+
+
+def member_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """`_parameters`, `_buffers` and `_modules`. Without them a CUDA graph outlives a part that is replaced."""
+    return [table for table in map(vars(module).get, ("_parameters", "_buffers", "_modules")) if table]
 
 
 def swap_parameter(module: torch.nn.Module, name: str, value: Any) -> None:

@@ -7,7 +7,8 @@ import torch
 
 from .. import private
 from ..channel import is_distributed
-from ..graphs import Candidate, Refused
+from ..graphs import Refused
+from ..graphs.candidate import Candidate
 from ..patching import Function, Patches
 from . import Remedy
 
@@ -15,9 +16,8 @@ ABOUT = {
     "title": "CUDA graphs",
     "does": "Records the model's forward and backward kernels once, and replays each with one launch. A call with "
     "other shapes or arguments, such as a last short batch, runs as usual.",
-    "applies": "The step is launch-bound, its shapes repeat, and the model has no forward hooks and does not "
-    "synchronise or "
-    "branch in Python.",
+    "applies": "The step is launch-bound, its shapes repeat, and the model has no hooks, keeps no state in Python "
+    "and does not synchronise.",
     "numbers": "The same kernels, and so the same numbers.",
     "options": {},
 }
@@ -43,8 +43,8 @@ class Implementation(Remedy):
     def wrap(self, model: torch.nn.Module, call: Function) -> Function:
         if self.job.device != "cuda" or is_distributed():
             self.problem = "CUDA graphs are tried on single-process CUDA jobs only"
-        elif id(model) not in self._parts and any(map(private.has_forward_hooks, model.modules())):
-            self.problem = "the model has forward hooks, which a replay would not call"
+        elif id(model) not in self._parts and any(any(private.hook_tables(part)) for part in model.modules()):
+            self.problem = "the model has hooks, which a replay would not call"
         return call if self.problem else partial(self._call, model, call)
 
     def _call(self, model: torch.nn.Module, call: Function, /, *args: Any, **kwargs: Any) -> Any:

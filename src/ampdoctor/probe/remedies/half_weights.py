@@ -32,6 +32,7 @@ class Implementation(Remedy):
         self._digests: dict[int, float] = {}
         self._unchanging: dict[int, list[torch.Tensor]] = {}
         self._originals: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        self._halves: dict[int, torch.Tensor] = {}
         self._stored: set[int] = set()
 
     def activate(self, undo: Patches) -> None:
@@ -39,6 +40,11 @@ class Implementation(Remedy):
 
     def before_call(self, model: torch.nn.Module, undo: Patches) -> None:
         dtype = self._dtype()
+        if id(model) in self._stored and self._learns() and any(w.requires_grad for w in self._unchanging[id(model)]):
+            # The script has gone on to fine-tune what was frozen.
+            self._restore()
+            self._halves.clear()
+            del self._calls[id(model)], self._unchanging[id(model)]
         if id(model) in self._stored or dtype is None:
             return
         calls = self._calls[id(model)] = self._calls.get(id(model), 0) + 1
@@ -52,7 +58,10 @@ class Implementation(Remedy):
             with torch.inference_mode(False):
                 for weight in self._unchanging[id(model)]:
                     self._originals.append((weight, weight.data if self.job.measuring else None))
-                    weight.data = weight.data.to(dtype)
+                    # The same copy in every block, since a CUDA graph is tied to its address.
+                    if id(weight) not in self._halves:
+                        self._halves[id(weight)] = weight.data.to(dtype)
+                    weight.data = self._halves[id(weight)]
 
     def wrap(self, model: torch.nn.Module, call: Function) -> Function:
         if id(model) not in self._stored or self.job.precision != "as-written":
@@ -72,6 +81,9 @@ class Implementation(Remedy):
 
     def shadowed_bytes(self) -> int:
         return sum(4 * weight.numel() for weight, original in self._originals if original is not None)
+
+    def _learns(self) -> bool:
+        return torch.is_grad_enabled() and bool(self.job.trains or self.job.registry.optimizers())
 
     def _dtype(self) -> torch.dtype | None:
         job = self.job
@@ -95,7 +107,7 @@ class Implementation(Remedy):
             if weight.dtype == torch.float32
             and key not in trained
             and key not in shared
-            and not (weight.requires_grad and torch.is_grad_enabled())
+            and not (weight.requires_grad and self._learns())
         ]
 
     def _restore(self) -> None:

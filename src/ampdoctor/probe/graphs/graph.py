@@ -12,73 +12,23 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import private
-from .autocasting import no_autocast_cache
-from .patching import Function, Patches
-from .snapshots import restored, scalars
-from .tensors import laid_out_as
+from .. import private
+from ..patching import Function, Patches
+from ..snapshots import restored
+from ..tensors import laid_out_as
+from . import Refused
 
 if TYPE_CHECKING:
-    from .job import Job
+    from ..job import Job
 
-_EAGER_CALLS = 2
 _OUTPUT_CONSTANTS = (type(None), bool, int, float, str)
 
 
-class Refused(Exception):
-    """This call cannot be recorded safely. Nothing has been changed."""
-
-
-class Candidate:
-    """One signature of one model. It runs eagerly at first, to learn which outputs the loss uses."""
-
-    def __init__(self, model: torch.nn.Module, structure: Any, job: Job) -> None:
-        self._model, self._structure, self._job = model, structure, job
-        self._calls = 0
-        self._used_outputs: set[int] = set()
-        self._graph: _Graph | None = None
-
-    @property
-    def is_captured(self) -> bool:
-        return self._graph is not None
-
-    def call(self, call: Function, leaves: list[Any]) -> Any:
-        def run(leaves: list[Any]) -> Any:
-            args, kwargs = private.unflatten(leaves, self._structure)
-            # A cached cast would be missing from the graph, which would then go on using old weights.
-            with no_autocast_cache():
-                return call(*args, **kwargs)
-
-        self._calls += 1
-        if self._graph is None and self._calls <= _EAGER_CALLS:
-            return self._watched(run(leaves))
-        if self._graph is None:
-            self._graph = _Graph(self._model, run, leaves, sorted(self._used_outputs), self._job)
-        # A second call before the first one's backward pass, or a changed Python attribute, needs the real model.
-        if self._graph.awaits_backward or self._graph.is_outdated():
-            return run(leaves)
-        return self._graph.replay(leaves)
-
-    def _watched(self, output: Any) -> Any:
-        leaves, structure = private.flatten(output)
-        for index, leaf in enumerate(leaves):
-            if isinstance(leaf, torch.Tensor) and leaf.requires_grad:
-                # A copy, so that gradients which flow to it from inside the model do not count.
-                leaves[index] = leaf.clone()
-                leaves[index].register_hook(partial(self._note_use, index))
-        return private.unflatten(leaves, structure)
-
-    def _note_use(self, index: int, gradient: torch.Tensor | None) -> None:
-        if gradient is not None:
-            self._used_outputs.add(index)
-
-
-class _Graph:
+class Graph:
     def __init__(self, model: torch.nn.Module, run: Function, leaves: list[Any], used: list[int], job: Job) -> None:
         if any(isinstance(part, torch.nn.RNNBase) and part.training and part.dropout for part in model.modules()):
             raise Refused("cuDNN keeps the dropout state of a recurrent layer where a replay could lose it")
@@ -88,10 +38,6 @@ class _Graph:
         self._weights = [weight for weight in model.parameters() if weight.requires_grad] if used else []
         self._pending: weakref.ref[Any] | None = None
         self._forward, self._backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-        parts = list(model.modules())
-        constants = scalars(model)
-        self._owners = [vars(parts[at]) for at, _, _ in constants]
-        self._names, self._values = [name for _, name, _ in constants], [value for _, _, value in constants]
         with _aliased(model, self._weights) as aliases:
             sources = [*(self._inputs[index] for index in self._tensors), *aliases]
             self._rehearse(model, run, sources)
@@ -100,9 +46,6 @@ class _Graph:
     @property
     def awaits_backward(self) -> bool:
         return self._pending is not None and self._pending() is not None
-
-    def is_outdated(self) -> bool:
-        return list(map(dict.get, self._owners, self._names)) != self._values
 
     def replay(self, leaves: list[Any]) -> Any:
         tensors = [leaves[index] for index in self._tensors]
@@ -126,9 +69,10 @@ class _Graph:
         self._pending = weakref.ref(context)
 
     def run_backward(self, context: Any, cotangents: Any) -> tuple[torch.Tensor | None, ...]:
-        if self._pending is None or self._pending() is not context:
+        if self._pending is None or self._pending() is not context or torch.is_grad_enabled():
             raise RuntimeError(
-                "ampdoctor's cuda-graphs remedy allows one backward pass for each call. Remove it from the recipe."
+                "ampdoctor's cuda-graphs remedy allows one backward pass for each call, without create_graph. "
+                "Remove it from the recipe."
             )
         self._pending = None
         positions = [index for index, leaf in enumerate(self._outputs) if isinstance(leaf, torch.Tensor)]
@@ -162,10 +106,12 @@ class _Graph:
         torch.cuda.synchronize()
         stream = self._stream = torch.cuda.Stream()
         with restored(model, "cuda"):
-            before = (scalars(model), _host_random_state())
+            before = _host_random_state()
             try:
                 with torch.cuda.stream(stream), _raising_on_sync():
                     outputs, _ = private.flatten(run(self._inputs))
+                    if _learns_elsewhere([outputs[index] for index in self._used], sources):
+                        raise Refused("the model uses a tensor that learns and is none of its parameters or arguments")
                     if self._used:
                         self._differentiate(
                             outputs, [torch.zeros_like(outputs[index]) for index in self._used], sources
@@ -174,10 +120,8 @@ class _Graph:
                 raise Refused(f"the model cannot be recorded: {str(error).splitlines()[0]}") from error
             finally:
                 torch.cuda.synchronize()
-            if (scalars(model), _host_random_state()) != before:
-                raise Refused(
-                    "the model counts its calls or draws random numbers on the host, which a replay would freeze"
-                )
+            if _host_random_state() != before:
+                raise Refused("the model draws random numbers on the host, which a replay would freeze")
         for leaf in outputs:
             if not (leaf.is_cuda if isinstance(leaf, torch.Tensor) else isinstance(leaf, _OUTPUT_CONSTANTS)):
                 raise Refused(f"the model returns a {type(leaf).__name__}, which a replay cannot renew")
@@ -197,7 +141,7 @@ class _Graph:
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, graph: _Graph, *tensors: torch.Tensor) -> Any:
+    def forward(context: Any, graph: Graph, *tensors: torch.Tensor) -> Any:
         context.graph = graph
         context.set_materialize_grads(False)
         graph.await_backward(context)
@@ -206,6 +150,20 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *cotangents: torch.Tensor | None) -> Any:
         return (None, *context.graph.run_backward(context, cotangents))
+
+
+def _learns_elsewhere(outputs: list[torch.Tensor], sources: list[torch.Tensor]) -> bool:
+    known, seen = set(map(id, sources)), set()
+    nodes = [output.grad_fn for output in outputs]
+    while nodes:
+        node = nodes.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable") and id(node.variable) not in known:
+            return True
+        nodes += [earlier for earlier, _ in node.next_functions]
+    return False
 
 
 def _static_copy(tensor: torch.Tensor) -> torch.Tensor:
