@@ -322,3 +322,66 @@ def test_an_optimizer_that_the_script_never_steps_need_not_change_the_weights():
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
     assert checked(lambda: model(torch.ones(2, 32)), "bf16").passed
     assert "no longer changes" in checked(trainer(model, (2, 32), optimizer=optimizer), "bf16").reason
+
+
+def compared(step, precision="bf16"):
+    """The quantities that were compared, for each model in the order of its first call."""
+    with running(step, precision) as order:
+        reply = order("check", steps=1, mantissa_bits=7)
+    assert judge_numbers(reply, 7).passed, reply
+    by_model = sorted(reply["comparisons"], key=lambda each: each["model"])
+    return [sorted({"outputs", "gradients"} & set(each)) for each in by_model]
+
+
+def test_the_check_covers_frozen_models_before_and_after_the_one_that_learns():
+    backbone, head, judge = mlp().requires_grad_(False), nn.Linear(8, 32), mlp().requires_grad_(False)
+
+    def step():
+        judge(head(backbone(torch.randn(16, 32)))).square().mean().backward()
+
+    assert compared(step) == [["outputs"], ["gradients", "outputs"], ["gradients", "outputs"]]
+
+
+def test_the_check_waits_for_a_generator_whose_first_outputs_are_detached():
+    generator, critic = nn.Linear(8, 32), mlp()
+
+    def step():
+        for _ in range(3):
+            critic(generator(torch.randn(16, 8)).detach()).square().mean().backward()
+        critic(generator(torch.randn(16, 8))).square().mean().backward()
+
+    assert compared(step) == 2 * [["gradients", "outputs"]]
+
+
+def test_a_fault_in_a_steps_second_model_is_rejected(monkeypatch):
+    class StaleHead(StaleInput):
+        def wrap(self, model, call):
+            return super().wrap(model, call) if model is head else call
+
+    body, head = mlp(), nn.Linear(8, 8)
+    plant_faulty(monkeypatch, StaleHead)
+
+    def step():
+        features = body(torch.randn(16, 32))
+        (features + head(features.detach())).square().mean().backward()
+
+    assert "outputs differ" in checked(step, "bf16", "faulty").reason
+
+
+@pytest.mark.parametrize(
+    ("device", "names"),
+    [
+        ("cpu", ()),
+        pytest.param("cpu", ("compile",), marks=[pytest.mark.slow, recent]),
+        pytest.param("cuda", ("cuda-graphs",), marks=pytest.mark.gpu),
+    ],
+)
+def test_a_model_that_samples_even_in_eval_mode_passes(device, names):
+    class Sampling(nn.Linear):
+        def forward(self, x):
+            mean, level = super().forward(x), torch.randint(1, 4, (len(x), 1), device=x.device)
+            return mean + level * torch.randn_like(mean) * torch.rand(mean.shape, dtype=mean.dtype, device=x.device)
+
+    check = checked(trainer(Sampling(32, 8).eval(), (16, 32), device), "bf16", *names)
+    assert check.passed, check
+    assert not torch.equal(torch.randn(9), torch.randn(9))

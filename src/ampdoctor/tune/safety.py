@@ -38,12 +38,13 @@ def check_numbers(bench: Bench, arm: Arm, bits: int) -> Check:
 def judge_numbers(reply: Message, bits: int) -> Check:
     if reply["updated"] is False:
         return Check(False, reason="the optimizer no longer changes the weights")
-    errors: dict[str, tuple[float | None, float]] = {}
+    errors: dict[str, tuple[float, float]] = {}  # the one that is nearest to its bound
     for comparison in reply["comparisons"]:
         if "mismatch" in comparison:
             return Check(False, reason=comparison["mismatch"])
         for name in filter(comparison.__contains__, _ROUNDOFFS):
-            rounding = max(each.get("rounding", {}).get(name) or 0.0 for each in reply["comparisons"])
+            alike = [each for each in reply["comparisons"] if each.get("model") == comparison.get("model")]
+            rounding = max(each.get("rounding", {}).get(name) or 0.0 for each in alike)
             bound = max(_SMALLEST_BOUND, _ROUNDOFFS[name] * 2.0 ** -(bits + 1), _TIMES_ROUNDING * rounding)
             error = comparison[name]
             if error is None or error > bound:
@@ -53,7 +54,7 @@ def judge_numbers(reply: Message, bits: int) -> Check:
                     else f"differ from fp32's by {error:.1e}, over the bound of {bound:.1e}"
                 )
                 return Check(False, {name: (error, bound)}, f"its {'losses' if name == 'loss' else name} {how}")
-            errors[name] = (max(error, errors.get(name, (0.0, 0.0))[0] or 0.0), bound)
+            errors[name] = max(errors.get(name, (error, bound)), (error, bound), key=lambda pair: pair[0] / pair[1])
     if not errors:
         return Check(
             False,

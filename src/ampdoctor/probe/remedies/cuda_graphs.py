@@ -9,6 +9,7 @@ from .. import private
 from ..channel import is_distributed
 from ..graphs import Refused
 from ..graphs.candidate import Candidate
+from ..noise import are_samples_fixed
 from ..patching import Function, Patches
 from . import Remedy
 
@@ -86,4 +87,5 @@ class Implementation(Remedy):
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
             private.autocast_dtype("cuda"),
+            are_samples_fixed(),
         )
