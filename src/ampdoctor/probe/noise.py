@@ -38,7 +38,7 @@ def _pattern(drawn: torch.Tensor) -> torch.Tensor:
     return (torch.arange(drawn.numel(), device=drawn.device) * _STRIDE % _PRIME + 1).reshape(drawn.shape)
 
 
-def _uniform(draw: Function, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _uniform(draw: Function, *args: Any, **kwargs: Any) -> Any:
     drawn = draw(*args, **kwargs)
     return (_pattern(drawn) / 256).type(drawn.dtype)
 
