@@ -18,7 +18,6 @@ from shared import Plain, answers_in, ingredients, output_folder, plain_groups, 
 HEADER = (
     "| case | written ms | known ms | by hand ms | recipe ms | claimed | applied | off by | recipe | source edit for |"
 )
-SECONDS, SECONDS_IF_IT_LEAKS = 1.5, 0.4
 
 
 @dataclass
@@ -41,9 +40,14 @@ def edited(case, output):
     return path
 
 
+def seconds_for(record):
+    """A leak allows few steps, and random shapes need many."""
+    rules = {finding["rule"] for finding in record["findings"]}
+    return 0.4 if "memory-growth" in rules else 6 if "shape-churn" in rules else 1.5
+
+
 def start_timings(case, options):
-    leaks = any(finding["rule"] == "memory-growth" for finding in case.record["findings"])
-    timing = [*step_options(case.record), f"--seconds={SECONDS_IF_IT_LEAKS if leaks else SECONDS}"]
+    timing = [*step_options(case.record), f"--seconds={seconds_for(case.record)}"]
     timing += ["--whole"] if case.script.stem in options.whole.split(",") else []
     started = {"written": Plain(*timing, case.script, env=case.env)}
     if case.record["recipe"]:

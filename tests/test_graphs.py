@@ -180,7 +180,7 @@ def configurable(device="cpu"):
         "string": lambda _: setattr(model, "mode", "mean"),
         "list": lambda _: model.weights.insert(0, 3.0),
         "buffer": lambda _: setattr(model, "offset", ones),
-        "part": lambda _: setattr(model, "layer", nn.Linear(8, 8).to(device)),
+        "part": lambda _: setattr(model, "layer", nn.Linear(8, 8, bias=False).to(device)),
         "hook": lambda _: model.layer.register_forward_hook(lambda _, __, output: 2 * output),
     }
 

@@ -385,3 +385,23 @@ def test_a_model_that_samples_even_in_eval_mode_passes(device, names):
     check = checked(trainer(Sampling(32, 8).eval(), (16, 32), device), "bf16", *names)
     assert check.passed, check
     assert not torch.equal(torch.randn(9), torch.randn(9))
+
+
+@recent
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("weight", "clips"), [(1e-9, False), (1e-9, True), (1.0, False)])
+def test_added_loss_scaling_rises_at_once_for_tiny_gradients_and_skips_no_update(device, weight, clips):
+    model = mlp().to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), eps=1e-20)
+
+    def step():
+        optimizer.zero_grad()
+        (weight * model(torch.randn(16, 32, device=device)).square().mean()).backward()
+        clips and nn.utils.clip_grad_norm_(model.parameters(), 1e-15)
+        optimizer.step()
+
+    with running(step, "fp16") as order:
+        assert order("block", settle=0, steps=4)["skipped"] == 0
+        check = judge_numbers(order("check", steps=3, mantissa_bits=10), 10)
+        assert check.passed, check
+        assert order("block", settle=0, steps=60)["skipped"] == 0

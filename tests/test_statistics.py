@@ -8,10 +8,11 @@ import pytest
 from ampdoctor.measure import stats
 from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.bench import Bench
+from ampdoctor.measure.leaks import Leaks
 from ampdoctor.measure.schedule import Rounds, warm_up
 from ampdoctor.record.profile import Device
 from ampdoctor.record.results import Block, Finding, Proof
-from ampdoctor.record.setting import Setting
+from ampdoctor.record.setting import RemedyUse, Setting
 from ampdoctor.rules import ranked
 
 
@@ -137,3 +138,16 @@ def test_a_large_difference_needs_few_rounds():
         [Block(1, number, 1, ms) for number, ms in enumerate(each)] for each in ([100, 130, 110], [1000, 900, 1200])
     )
     assert stats.compare(fast, slow).verdict == "slower"
+
+
+def test_a_leak_limits_every_arm_but_those_with_its_cure():
+    def arm(*names):
+        return Arm("", Setting(remedies=[RemedyUse(name) for name in names]))
+
+    leaks, written, cured = Leaks(limit_mb=1000), arm(), arm("no-grad")
+    assert [leaks.note(written, 10, 100 * block, 10 * block) for block in (1, 2)] == [False, True]
+    assert leaks.reach(written) == leaks.reach(cured) == 100
+    assert not any(leaks.note(cured, 0, 200, step) for step in (30, 40))
+    assert (leaks.reach(arm("no-grad", "compile")), leaks.reach(arm("compile"))) == (None, 100)
+    [leaks.note(cured, 10, 500, 50) for _ in range(2)]
+    assert leaks.reach(cured) == 100

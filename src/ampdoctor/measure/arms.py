@@ -1,6 +1,6 @@
 """A setting under measurement, and what has been learned about it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ampdoctor.record.results import Block
 from ampdoctor.record.setting import Setting
@@ -22,7 +22,7 @@ class Arm:
 
     def untimed(self) -> "Arm":
         """The same arm without its blocks and failures, to be measured anew."""
-        return Arm(self.name, self.setting, step_s=self.step_s, alone=self.alone, is_as_written=self.is_as_written)
+        return replace(self, blocks=[], error=None, warm_up_ms=None, crashes=0)
 
     @property
     def process_key(self) -> str:

@@ -1,19 +1,20 @@
 """Measures arms in a session: warms them up, times their blocks, and survives their crashes."""
 
 import contextlib
-import math
 import time
 from collections.abc import Collection, Iterable
 
 from ampdoctor.measure import schedule, stats
 from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.launch import Ended, Message
+from ampdoctor.measure.leaks import Leaks
 from ampdoctor.measure.schedule import FEWEST_ROUNDS, SLOW_STEP_S, Rounds
 from ampdoctor.measure.session import NoRestart, Session
 from ampdoctor.record.profile import Device
 from ampdoctor.record.results import Block, Comparison
 
 _MB = 2**20
+_UNKNOWN_MEMORY_MB = 16_384
 _MOST_LAUNCHES_PER_ARM = 4
 # CUDA graphs are captured, and weights stored in half, only after a few ordinary calls.
 _REMEDY_WARM_UP_STEPS = 6
@@ -34,13 +35,11 @@ class Bench:
     def __init__(self, session: Session, device: Device, workers: int) -> None:
         self.session = session
         self._workers = workers
-        # A script that leaks is restarted before it reaches this.
-        self._memory_mb = (device.memory_mb or math.inf) * (0.25 if device.kind == "cpu" else 0.7)
+        self._leaks = Leaks((device.memory_mb or _UNKNOWN_MEMORY_MB) * (0.25 if device.kind == "cpu" else 0.7))
         self._fewest_brief_steps = 1 if device.kind == "cpu" else _FEWEST_BRIEF_GPU_STEPS
         self._round = 0
         self._block_s = schedule.BLOCK_S
         self._poisonings = 0
-        self._growth: dict[Arm, float] = {}
         self._most_steps = 1 << 30
 
     def measure(self, arms: list[Arm], reference: Arm, seconds: float, minor: Collection[Arm] = ()) -> str:
@@ -100,6 +99,7 @@ class Bench:
     def ask(self, arm: Arm, order: Message, steps: int) -> list[Message] | None:
         """An order for a warm arm that takes this many steps. None if the arm cannot run."""
         session = self.session
+        session.memory_end = self._leaks.reach(arm)
         for _ in range(3):
             if arm.error is not None:
                 break
@@ -148,9 +148,9 @@ class Bench:
         session.stop()
         if ended.is_clean:
             # Estimates only ever fall, so that a script whose length varies is not retried for ever.
-            known = session.lifetime
+            known = session.own_end
             session.note_end(reached)
-            session.lifetime = min(session.lifetime or reached, known or 1 << 60)
+            session.own_end = min(session.own_end or reached, known or 1 << 60)
             return
         arm.crashes += 1
         out_of_memory = "out of memory" in ended.reason.lower()
@@ -158,7 +158,7 @@ class Bench:
         is_plain_timing = doing == "block" and not arm.setting.remedies
         if was_warm and arm.crashes == 1 and (is_plain_timing or not ended.hung):
             # It ran well for a while, so the script may fail at this step in any precision.
-            session.lifetime = max(3, int(0.8 * reached) if out_of_memory else reached)
+            session.own_end = max(3, int(0.8 * reached) if out_of_memory else reached)
             if is_plain_timing:
                 text = f"After about {reached:,} steps, in {arm.name}, the script failed and was restarted: {detail}"
                 session.notes.setdefault("crash", text)
@@ -178,7 +178,13 @@ class Bench:
         """The arms that can share a launch. A short script is shared out so that each gets its fewest rounds."""
         session = self.session
         first = next((arm for arm in pending if session.serves(arm) and not session.profiled), pending[0])
-        batch = [arm for arm in pending if arm.process_key == first.process_key]
+        session.memory_end = self._leaks.reach(first)
+        # Beside an arm that leaks, the others' blocks would be too short to show their steady pace.
+        batch = [
+            arm
+            for arm in pending
+            if (arm.process_key, self._leaks.reach(arm)) == (first.process_key, session.memory_end)
+        ]
         if session.profiled and not session.several_nodes:
             session.stop()
         self._most_steps = 1 << 30
@@ -233,11 +239,13 @@ class Bench:
         """The steps to time, and the untimed ones before them in which the last variant's effects fade."""
         step_s = arm.step_s or 1.0
         steps = min(schedule.block_steps(step_s, self._block_s), self._most_steps)
-        waits = arm.blocks and arm.blocks[-1].loader_ms > 0.2 * arm.blocks[-1].step_ms
-        if self._workers > 1 and waits and self._most_steps > self._workers:
+        workers = self._workers_for(arm)
+        # Workers are added only where the step waits for them.
+        waits = workers > self._workers or (arm.blocks and arm.blocks[-1].loader_ms > 0.2 * arm.blocks[-1].step_ms)
+        if workers > 1 and waits and self._most_steps > workers:
             # Workers deliver their batches in bursts.
-            steps = -(-steps // self._workers) * self._workers
-        elif brief and not (self._workers and waits):
+            steps = -(-steps // workers) * workers
+        elif brief and not (workers and waits):
             steps = min(steps, max(self._fewest_brief_steps, schedule.block_steps(step_s, schedule.BRIEF_BLOCK_S)))
         return steps, int(step_s < SLOW_STEP_S and self._most_steps > 1)
 
@@ -252,7 +260,7 @@ class Bench:
             block, is_sound = self._block(arm, steps, settle)
             if is_sound or attempt == 4 or self.session.steps_left() < steps + settle:
                 break
-            settle = int(self._workers == 0)
+            settle = int(self._workers_for(arm) == 0)
         block.round = number
         arm.blocks.append(block)
         arm.step_s = stats.mean_ms(arm.blocks) / 1000
@@ -295,13 +303,13 @@ class Bench:
         raise Interrupted
 
     def _watch_growth(self, arm: Arm, block: Block, in_use_mb: float) -> None:
-        growth, self._growth[arm] = min(block.growth_mb, self._growth.get(arm, 0.0)), block.growth_mb
         session = self.session
-        # Steady growth is the same in two blocks running; shapes that vary make it jump about.
-        if growth > 1 and growth > 0.8 * block.growth_mb and session.launch is not None:
-            reach = session.launch.step + max(1, int((self._memory_mb - in_use_mb) / growth))
-            session.lifetime = min(session.lifetime or 1 << 60, max(reach, 12))
-            self._most_steps = min(self._most_steps, max(1, session.lifetime // 40))
+        if session.launch is not None and self._leaks.note(arm, block.growth_mb, in_use_mb, session.launch.step):
+            session.memory_end = self._leaks.reach(arm)
+            self._most_steps = min(self._most_steps, max(1, (session.lifetime or 0) // 40))
+
+    def _workers_for(self, arm: Arm) -> int:
+        return max([self._workers, *(int(use.options.get("workers", 0)) for use in arm.setting.remedies)])
 
 
 def _drained_queue(reply: Message, steps: int) -> bool:

@@ -38,7 +38,8 @@ class Session:
         self.target, self.folder, self.options = target, folder, options
         self.launch: Running | None = None
         self.launches = 0
-        self.lifetime: int | None = None  # the step boundaries that one launch reaches, once known
+        self.own_end: int | None = None  # the step boundaries that the script reaches, once known
+        self.memory_end: int | None = None  # fewer, while arms that leak are running
         self.steps_seen = 0
         self.start_up_s = 0.0
         self.several_nodes = False
@@ -53,6 +54,10 @@ class Session:
         self._key: str | None = None
         self._relaxed, self._searched, self._lowest_level = False, True, 0
         self._began = time.monotonic()
+
+    @property
+    def lifetime(self) -> int | None:
+        return min(filter(None, (self.own_end, self.memory_end)), default=self.own_end)
 
     def clock(self) -> float:
         """Seconds spent measuring, without the script's own start-up and the waits for other runs."""
@@ -79,7 +84,7 @@ class Session:
 
     def note_end(self, steps: int) -> None:
         """A launch that had to find its step first has missed some boundaries, which the next one will reach."""
-        self.lifetime = steps + (_STEPS_TO_FIND if self._searched and self.cycle else 0)
+        self.own_end = steps + (_STEPS_TO_FIND if self._searched and self.cycle else 0)
 
     def replay(self, steps: int) -> None:
         """Runs the script as written for some steps, for the sake of its clock readings."""
@@ -100,7 +105,7 @@ class Session:
 
     def start_over(self, outgrown: Outgrown) -> None:
         self.stop()
-        self.cycle, self.lifetime, self._lowest_level = None, None, outgrown.level
+        self.cycle, self.own_end, self._lowest_level = None, None, outgrown.level
         self.readings.clear()
         self.phases = []
 
@@ -174,8 +179,8 @@ class Session:
             if cycle and self._searched:
                 self.cycle = cycle
                 return
-            if steps >= 3 and self.lifetime is None:
-                self.lifetime = steps
+            if steps >= 3 and self.own_end is None:
+                self.own_end = steps
                 return
             if not self._relaxed and not cycle and "torch" in ended.status:
                 self._relaxed = True

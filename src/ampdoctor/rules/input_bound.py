@@ -64,8 +64,8 @@ def _workers_needed(evidence: Evidence, wait_ms: float) -> int:
     step_ms = evidence.profile.step_ms
     batch_ms = step_ms * loader.workers if loader and loader.workers else wait_ms
     needed = math.ceil(1.5 * batch_ms / max(step_ms - wait_ms, 0.02 * step_ms))
-    # Workers that wait on storage need no core of their own, so a small machine still gets 8.
-    most = max(8, min(_MOST_WORKERS, (cpu.processors or 0) if cpu else 0))
+    # The loop and the pinning thread need cores too. Workers that wait on storage need none, so a small machine gets 8.
+    most = max(8, min(_MOST_WORKERS, (cpu.processors or 0) * 3 // 4 if cpu else 0))
     return max(2, min(needed, most))
 
 

@@ -1,0 +1,38 @@
+"""How far a script whose memory grows with every step may run before it has to be started again."""
+
+from ampdoctor.measure.arms import Arm
+
+_SMALLEST_GROWTH_MB = 1.0
+_FEWEST_STEPS = 12
+
+
+class Leaks:
+    def __init__(self, limit_mb: float) -> None:
+        self._limit_mb = limit_mb
+        self._reach: int | None = None
+        self._last_growth: dict[Arm, float] = {}
+        self._cures: set[frozenset[str]] = set()  # remedies under which the memory stayed level
+
+    def note(self, arm: Arm, growth_mb: float, in_use_mb: float, step: int) -> bool:
+        """Takes in a block that ended at this step. True when the arm leaks."""
+        before, self._last_growth[arm] = self._last_growth.get(arm), growth_mb
+        if before is None:
+            return False
+        # Steady growth is the same in two blocks running; shapes that vary make it jump about.
+        steady = min(before, growth_mb)
+        if steady > _SMALLEST_GROWTH_MB and steady > 0.8 * growth_mb:
+            reach = max(_FEWEST_STEPS, step + max(1, int((self._limit_mb - in_use_mb) / steady)))
+            self._reach = min(self._reach or reach, reach)
+            self._cures = {cure for cure in self._cures if not cure <= _remedies(arm)}
+            return True
+        if self._reach is not None and max(before, growth_mb) <= _SMALLEST_GROWTH_MB and arm.setting.remedies:
+            self._cures.add(_remedies(arm))
+        return False
+
+    def reach(self, arm: Arm) -> int | None:
+        """The steps that one launch can take under this arm. None for no limit."""
+        return None if any(cure <= _remedies(arm) for cure in self._cures) else self._reach
+
+
+def _remedies(arm: Arm) -> frozenset[str]:
+    return frozenset(use.name for use in arm.setting.remedies)
