@@ -1,6 +1,6 @@
 """Tunes each script in benchmarks/models, and times its recipe beside plain autocast and torch.compile.
 
-    python benchmarks/tune_models.py [--budget SECONDS] [--jobs N] [--autotune] [--output FOLDER] [NAME ...]
+    python benchmarks/tune_models.py [--budget SECONDS] [--jobs N] [--autotune SECONDS] [NAME ...]
 
 All times but the claimed one come from plain.py; the recipe's under `ampdoctor apply`.
 """
@@ -40,7 +40,13 @@ def start_timings(script, record, output, options):
         "applied": Plain(*timing, recipe=recipe),
     }
     if options.autotune:
-        timing = ["--warm-up=10", f"--line={len(AUTOTUNE.read_text().splitlines())}", AUTOTUNE, script, options.budget]
+        timing = [
+            "--warm-up=10",
+            f"--line={len(AUTOTUNE.read_text().splitlines())}",
+            AUTOTUNE,
+            script,
+            options.autotune,
+        ]
         started["autotune"] = Plain(*timing, env=autotune_environment(script, output))
     return started
 
@@ -49,7 +55,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--budget", default="300")
     parser.add_argument("--jobs", type=int, default=1, help="how many scripts to tune at once, taking turns")
-    parser.add_argument("--autotune", action="store_true", help="time PyPI's pytorch-autotune too")
+    parser.add_argument("--autotune", metavar="SECONDS", help="time PyPI's pytorch-autotune too, with this budget")
     parser.add_argument("--output", type=Path, help="where to keep the records, reports and recipes")
     parser.add_argument("names", nargs="*", default=sorted(path.stem for path in (HERE / "models").glob("*.py")))
     options = parser.parse_args()
@@ -58,7 +64,7 @@ def main():
     with ThreadPoolExecutor(options.jobs) as pool:
         tuned = list(pool.map(lambda script: (script, tune(script, output, "--budget", options.budget)), scripts))
         if options.autotune:
-            list(pool.map(lambda script: search_with_autotune(script, output, options.budget), scripts))
+            list(pool.map(lambda script: search_with_autotune(script, output, options.autotune), scripts))
     if failed := [script.stem for script, record in tuned if record is None]:
         raise SystemExit(f"tune failed on {', '.join(failed)}. Its output is in {output}.")
     print(HEADER, "|---|---:|---:|---:|---:|---:|---|", sep="\n")
