@@ -9,11 +9,12 @@ from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.bench import Bench
 from ampdoctor.measure.proof import prove
 from ampdoctor.record.environment import Environment
-from ampdoctor.record.profile import Device
+from ampdoctor.record.profile import Device, Operator, Profile
 from ampdoctor.record.results import Block, Finding, Trial, Variant
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Script
 from ampdoctor.record.setting import Change, Setting, use
+from ampdoctor.tune.moves import GRAPHS, moves_for
 from ampdoctor.tune.search import Search
 
 GPU = Device("cuda", "NVIDIA H100", (9, 0))
@@ -33,7 +34,8 @@ class FormulaBench(Bench):
         self.timed.append(arms[-1].setting.key)
 
     def ask(self, arm, order, steps):
-        return [{"updated": None, "comparisons": [{"outputs": 0.0}]}]
+        strays = arm.setting.precision == "fp16" and arm.setting.remedies
+        return [{"updated": None, "comparisons": [{"outputs": float(bool(strays))}]}]
 
 
 def searched(written, price, *trials, rule="cast-overhead", first_noise=0.0):
@@ -136,3 +138,18 @@ def test_a_noisy_first_timing_does_not_leave_a_finding_untested():
     subject = timed(Setting("bf16"), -1, 1.8, 4.2, 1.8, 4.2)
     prove([finding], FormulaBench(lambda _, remedies: 3 - len(remedies)), subject, [subject], 5)
     assert finding.proof.speedup == pytest.approx(1.5, rel=0.01)
+
+
+def test_a_remedy_that_half_precision_rejects_is_still_tried_in_the_leading_one():
+    def price(precision, remedies):
+        return (2 if precision == "fp32" else 20) / (1 + len(remedies))
+
+    assert searched("fp16", price, use("fused-optimizer"))[:2] == ("fp32", ["fused-optimizer"])
+
+
+def test_graphs_are_tried_where_only_the_leading_precision_waits_for_launches():
+    def variant(name, busy_ms):
+        return Variant(name, profile=Profile("", True, busy_ms, busy_ms, {}, [Operator("mm", "matmul", launches=100)]))
+
+    record = Record(command="run", subject="fp16", script=Script(), variants=[variant("fp16", 50), variant("fp32", 1)])
+    assert [GRAPHS in moves_for(record, leading) for leading in ("fp16", "fp32")] == [False, True]

@@ -26,10 +26,12 @@ def finding_moves(record: Record) -> list[Change]:
     return _distinct([move for move in moves if move != GRAPHS or not (record.script and record.script.parallel)])
 
 
-def moves_for(record: Record) -> list[Change]:
-    """The findings' remedies, and then those that the profile leaves room for."""
-    script, profile = record.script, record.main_profile()
-    return _distinct(finding_moves(record) + (_cheap_moves(record, script, profile) if script and profile else []))
+def moves_for(record: Record, leading: str) -> list[Change]:
+    """The findings' remedies, and then those that the half or the leading precision's profile leaves room for."""
+    moves, leader = finding_moves(record), record.variant(leading)
+    for profile in filter(None, (record.main_profile(), leader.profile if leader else None)):
+        moves += _cheap_moves(record, record.script, profile) if record.script else []
+    return _distinct(moves)
 
 
 def _distinct(moves: list[Change]) -> list[Change]:

@@ -50,7 +50,7 @@ class Search:
     def run(self) -> None:
         self._choose_precision()
         self._mend_half_precision()
-        cheap = moves.moves_for(self._record)
+        cheap = moves.moves_for(self._record, self.best.arm.setting.precision)
         # One remedy can hide another's gain: kernels do not matter while the host is the limit.
         for move in cheap * 2:
             self._try(move)
@@ -143,7 +143,8 @@ class Search:
             if comparison is None or comparison.speedup < 1:
                 self.tried.append(Candidate(leader.arm.name, f"dropped: {dtype} is faster once it is mended"))
                 return
-        self.best = leader
+        # What failed in half precision may yet work in the leader's.
+        self.best, self._failed = leader, []
 
     def _try(self, move: Change, instead_of: Change = _NOTHING) -> bool:
         best = self.best
