@@ -245,3 +245,12 @@ def test_library_models_keep_no_state_that_would_be_refused():
         watch = Watch(model)
         model(x)
         assert not watch.has_changed(), model
+
+
+def test_the_direct_way_to_apply_a_function_records_its_backward_pass():
+    class Doubling(torch.autograd.Function):
+        forward = backward = staticmethod(lambda _, tensor: 2 * tensor)
+
+    x = torch.ones((), requires_grad=True)
+    private.direct_apply(Doubling)(x).backward()
+    assert x.grad == 2

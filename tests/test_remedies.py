@@ -405,3 +405,17 @@ def test_added_loss_scaling_rises_at_once_for_tiny_gradients_and_skips_no_update
         check = judge_numbers(order("check", steps=3, mantissa_bits=10), 10)
         assert check.passed, check
         assert order("block", settle=0, steps=60)["skipped"] == 0
+
+
+@pytest.mark.parametrize(
+    ("quantity", "errors", "passes"),
+    [
+        ("gradients", [0, 9, 0], True),
+        ("gradients", [9, 9, 0], False),
+        ("gradients", [0, None, 0], False),
+        ("outputs", [0, 9, 0], False),
+    ],
+)
+def test_only_a_gradient_may_be_off_in_a_single_step(quantity, errors, passes):
+    steps = [{quantity: error, "vanished": error == 9} for error in errors]
+    assert judge_numbers({"updated": True, "comparisons": steps}, 7).passed == passes

@@ -65,6 +65,25 @@ def test_accumulation_with_validation_and_a_scaler(project):
     assert_switched(result)
 
 
+def test_a_profile_that_meets_a_validation_pass_is_taken_again(project):
+    result = project.run(
+        GRADIENTS,
+        """
+        profiles, was_on = 0, False
+        while True:
+            train()
+            is_on = torch.autograd._profiler_enabled()
+            profiles += is_on and not was_on
+            if is_on and profiles % 2:
+                with torch.no_grad():
+                    for _ in range(30): model(x)
+            was_on = is_on
+        """,
+    )
+    assert calls_per_step(result, "aten::addmm") == 2
+    assert not list(project.home.rglob("trace.*"))
+
+
 def test_two_optimizers_in_plain_fp32(project):
     result = project.run(
         """

@@ -1,5 +1,6 @@
 """The search, on a bench whose step times come from a formula."""
 
+import math
 from itertools import count
 from types import SimpleNamespace
 
@@ -26,7 +27,7 @@ class FormulaBench(Bench):
         super().__init__(SimpleNamespace(clock=lambda: 0.0, launch=None, options=options), GPU, 0)
         self.price, self.timed, self._launches = price, [], count()
 
-    def measure(self, arms, reference, seconds):
+    def measure(self, arms, reference, seconds, widest=None):
         launch = next(self._launches)  # only blocks that are timed together form pairs
         for arm in arms:
             step_ms = self.price(arm.setting.precision, {remedy.name for remedy in arm.setting.remedies})
@@ -153,3 +154,13 @@ def test_graphs_are_tried_where_only_the_leading_precision_waits_for_launches():
 
     record = Record(command="run", subject="fp16", script=Script(), variants=[variant("fp16", 50), variant("fp32", 1)])
     assert [GRAPHS in moves_for(record, leading) for leading in ("fp16", "fp32")] == [False, True]
+
+
+@pytest.mark.parametrize(("share", "kept"), [(0.975, ["fused-optimizer"]), (0.99, [])])
+def test_a_small_gain_that_is_sure_joins_a_recipe_and_stays(share, kept):
+    def price(precision, remedies):
+        gains = {"cuda-graphs": 0.5, "fused-optimizer": share, "channels-last": 0.8}
+        return (10 if precision == "bf16" else 90) * math.prod(gains[name] for name in remedies)
+
+    trials = use("cuda-graphs"), use("fused-optimizer"), use("channels-last")
+    assert searched("bf16", price, *trials)[1] == ["channels-last", "cuda-graphs", *kept]

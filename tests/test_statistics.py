@@ -79,7 +79,7 @@ def test_only_a_promising_change_gets_a_second_look(step_ms, looks, verdict):
     taken = []
 
     class Wavering(Bench):
-        def measure(self, arms, reference, seconds):
+        def measure(self, arms, reference, seconds, widest):
             taken.append(seconds)
             for number in range(len(reference.blocks), 4 * seconds):
                 reference.blocks.append(Block(1, number, 1, 10))

@@ -10,6 +10,7 @@ from ampdoctor.measure.launch import Ended, Message
 from ampdoctor.measure.leaks import Leaks
 from ampdoctor.measure.schedule import FEWEST_ROUNDS, SLOW_STEP_S, Rounds
 from ampdoctor.measure.session import NoRestart, Session
+from ampdoctor.measure.stats import WIDEST_REACH
 from ampdoctor.record.profile import Device
 from ampdoctor.record.results import Block, Comparison
 
@@ -42,7 +43,9 @@ class Bench:
         self._poisonings = 0
         self._most_steps = 1 << 30
 
-    def measure(self, arms: list[Arm], reference: Arm, seconds: float, minor: Collection[Arm] = ()) -> str:
+    def measure(
+        self, arms: list[Arm], reference: Arm, seconds: float, minor: Collection[Arm] = (), widest: float = WIDEST_REACH
+    ) -> str:
         """Times `arms` against `reference`, which may have been timed earlier. Gives the reason for stopping."""
         session = self.session
         deadline = session.clock() + seconds
@@ -50,7 +53,7 @@ class Bench:
         self._block_s = max(0.01, min(schedule.BLOCK_S, seconds / (8 * len(arms))))
         strict = session.options.budget is not None
         rounds = Rounds(
-            reference, self._time_round, session.clock, deadline, strict, minor, self._has_room, seconds / 2
+            reference, self._time_round, session.clock, deadline, strict, minor, self._has_room, seconds / 2, widest
         )
         reason, pending = "", list(arms)
         tries = dict.fromkeys(arms, 0)
@@ -74,11 +77,13 @@ class Bench:
                 arm.error = "the script ends before a warm step can be timed"
         return reason
 
-    def race(self, arm: Arm, reference: Arm, looks: Iterable[float], beside: bool = True) -> Comparison | None:
+    def race(
+        self, arm: Arm, reference: Arm, looks: Iterable[float], beside: bool = True, widest: float = WIDEST_REACH
+    ) -> Comparison | None:
         """Times `arm` for each of `looks`, in seconds, until it is more than promising. None if it cannot run."""
         comparison = None
         for seconds in looks:
-            self.measure([reference, arm] if beside else [arm], reference, seconds)
+            self.measure([reference, arm] if beside else [arm], reference, seconds, widest=widest)
             if arm.error or not arm.blocks or not reference.blocks:
                 return None
             comparison = stats.compare(reference.blocks, arm.blocks)

@@ -10,8 +10,10 @@ from ampdoctor.errors import BadInput
 from ampdoctor.measure import stats
 from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.bench import Bench
+from ampdoctor.measure.launch import Message
 from ampdoctor.measure.schedule import SLOW_STEP_S
 from ampdoctor.record.profile import Profile
+from ampdoctor.record.results import shapes_vary
 from ampdoctor.traces.ledger import scaled_to
 from ampdoctor.traces.readers import read_timeline
 from ampdoctor.traces.summary import summarise
@@ -19,13 +21,14 @@ from ampdoctor.traces.summary import summarise
 _PROFILED_S = 0.1
 _LITTLE_SPACE = 100 << 20
 _MOST_STEPS, _STEPS_WITH_NEW_SHAPES = 3, 4
+_MOST_TAKES = 3
 
 
 def profile_ranks(bench: Bench, arm: Arm, on_gpu: bool, briefly: bool) -> list[Profile]:
     """One profile for each rank, as recorded; none if that failed."""
     session, step_s = bench.session, arm.step_s or 1.0
     steps = 1 if briefly else max(1, min(_MOST_STEPS, int(_PROFILED_S / step_s)))
-    if not briefly and any(block.new_shapes for block in arm.blocks) and step_s < 1:
+    if not briefly and shapes_vary(arm.blocks) and step_s < 1:
         steps = _STEPS_WITH_NEW_SHAPES
     settle = int(step_s < SLOW_STEP_S)
     if session.lifetime is not None and session.lifetime < steps + settle + 4:
@@ -33,7 +36,7 @@ def profile_ranks(bench: Bench, arm: Arm, on_gpu: bool, briefly: bool) -> list[P
     session.options.progress(f"Profiling {arm.name}")
     # A failure under the profiler says nothing against the timings.
     stand_in = arm if arm.alone else arm.untimed()
-    replies = bench.ask(stand_in, {"do": "profile", "steps": steps, "settle": settle}, steps + settle)
+    replies = _record_usual_steps(bench, stand_in, steps, settle, shapes_vary(arm.blocks))
     session.profiled = True
     if replies is None:
         _note_failure(bench, arm, stand_in.error or "the script ended first")
@@ -51,6 +54,21 @@ def profile_ranks(bench: Bench, arm: Arm, on_gpu: bool, briefly: bool) -> list[P
                 shutil.copyfileobj(raw, packed)
             path.unlink()
     return profiles
+
+
+def _record_usual_steps(bench: Bench, arm: Arm, steps: int, settle: int, any_shape: bool) -> list[Message] | None:
+    """Tries again where the steps met an epoch's end: its short batch, its validation or its new workers."""
+    kept: list[Message] | None = None
+    for _ in range(_MOST_TAKES):
+        replies = bench.ask(arm, {"do": "profile", "steps": steps, "settle": settle}, steps + settle)
+        if replies is None:
+            break
+        for reply in kept or []:
+            Path(reply["trace"]).unlink(missing_ok=True)
+        kept = replies
+        if not any(reply["interrupted"] or (reply["new_shapes"] > 0 and not any_shape) for reply in replies):
+            break
+    return kept
 
 
 def _note_failure(bench: Bench, arm: Arm, reason: str) -> None:

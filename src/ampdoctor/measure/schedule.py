@@ -59,6 +59,7 @@ class Rounds:
     minor: Collection[Arm] = ()  # these stop after the usual rounds, settled or not
     has_room: Callable[[list[Arm]], bool] = lambda _: True
     grace: float = 0.0  # seconds past the deadline, for a main comparison that says next to nothing yet
+    widest: float = stats.WIDEST_REACH
 
     def run(self, arms: list[Arm], first_round: int = 0) -> str:
         """Gives the reason for stopping."""
@@ -123,4 +124,6 @@ class Rounds:
         if comparison.verdict != "same" and len(arm.blocks) < _FEWEST_CLOSE_ROUNDS and self._is_close(arm):
             return True
         # More blocks cannot narrow a comparison between two processes by much.
-        return not stats.is_settled(comparison) and (self._is_paired(arm) or len(arm.blocks) < 2 * _USUAL_ROUNDS)
+        return not stats.is_settled(comparison, self.widest) and (
+            self._is_paired(arm) or len(arm.blocks) < 2 * _USUAL_ROUNDS
+        )

@@ -8,6 +8,8 @@ from ampdoctor.record.results import Block, Comparison, Verdict
 
 # Smaller differences are not worth a change to a script.
 SMALLEST_EFFECT = 0.03
+# A large ratio is known well enough once its interval reaches no further than this.
+WIDEST_REACH = 0.15
 _CONFIDENCE = 0.95
 # The stopping rule looks after every round, so a verdict needs more than the interval that is shown.
 _VERDICT_CONFIDENCE = 0.995
@@ -71,12 +73,12 @@ def _by_interval(reference: list[Block], other: list[Block], paired: bool) -> Co
     )
 
 
-def is_settled(comparison: Comparison) -> bool:
+def is_settled(comparison: Comparison, widest: float = WIDEST_REACH) -> bool:
     """Whether more rounds would change neither the verdict nor the digits that matter."""
     if comparison.interval is None or comparison.verdict == "undecided":
         return False
     reach = math.log(comparison.interval[1] / comparison.speedup)
-    return reach <= max(SMALLEST_EFFECT, min(0.15, abs(math.log(comparison.speedup)) / 4))
+    return reach <= max(SMALLEST_EFFECT, min(widest, abs(math.log(comparison.speedup)) / 4))
 
 
 def is_promising(comparison: Comparison) -> bool:

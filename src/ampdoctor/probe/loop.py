@@ -66,7 +66,6 @@ class Loop(Listener):
         with_gradients = torch.is_grad_enabled()
         learns = module.training and with_gradients
         token = self._token = f"{number}:{module.training:d}{with_gradients:d}"
-        self._first_call = self._first_call or token
         if not self.witness.calls and self.status:
             self.status.note_running()
         if not self.manual:
@@ -77,6 +76,8 @@ class Loop(Listener):
                 self._boundary()
             if event is FOREIGN or self.meter.in_foreign_call:
                 self.meter.foreign(event is FOREIGN)
+            if event is not FOREIGN:
+                self._first_call = self._first_call or token
         self.meter.note_shapes(inputs)
         self.witness.model_called(self.job.device == "cuda")
 

@@ -167,10 +167,9 @@ class _Comparer(Tap):
             return {"mismatch": "its outputs have other shapes"}
         if candidate.state != reference.state:
             return {"mismatch": "the model's Python state no longer advances"}
-        # Some models turn any rounding into other gradients, so that a relative error of 1 has to pass.
-        if _size(candidate.gradients) < _VANISHED * _size(reference.gradients):
-            return {"mismatch": "its gradients vanish"}
         return {
+            # Some models turn any rounding into other gradients, so that a relative error of 1 has to pass.
+            "vanished": _size(candidate.gradients) < _VANISHED * _size(reference.gradients),
             **_errors(recorded, candidate, reference),
             "rounding": _errors(recorded, rounded, reference, cancelling=False),
         }

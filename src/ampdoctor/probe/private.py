@@ -178,6 +178,11 @@ def unflatten(leaves: list[Any], structure: Any) -> Any:
     return _torch.utils._pytree.tree_unflatten(leaves, structure)
 
 
+def direct_apply(function: Any) -> Any:
+    """`_FunctionBase.apply`. Without it `Function.apply` first looks at every argument in Python."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
 def hook_tables(module: torch.nn.Module) -> list[Any]:
     """`_forward_hooks` and its three siblings. Without them CUDA graphs are refused."""
     names = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

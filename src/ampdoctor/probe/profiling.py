@@ -33,6 +33,7 @@ def profile(loop: Loop, order: dict[str, Any]) -> Generator[None, None, dict[str
     modules = _Modules(job, lines)
     # Dynamo would compile the tracer and the submodule marks along with the model.
     detailed = not private.has_compiled()
+    interruptions, shapes = loop.meter.interruptions, loop.meter.shapes_seen
     devices.synchronize(job.device)
     with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
         if detailed:
@@ -46,7 +47,11 @@ def profile(loop: Loop, order: dict[str, Any]) -> Generator[None, None, dict[str
     handle, path = tempfile.mkstemp(".json", "trace.", loop.plan["folder"])
     os.close(handle)
     profiler.export_chrome_trace(path)
-    return {"trace": path}
+    return {
+        "trace": path,
+        "interrupted": loop.meter.interruptions > interruptions,
+        "new_shapes": loop.meter.shapes_seen - max(1, shapes),
+    }
 
 
 class _Modules(Tap):

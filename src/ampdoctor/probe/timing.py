@@ -24,13 +24,23 @@ class Meter:
         self.job = job
         self.disturbed = False  # the script did something in this block that is no part of a step
         self.in_foreign_call = self.in_loader = False
-        self.foreign_calls = 0
+        self.foreign_calls = self._passes = 0
         self.loader: dict[str, Any] | None = None
         self._iterator: weakref.ref[Any] | None = None
+        self._iterators: weakref.WeakSet[Any] = weakref.WeakSet()  # a step may draw from several
         self._loader_s = self._paused_s = 0.0
         self._paused_at: float | None = None
         self._timing = self._wants_shapes = False
         self._shapes: set[Any] = set()
+
+    @property
+    def interruptions(self) -> int:
+        """Calls that are no part of the step, and new passes over a loader."""
+        return self.foreign_calls + self._passes
+
+    @property
+    def shapes_seen(self) -> int:
+        return len(self._shapes)
 
     def next_step(self) -> None:
         self._wants_shapes = len(self._shapes) < _MOST_SHAPES
@@ -56,6 +66,8 @@ class Meter:
     def fetch(self, fetch: Function, iterator: Any) -> Any:
         if self._iterator is None or self._iterator() is not iterator:
             self._iterator = weakref.ref(iterator)
+            self._passes += iterator not in self._iterators
+            self._iterators.add(iterator)
             site: Site | None = user_site()
             self.loader = self.loader or {"workers": private.loader_workers(iterator), "site": site}
         begin, self.in_loader = now(), True

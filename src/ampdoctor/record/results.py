@@ -28,6 +28,11 @@ class Block(Struct, omit_defaults=True):
     rank_loader_ms: list[float] = []
 
 
+def shapes_vary(blocks: list[Block]) -> bool:
+    """An epoch's last, short batch does not count."""
+    return sum(block.new_shapes for block in blocks) > max(1, sum(block.steps for block in blocks) / 100)
+
+
 class Comparison(Struct):
     verdict: Verdict
     speedup: float

@@ -13,7 +13,7 @@ the device idles, and the shapes differ from step to step.
 """
 
 from ampdoctor.record.profile import HEAVY, Operator
-from ampdoctor.record.results import Trial
+from ampdoctor.record.results import Trial, shapes_vary
 from ampdoctor.record.setting import use
 from ampdoctor.rules.evidence import Claim, Evidence, Rule, places_of
 from ampdoctor.rules.wording import ms
@@ -26,7 +26,8 @@ _AUTOTUNING_LAUNCHES = 25
 def check(evidence: Evidence) -> Claim | None:
     profile = evidence.profile
     blocks = evidence.subject.blocks if evidence.subject else []
-    new_shapes, steps = sum(block.new_shapes for block in blocks), sum(block.steps for block in blocks)
+    steps = sum(block.steps for block in blocks)
+    new_shapes = sum(block.new_shapes for block in blocks) if shapes_vary(blocks) else 0
     varying = [op for op in evidence.operators(*HEAVY) if op.shapes and op.calls % 1 and profile.steps]
     tuned = [op for op in varying if op.kind == "convolution" and _is_autotuned(op)]
     # A stall on a shape that every step has, or a compile in the first step alone, is a cold start.

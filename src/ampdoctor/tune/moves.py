@@ -2,6 +2,7 @@
 
 from ampdoctor.hardware import supports
 from ampdoctor.record.profile import HALF, Profile
+from ampdoctor.record.results import shapes_vary
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Script
 from ampdoctor.record.setting import AS_WRITTEN, Change, Setting, use
@@ -43,21 +44,21 @@ def _cheap_moves(record: Record, script: Script, profile: Profile) -> list[Chang
     settings = record.environment.settings if record.environment else {}
     images = sum(op.ms for op in profile.operators if op.kind == "convolution" and op.shapes and len(op.shapes[0]) > 3)
     launching = _LAUNCH_MS * sum(operator.launches for operator in profile.operators)
-    fixed_shapes = not any(block.new_shapes for variant in record.variants for block in variant.blocks)
+    fixed_shapes = not shapes_vary(
+        [block for variant in record.variants if not variant.same_as for block in variant.blocks]
+    )
+    can_replay = profile.on_gpu and fixed_shapes and not script.parallel and launching > 0.2 * profile.busy_ms
     wanted = [
         (not (script.trains or script.optimizers or script.gradients_off), use("no-grad")),
         (not script.trains and not script.casts_weights, use("half-weights")),
-        (
-            profile.on_gpu and fixed_shapes and not script.parallel and launching > 0.2 * profile.busy_ms,
-            GRAPHS,
-        ),
+        (can_replay, GRAPHS),
         (can_fuse(script), use("fused-optimizer")),
         (images > 0.05 * profile.busy_ms, use("channels-last")),
         (
             settings.get("cudnn_benchmark") is False
             and fixed_shapes
             and "shape-churn" not in rules
-            and images > 0.4 * profile.step_ms,
+            and images > 0.4 * (profile.busy_ms if can_replay else profile.step_ms),
             use("cudnn", benchmark=True),
         ),
     ]

@@ -1,6 +1,7 @@
 """Decides whether a setting keeps the numbers: a check of a few steps, and a longer comparison of the loss."""
 
-from statistics import fmean
+from itertools import product
+from statistics import fmean, median_high
 
 from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.bench import Bench, Interrupted
@@ -38,29 +39,31 @@ def check_numbers(bench: Bench, arm: Arm, bits: int) -> Check:
 def judge_numbers(reply: Message, bits: int) -> Check:
     if reply["updated"] is False:
         return Check(False, reason="the optimizer no longer changes the weights")
-    errors: dict[str, tuple[float, float]] = {}  # the one that is nearest to its bound
-    for comparison in reply["comparisons"]:
-        if "mismatch" in comparison:
-            return Check(False, reason=comparison["mismatch"])
-        for name in filter(comparison.__contains__, _ROUNDOFFS):
-            alike = [each for each in reply["comparisons"] if each.get("model") == comparison.get("model")]
-            rounding = max(each.get("rounding", {}).get(name) or 0.0 for each in alike)
-            bound = max(_SMALLEST_BOUND, _ROUNDOFFS[name] * 2.0 ** -(bits + 1), _TIMES_ROUNDING * rounding)
-            error = comparison[name]
-            if error is None or error > bound:
-                how = (
-                    "are not finite"
-                    if error is None
-                    else f"differ from fp32's by {error:.1e}, over the bound of {bound:.1e}"
-                )
-                return Check(False, {name: (error, bound)}, f"its {'losses' if name == 'loss' else name} {how}")
-            errors[name] = max(errors.get(name, (error, bound)), (error, bound), key=lambda pair: pair[0] / pair[1])
+    comparisons = reply["comparisons"]
+    if mismatch := next((each["mismatch"] for each in comparisons if "mismatch" in each), None):
+        return Check(False, reason=mismatch)
+    errors: dict[str, tuple[float, float]] = {}  # of the model that is nearest to its bound
+    for name, model in product(_ROUNDOFFS, dict.fromkeys(each.get("model") for each in comparisons)):
+        steps = [each for each in comparisons if each.get("model") == model and name in each]
+        if not steps:
+            continue
+        rounding = max(each.get("rounding", {}).get(name) or 0.0 for each in steps)
+        bound = max(_SMALLEST_BOUND, _ROUNDOFFS[name] * 2.0 ** -(bits + 1), _TIMES_ROUNDING * rounding)
+        plural = "losses" if name == "loss" else name
+        if any(each[name] is None for each in steps):
+            return Check(False, {name: (None, bound)}, f"its {plural} are not finite")
+        # A unit that sits on its kink can flip a whole gradient in a single step, and leave the outputs alone.
+        error = (median_high if name == "gradients" else max)([each[name] for each in steps])
+        if name == "gradients" and median_high([each["vanished"] for each in steps]):
+            return Check(False, reason="its gradients vanish")
+        if error > bound:
+            reason = f"its {plural} differ from fp32's by {error:.1e}, over the bound of {bound:.1e}"
+            return Check(False, {name: (error, bound)}, reason)
+        errors[name] = max(errors.get(name, (error, bound)), (error, bound), key=lambda pair: pair[0] / pair[1])
     if not errors:
-        return Check(
-            False,
-            reason=f"it could not be compared with fp32: {reply['unchecked'] or 'no model output reached the loss'}",
-        )
-    return Check(True, {name: errors[name] for name in _ROUNDOFFS if name in errors})
+        why = reply["unchecked"] or "no model output reached the loss"
+        return Check(False, reason=f"it could not be compared with fp32: {why}")
+    return Check(True, dict(errors))
 
 
 def compare_curves(bench: Bench, setting: Setting, steps: int) -> Curve | None:

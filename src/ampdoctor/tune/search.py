@@ -22,7 +22,7 @@ _SECOND_LOOK_SHARE, _LONGEST_LOOK_S = 0.15, 15.0
 # Compiling is started only with this much budget left, and is cut off at the budget's end.
 _SECONDS_TO_COMPILE = 45.0
 _NOTHING = Change()
-_SLIGHT_GAIN, _CLEAR_GAIN = 1.01, 1.1
+_SLIGHT_GAIN, _SURE_GAIN, _CLEAR_GAIN = 1.01, 1.015, 1.1
 # These ask for more than fp32 and bf16 do: loss scaling, or a change of flags.
 _HANDICAPS = {"fp16": 1.1, "tf32": 1.08, "ieee": 1.2}
 
@@ -171,7 +171,9 @@ class Search:
             f for f in self._record.findings if f.severity == "wrong" and not (f.rule == "overflow" and best.arm.finite)
         ]
         cures = any(move == trial.change for finding in wrong for trial in finding.trials)
-        if comparison.verdict != "faster" and not cures:
+        # Too little to be a recipe alone, a gain that is sure and costs nothing still earns a place in one.
+        adds = bool(best.ingredients) and moves.is_light(move) and (comparison.interval or (0, 0))[0] > _SURE_GAIN
+        if comparison.verdict != "faster" and not (cures or adds):
             self._note_no_gain(arm, comparison)
             if comparison.speedup > _SLIGHT_GAIN and moves.is_light(move):
                 self._slight.append((best.arm, move))
@@ -221,7 +223,8 @@ class Search:
                 continue
             is_close = comparison.verdict == "undecided" and comparison.speedup > 1 / _CLEAR_GAIN
             is_idle = comparison.verdict in ("same", "faster") or (on_trial and is_close)
-            if is_idle and (check := self._check(arm)).passed:
+            is_missed = comparison.interval is not None and comparison.interval[1] < 1 / _SURE_GAIN
+            if is_idle and (on_trial or not is_missed) and (check := self._check(arm)).passed:
                 self.tried.append(Candidate(arm.name, "as fast, so it was dropped", stats.mean_ms(arm.blocks)))
                 self.best = Best(arm, check, [each for each in self.best.ingredients if each is not ingredient])
             elif comparison.verdict == "slower":

@@ -23,6 +23,7 @@ from ampdoctor.tune.safety import compare_curves
 from ampdoctor.tune.search import Best, Search
 
 _CONFIRMING_S = _PROVING_S = 8.0
+_CONFIRMED_WITHIN = 0.05
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def _confirm(examined: Examination, best: Best) -> Tuning | None:
     if setting.precision == original.setting.precision and len(examined.script.phases) < 2 and not stores_half:
         setting = Setting(AS_WRITTEN, setting.remedies, setting.env)
     winner = Arm("the recipe", setting)
-    examined.bench.race(winner, written, [_CONFIRMING_S] * 3)
+    examined.bench.race(winner, written, [_CONFIRMING_S] * 3, widest=_CONFIRMED_WITHIN)
     if winner.error or not winner.blocks or not winner.finite:
         examined.record.notes.append(
             Note("unconfirmed", f"{describe(winner.setting)} failed in a fresh process: {winner.error}")

@@ -49,8 +49,7 @@ class Graph:
 
     def replay(self, leaves: list[Any]) -> Any:
         tensors = [leaves[index] for index in self._tensors]
-        differentiable: Function = _Replay.apply
-        results = iter(differentiable(self, *tensors, *self._weights) if self._used else self.run_forward(tensors))
+        results = iter(_apply_replay(self, *tensors, *self._weights) if self._used else self.run_forward(tensors))
         outputs = [next(results) if isinstance(leaf, torch.Tensor) else leaf for leaf in self._outputs]
         return private.unflatten(outputs, self._output_structure)
 
@@ -150,6 +149,9 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *cotangents: torch.Tensor | None) -> Any:
         return (None, *context.graph.run_backward(context, cotangents))
+
+
+_apply_replay = private.direct_apply(_Replay)
 
 
 def _learns_elsewhere(outputs: list[torch.Tensor], sources: list[torch.Tensor]) -> bool:

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ ABOUT = {
 _MOST_GRAPHS = 4
 _MOST_SIGNATURES = 64
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+_IS_TRAINING, _LEARNS = attrgetter("training"), attrgetter("requires_grad")
 
 
 class Implementation(Remedy):
@@ -82,8 +84,9 @@ class Implementation(Remedy):
             id(model),
             tuple(described),
             repr(structure),
-            tuple([part.training for part in self._parts[id(model)]]),
-            tuple([(weight.requires_grad, weight.data_ptr()) for weight in weights]),
+            tuple(map(_IS_TRAINING, self._parts[id(model)])),
+            tuple(map(_LEARNS, weights)),
+            tuple(map(torch.Tensor.data_ptr, weights)),
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
             private.autocast_dtype("cuda"),

@@ -1,11 +1,12 @@
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
 import torch
 
 from .. import private
-from ..patching import Patches
+from ..patching import Function, Patches
 from . import Remedy
 
 ABOUT = {
@@ -19,9 +20,13 @@ ABOUT = {
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 _FUSABLE = (*_ADAMS, torch.optim.SGD)
+_KIND = attrgetter("dtype", "device")
 
 
 class Implementation(Remedy):
+    def activate(self, undo: Patches) -> None:
+        undo.wrap(torch.optim.Optimizer, "zero_grad", _zero_grad)
+
     def before_update(self, optimizer: Any, undo: Patches) -> None:
         optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate's wrapper
         # Checked on every step, since load_state_dict brings the old groups back.
@@ -54,12 +59,21 @@ class Implementation(Remedy):
         return True
 
 
+def _zero_grad(zero_grad: Function, optimizer: Any, set_to_none: bool = True) -> None:
+    """torch's own spends longer on telling the profiler and the compiler than on the work."""
+    if not set_to_none or private.is_compiling():
+        zero_grad(optimizer, set_to_none)
+        return
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            weight.grad = None
+
+
 def _plain_batch(optimizer: Any, group: dict[str, Any]) -> tuple[list[Any], list[Any]] | None:
     """The weights to update, and their states. None for anything unusual, which is left to `step`."""
     weights = [weight for weight in group["params"] if weight.grad is not None]
     states = list(map(optimizer.state.get, weights))
-    kinds = {(type(weight), weight.dtype, weight.device) for weight in weights}
-    is_plain = len(kinds) < 2 and all(kind[0] is torch.nn.Parameter for kind in kinds) and all(states)
+    is_plain = set(map(type, weights)) <= {torch.nn.Parameter} and len(set(map(_KIND, weights))) < 2 and all(states)
     has_numbers = not any(map(torch.is_tensor, (group["lr"], *group["betas"])))
     is_usual = group["fused"] and not (group["amsgrad"] or group["differentiable"])
     return (weights, states) if is_plain and has_numbers and is_usual else None
