@@ -7,10 +7,12 @@ import pytest
 from conftest import DATA, MODEL, TRAINING, recent
 
 from ampdoctor.errors import BadInput
+from ampdoctor.record.results import Finding, Trial
 from ampdoctor.record.script import Optimizer, Phase, Script
 from ampdoctor.record.setting import Change, use
 from ampdoctor.tune.edits import Editor
 from ampdoctor.tune.recipe import read_recipe
+from ampdoctor.tune.tuning import larger_edit
 
 HEAD = 'format = 1\nprecision = "bf16"\n'
 
@@ -162,6 +164,15 @@ def test_a_checkpoint_keeps_the_state_of_a_scaler_that_the_recipe_turned_off(pro
         """,
     )
     assert project.call("apply", "r.toml", "train.py").out == "False 65536.0 False\n"
+
+
+@pytest.mark.parametrize(
+    ("remedies", "saved_ms", "named"),
+    [([], 3, True), (["keep-on-gpu", "move-to-gpu"], 3, True), ([], 30, False), (["channels-last"], 3, False)],
+)
+def test_the_verdict_names_a_source_edit_that_beats_the_recipe(remedies, saved_ms, named):
+    finding = Finding("a-rule", 28, [], None, "", "", trials=[Trial(use(name)) for name in remedies])
+    assert ("finding 1, a-rule" in larger_edit([finding], saved_ms)) == named
 
 
 def test_the_stored_recipe_opens():

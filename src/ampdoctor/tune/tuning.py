@@ -12,10 +12,10 @@ from ampdoctor.measure.launch import Follower
 from ampdoctor.measure.proof import prove
 from ampdoctor.measure.session import Options
 from ampdoctor.measure.target import Target
-from ampdoctor.record.results import Note, Tuning
+from ampdoctor.record.results import Finding, Note, Tuning
 from ampdoctor.record.run import Record, write_file
 from ampdoctor.record.setting import AS_WRITTEN, Setting
-from ampdoctor.remedies import describe
+from ampdoctor.remedies import catalog, describe
 from ampdoctor.rules.wording import times
 from ampdoctor.tune.patch import write_patch
 from ampdoctor.tune.recipe import recipe_text
@@ -65,7 +65,10 @@ def tune_script(target: Target, folder: Path, options: Options, wishes: Wishes) 
     record.command, record.candidates, record.recipe = "tune", search.tried if search else [], tuning
     if tuning is not None:
         _write(record, tuning, target, folder, options, wishes)
-    record.verdict = _verdict(tuning) if tuning else f"{_why_no_recipe(record, search)} {record.verdict}"
+    if tuning is None:
+        record.verdict = f"{_why_no_recipe(record, search)} {record.verdict}"
+    else:
+        record.verdict = _verdict(tuning) + larger_edit(record.findings, tuning.as_written_ms - tuning.step_ms)
     return record
 
 
@@ -138,6 +141,16 @@ def _why_no_recipe(record: Record, search: Search | None) -> str:
     if search.left_open:
         return "Nothing beats the script as written so far; a larger --budget may find more."
     return "Nothing beats the script as written."
+
+
+def larger_edit(findings: list[Finding], saved_ms: float) -> str:
+    """A sentence on a finding that no recipe can cure, where it costs more than the recipe saves."""
+    for number, finding in enumerate(findings, 1):
+        remedies = finding.trials[0].change.remedies if finding.trials else []
+        needs_edit = not finding.trials or any(catalog()[use.name].proof_only for use in remedies)
+        if needs_edit and finding.cost_ms > saved_ms:
+            return f" An edit to the script may gain more: see finding {number}, {finding.rule}."
+    return ""
 
 
 def _verdict(tuning: Tuning) -> str:
