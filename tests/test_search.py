@@ -39,7 +39,7 @@ class FormulaBench(Bench):
         return [{"updated": None, "comparisons": [{"outputs": float(bool(strays))}]}]
 
 
-def searched(written, price, *trials, rule="cast-overhead", first_noise=0.0):
+def searched(written, price, *trials, rule="cast-overhead", first_noise=0.0, proving=False):
     bench = FormulaBench(price)
     arms = {name: Arm(name, Setting(name)) for name in ("fp32", "fp16", "bf16")}
     arms[written].finite = rule != "overflow"
@@ -58,6 +58,9 @@ def searched(written, price, *trials, rule="cast-overhead", first_noise=0.0):
     search = Search(examined, 100)
     search.run()
     best = search.best.arm.setting
+    if proving:
+        prove([finding], bench, examined.subject, search.measured(), 5)
+        return finding
     return best.precision, sorted(remedy.name for remedy in best.remedies), bench.timed
 
 
@@ -164,3 +167,11 @@ def test_a_small_gain_that_is_sure_joins_a_recipe_and_stays(share, kept):
 
     trials = use("cuda-graphs"), use("fused-optimizer"), use("channels-last")
     assert searched("bf16", price, *trials)[1] == ["channels-last", "cuda-graphs", *kept]
+
+
+@pytest.mark.parametrize(("written", "status"), [("bf16", "proven"), ("fp16", "untested")])
+def test_a_remedy_that_the_check_rejects_proves_nothing(written, status):
+    def price(precision, remedies):
+        return (4 if precision == written else 40) / (1 + len(remedies))
+
+    assert searched(written, price, use("fused-optimizer"), proving=True).status == status

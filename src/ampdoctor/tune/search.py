@@ -41,7 +41,8 @@ class Search:
         self.tried: list[Candidate] = []
         self.best = Best(examined.arms[AS_WRITTEN], None, [])
         self.left_open: set[str] = set()  # untried or undecided changes, which may be faster
-        self.timed: list[Arm] = []
+        self._timed: list[Arm] = []
+        self._rejected: list[Arm] = []
         self._try_s = max(_SHORTEST_TRY_S, min(_LONGEST_TRY_S, deadline / _TRIES))
         self._slight: list[tuple[Arm, Change]] = []  # a best setting, and a change that gained too little on it
         self._failed: list[Change] = []
@@ -60,6 +61,11 @@ class Search:
         self._try_slight_gains_together()
         self._prune()
         self._compile([move for move in cheap if move in moves.AROUND_COMPILED])
+
+    def measured(self) -> list[Arm]:
+        """For the proofs. A setting that changes the numbers stands first, as a failure, since it proves nothing."""
+        timed = [arm for arm in self._timed if arm.blocks or arm.error]
+        return [*self._rejected, *self._examined.arms.values(), *timed]
 
     def _try_slight_gains_together(self) -> None:
         uses = {use.name: use for base, move in self._slight if base is self.best.arm for use in move.remedies}
@@ -235,7 +241,7 @@ class Search:
         beside = arm.process_key == best.process_key
         self._session.longest_wait = max(30.0, self._seconds_left())
         reference = best.untimed() if beside else best
-        self.timed += [reference, arm]
+        self._timed += [reference, arm]
         comparison = self._bench.race(arm, reference, self._looks(), beside)
         if arm.blocks and not arm.error and not (beside and comparison):
             reference = self._bench.surer_reference(best, arm, self._try_s * (self._seconds_left() > 0))
@@ -254,7 +260,11 @@ class Search:
         self._session.options.progress(f"Checking the numbers of {arm.name}")
         device = self._examined.environment.device
         on_gpu = (device is not None and device.kind != "cpu") or moves_to_gpu(arm.setting)
-        return check_numbers(self._bench, arm, mantissa_bits(arm.setting, self._examined.script.half, on_gpu))
+        check = check_numbers(self._bench, arm, mantissa_bits(arm.setting, self._examined.script.half, on_gpu))
+        # The script's own overflow is no reason to doubt the cure for something else.
+        if not check.passed and arm.finite:
+            self._rejected.append(Arm(arm.name, arm.setting, error=check.reason))
+        return check
 
 
 def _without(setting: Setting, change: Change) -> Setting:

@@ -52,8 +52,7 @@ def tune_script(target: Target, folder: Path, options: Options, wishes: Wishes) 
             search.run()
             tuning = _confirm(examined, search.best)
             seconds = min(_PROVING_S, wishes.budget - examined.session.clock())
-            measured = [*examined.arms.values(), *(arm for arm in search.timed if arm.blocks or arm.error)]
-            prove(examined.record.findings, examined.bench, examined.subject, measured, seconds)
+            prove(examined.record.findings, examined.bench, examined.subject, search.measured(), seconds)
             if tuning and wishes.curve_steps:
                 tuning.curve = compare_curves(examined.bench, tuning.setting, wishes.curve_steps)
         except KeyboardInterrupt:
