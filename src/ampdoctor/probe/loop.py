@@ -19,7 +19,7 @@ from .patching import Function
 from .status import Status, summary_of
 from .steps import BACKWARD, BOUNDARY, FOREIGN, UPDATE, Cycle, Steps
 from .taps import Tap
-from .tensors import tensors_in
+from .tensors import tensors_in, weights_of
 from .timing import Meter
 from .witness import Witness
 
@@ -115,7 +115,7 @@ class Loop(Listener):
         inner = getattr(optimizer, "optimizer", optimizer)
         number = self.job.registry.optimizer_number(inner)
         if (1, number) not in self._kinds:
-            size = sum(parameter.numel() for group in inner.param_groups for parameter in group["params"])
+            size = sum(weight.numel() for weight in weights_of(inner))
             self._number(1, number, (type(inner).__name__, size))
         if self.steps.cycle is None:
             self.steps.optimizers = len(self.job.registry.optimizers())

@@ -27,7 +27,7 @@ from .snapshots import random_state, restored, scalars
 from .status import summary_of
 from .steps import UPDATE
 from .taps import Tap, tapped
-from .tensors import floats_in, map_tensors
+from .tensors import floats_in, map_tensors, weights_of
 
 if TYPE_CHECKING:
     from .loop import Loop
@@ -51,14 +51,14 @@ def check(loop: Loop, order: dict[str, Any]) -> Generator[None, None, dict[str, 
     return {"comparisons": comparer.results, "updated": updated, "unchecked": comparer.unchecked}
 
 
-def _trained_weights(job: Job) -> list[torch.Tensor]:
-    groups = [group for optimizer in job.registry.optimizers() for group in optimizer.param_groups]
-    optimised = {id(weight) for group in groups for weight in group["params"]}
-    return [weight for module in job.registry.modules() for weight in module.parameters() if id(weight) in optimised]
+def _trained_weights(job: Job, *modules: torch.nn.Module) -> list[torch.Tensor]:
+    optimised = set(map(id, weights_of(*job.registry.optimizers())))
+    return [weight for module in modules for weight in module.parameters() if id(weight) in optimised]
 
 
 def _weights_digest(job: Job) -> list[float]:
-    sums = [weight.detach().abs().sum(dtype=torch.float64) for weight in _trained_weights(job)]
+    weights = _trained_weights(job, *job.registry.modules())
+    sums = [weight.detach().abs().sum(dtype=torch.float64) for weight in weights]
     return [total if math.isfinite(total) else 0.0 for total in map(float, sums)]
 
 
@@ -132,8 +132,7 @@ class _Comparer(Tap):
                 self._compare(ready[0])
 
     def _is_trained(self, module: torch.nn.Module) -> bool:
-        trained = set(map(id, _trained_weights(self.job)))
-        return any(weight.requires_grad and id(weight) in trained for weight in module.parameters())
+        return any(weight.requires_grad for weight in _trained_weights(self.job, module))
 
     def _compare(self, recorded: _Call) -> None:
         self._compared.add(recorded.number)

@@ -50,7 +50,7 @@ def profile(loop: Loop, order: dict[str, Any]) -> Generator[None, None, dict[str
     return {
         "trace": path,
         "interrupted": loop.meter.interruptions > interruptions,
-        "new_shapes": loop.meter.shapes_seen - max(1, shapes),
+        "new_shapes": loop.meter.new_shapes_since(shapes),
     }
 
 

@@ -12,7 +12,7 @@ import torch
 
 from . import private
 from .patching import Function, Patches
-from .tensors import is_plain, map_tensors, tensors_in
+from .tensors import is_plain, map_tensors, tensors_in, weights_of
 
 # Lower than torch's 65536, so that few of the first updates are skipped.
 _INITIAL_SCALE = 1024.0
@@ -95,8 +95,7 @@ class Scaling:
         # Gradients change fastest at first.
         self._updates_to_look = self._interval = min(2 * self._interval, _MOST_UPDATES_BETWEEN_LOOKS)
         scale = self._ours.get_scale()
-        groups = [group for optimizer in self.optimizers() for group in optimizer.param_groups]
-        gradients = [weight.grad for group in groups for weight in group["params"]]
+        gradients = [weight.grad for weight in weights_of(*self.optimizers())]
         peaks = [
             each.abs().max() for each in gradients if type(each) is torch.Tensor and is_plain(each) and each.numel()
         ]
@@ -131,7 +130,7 @@ class Scaling:
             parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
             clipped = set(map(id, parameters))
             for optimizer in self.optimizers():
-                if any(id(parameter) in clipped for group in optimizer.param_groups for parameter in group["params"]):
+                if any(id(weight) in clipped for weight in weights_of(optimizer)):
                     with contextlib.suppress(RuntimeError):  # already unscaled
                         self._ours.unscale_(optimizer)
         return clip(parameters, *args, **kwargs)

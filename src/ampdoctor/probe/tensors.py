@@ -61,6 +61,10 @@ def widen(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.float32) if tensor.dtype in HALF else tensor
 
 
+def weights_of(*optimizers: Any) -> list[torch.Tensor]:
+    return [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
+
+
 def state_tensors(optimizers: list[Any], parameter: torch.Tensor) -> Iterator[tuple[dict[str, Any], str]]:
     """Where the optimizers keep a tensor of the parameter's shape."""
     for optimizer in optimizers:

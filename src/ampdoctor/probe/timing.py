@@ -42,6 +42,10 @@ class Meter:
     def shapes_seen(self) -> int:
         return len(self._shapes)
 
+    def new_shapes_since(self, seen: int) -> int:
+        """The very first shape is not new."""
+        return self.shapes_seen - max(1, seen)
+
     def next_step(self) -> None:
         self._wants_shapes = len(self._shapes) < _MOST_SHAPES
 
@@ -81,7 +85,7 @@ class Meter:
     def time_block(self, steps: int) -> Generator[None, None, dict[str, Any]]:
         job = self.job
         devices.synchronize(job.device)
-        scale, skipped, shapes = job.scaling.scale(), job.scaling.skipped, len(self._shapes)
+        scale, skipped, shapes = job.scaling.scale(), job.scaling.skipped, self.shapes_seen
         queued, memory = self._ready_batches(), devices.memory_in_use(job.device)
         devices.reset_peak_memory(job.device)
         self._loader_s = self._paused_s = 0.0
@@ -102,7 +106,7 @@ class Meter:
             "bytes_in_use": [memory, devices.memory_in_use(job.device)],
             "queued": [queued, self._ready_batches()],
             "skipped": max(job.scaling.skipped - skipped, _halvings(scale, job.scaling.scale(), steps)),
-            "new_shapes": len(self._shapes) - max(1, shapes),
+            "new_shapes": self.new_shapes_since(shapes),
             "disturbed": disturbed,
             "profiling": private.is_profiling(),
             "weights_finite": self._weights_finite(),

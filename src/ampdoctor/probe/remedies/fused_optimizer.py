@@ -7,6 +7,7 @@ import torch
 
 from .. import private
 from ..patching import Function, Patches
+from ..tensors import weights_of
 from . import Remedy
 
 ABOUT = {
@@ -32,7 +33,7 @@ class Implementation(Remedy):
         # Checked on every step, since load_state_dict brings the old groups back.
         if all(group.get("fused") for group in optimizer.param_groups):
             return
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        weights = weights_of(optimizer)
         has_kernels = all(map(private.can_fuse_updates, {weight.device.type for weight in weights}))
         if type(optimizer) not in _FUSABLE or "fused" not in optimizer.defaults or not has_kernels:
             self.problem = f"{type(optimizer).__name__} has no fused form in this torch"
@@ -64,9 +65,8 @@ def _zero_grad(zero_grad: Function, optimizer: Any, set_to_none: bool = True) ->
     if not set_to_none or private.is_compiling():
         zero_grad(optimizer, set_to_none)
         return
-    for group in optimizer.param_groups:
-        for weight in group["params"]:
-            weight.grad = None
+    for weight in weights_of(optimizer):
+        weight.grad = None
 
 
 def _plain_batch(optimizer: Any, group: dict[str, Any]) -> tuple[list[Any], list[Any]] | None:

@@ -6,7 +6,7 @@ import torch
 
 from .. import private
 from ..patching import Function, Patches
-from ..tensors import DTYPES, HALF, map_tensors, widen
+from ..tensors import DTYPES, HALF, map_tensors, weights_of, widen
 from . import Remedy
 
 ABOUT = {
@@ -92,8 +92,7 @@ class Implementation(Remedy):
         return dtype if dtype in HALF else None
 
     def _frozen(self, model: torch.nn.Module) -> list[torch.Tensor]:
-        optimizers = self.job.registry.optimizers()
-        trained = {id(weight) for each in optimizers for group in each.param_groups for weight in group["params"]}
+        trained = set(map(id, weights_of(*self.job.registry.optimizers())))
         weights = {
             id(w): w for part in model.modules() if isinstance(part, _LAYERS) for w in part.parameters(recurse=False)
         }
