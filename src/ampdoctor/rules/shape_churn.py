@@ -9,7 +9,8 @@ the device idles, and the shapes differ from step to step.
 **Remedy.** `torch.backends.cuda.enable_cudnn_sdp(False)`; `torch.backends.cudnn.benchmark = False`;
 `torch.compile(dynamic=True)`; or pad inputs to a few fixed sizes.
 
-**False alarms.** A job with few distinct shapes stops paying once it has seen them all.
+**False alarms.** A job with few distinct shapes stops paying once it has seen them all. So a live run does not
+count a single new shape, or new shapes in under 1% of its timed steps; one that rare and still costly can be missed.
 """
 
 from ampdoctor.record.profile import HEAVY, Operator
