@@ -10,6 +10,7 @@ from in_process import Alternating, Images, checked, mlp, running, trainer
 from torch import nn
 
 from ampdoctor.probe import private
+from ampdoctor.probe.applying import _Notices
 from ampdoctor.probe.graphs import Refused
 from ampdoctor.probe.graphs.candidate import Candidate
 from ampdoctor.probe.graphs.graph import Graph, _aliased, _learns_elsewhere
@@ -134,6 +135,19 @@ def test_what_a_replay_would_get_wrong_is_refused_before_the_capture(also, loss,
     candidate = Candidate(model, structure, None)
     with pytest.raises(Refused, match=reason):
         [loss(candidate.call(model, leaves)[0], x).backward() for _ in range(3)]
+
+
+def test_apply_says_once_that_a_graph_is_out_of_use_and_goes_back_to_it(monkeypatch, capsys):
+    recorded = SimpleNamespace(awaits_backward=False, replay=lambda _: "replayed")
+    monkeypatch.setattr("ampdoctor.probe.graphs.candidate.Graph", lambda *_: recorded)
+    model, job = nn.Dropout(0.0), _Notices({}).job
+    job.patches.close()
+    leaves, structure = private.flatten(((torch.ones(()),), {}))
+    candidate, outputs = Candidate(model, structure, job), []
+    for model.p in (0.0, 0.0, 0.0, 1.0, 1.0, 0.0):
+        outputs.append(candidate.call(model, leaves))
+    assert outputs == [1, 1, "replayed", 0, 0, "replayed"]
+    assert capsys.readouterr().err.count("its CUDA graph is not used") == 1
 
 
 def test_a_tensor_that_learns_outside_the_model_is_found():

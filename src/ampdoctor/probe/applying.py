@@ -28,9 +28,16 @@ class _Notices(Listener):
 
     def after_model(self, model: Model, style: tuple[Any, ...]) -> None:
         for remedy in self.job.remedies:
-            if remedy.problem and remedy.problem not in self._told:
-                self._told.add(remedy.problem)
-                _tell(f"going on without one remedy of the recipe, since {remedy.problem}.")
+            if remedy.problem:
+                self._tell_once(f"going on without one remedy of the recipe, since {remedy.problem}.")
+
+    def remedy_paused(self, reason: str) -> None:
+        self._tell_once(f"{reason}. The job stays right, and loses that part of the recipe's gain.")
+
+    def _tell_once(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            _tell(message)
 
     def before_model(self, model: Model, module: torch.nn.Module, inputs: Any) -> None:
         recipe, self._recipe = self._recipe, None
