@@ -13,7 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 from shared import Plain, answers_in, ingredients, output_folder, plain_groups, step_options, tune
+
+from ampdoctor.record.results import Finding
+from ampdoctor.tune.tuning import needs_edit
 
 HEADER = (
     "| case | written ms | known ms | by hand ms | recipe ms | claimed | applied | off by | recipe | source edit for |"
@@ -63,11 +67,7 @@ def row(case, times):
         gain = times["written"] / times["applied"]
         gains = [f"{recipe['speedup']:.2f}x", f"{gain:.2f}x", f"{gain / recipe['speedup'] - 1:+.0%}"]
     steps_ms = times["written"], case.answer["ms"]["mended"], times.get("by hand"), times.get("applied")
-    edits = [
-        finding["rule"]
-        for finding in case.record["findings"]
-        if not finding["trials"] or finding["rule"] == "wrong-device"
-    ]
+    edits = [finding.rule for finding in msgspec.convert(case.record["findings"], list[Finding]) if needs_edit(finding)]
     cells = [f"{step_ms:.3g}" if step_ms else "" for step_ms in steps_ms]
     return [case.script.stem, *cells, *gains, ingredients(recipe), ", ".join(edits)]
 

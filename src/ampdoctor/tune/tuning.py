@@ -142,12 +142,14 @@ def _why_no_recipe(record: Record, search: Search | None) -> str:
     return "Nothing beats the script as written."
 
 
+def needs_edit(finding: Finding) -> bool:
+    return not finding.trials or any(catalog()[use.name].proof_only for use in finding.trials[0].change.remedies)
+
+
 def larger_edit(findings: list[Finding], saved_ms: float) -> str:
     """A sentence on a finding that no recipe can cure, where it costs more than the recipe saves."""
     for number, finding in enumerate(findings, 1):
-        remedies = finding.trials[0].change.remedies if finding.trials else []
-        needs_edit = not finding.trials or any(catalog()[use.name].proof_only for use in remedies)
-        if needs_edit and finding.cost_ms > saved_ms:
+        if needs_edit(finding) and finding.cost_ms > saved_ms:
             return f" An edit to the script may gain more: see finding {number}, {finding.rule}."
     return ""
 
