@@ -15,6 +15,9 @@ from ampdoctor.record.results import Block, Finding, Trial, Variant
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Script
 from ampdoctor.record.setting import Change, Setting, use
+from ampdoctor.rules import input_bound
+from ampdoctor.rules.evidence import Evidence
+from ampdoctor.traces.ledger import INPUT
 from ampdoctor.tune.moves import GRAPHS, moves_for
 from ampdoctor.tune.search import Search
 
@@ -175,3 +178,10 @@ def test_a_remedy_that_the_check_rejects_proves_nothing(written, status):
         return (4 if precision == written else 40) / (1 + len(remedies))
 
     assert searched(written, price, use("fused-optimizer"), proving=True).status == status
+
+
+@pytest.mark.parametrize(("cores", "workers"), [(2, 8), (16, 12), (96, 16)])
+def test_added_workers_leave_cores_for_the_loop(cores, workers):
+    profile = Profile("", True, 400, 5, {INPUT: 390}, [])
+    claim = input_bound.check(Evidence(profile, environment=Environment(cpu=Device("cpu", "", processors=cores))))
+    assert claim.finding.trials[0].change == use("loader-workers", workers=workers)

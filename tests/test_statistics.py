@@ -11,7 +11,7 @@ from ampdoctor.measure.bench import Bench
 from ampdoctor.measure.leaks import Leaks
 from ampdoctor.measure.schedule import Rounds, warm_up
 from ampdoctor.record.profile import Device
-from ampdoctor.record.results import Block, Finding, Proof
+from ampdoctor.record.results import Block, Comparison, Finding, Proof, shapes_vary
 from ampdoctor.record.setting import RemedyUse, Setting
 from ampdoctor.rules import ranked
 
@@ -151,3 +151,23 @@ def test_a_leak_limits_every_arm_but_those_with_its_cure():
     assert (leaks.reach(arm("no-grad", "compile")), leaks.reach(arm("compile"))) == (None, 100)
     [leaks.note(cured, 10, 500, 50) for _ in range(2)]
     assert leaks.reach(cured) == 100
+
+
+def test_a_large_gain_can_be_asked_for_more_exactly():
+    rough, exact = Comparison("faster", 10, (9, 11)), Comparison("faster", 10, (9.7, 10.3))
+    assert stats.is_settled(rough)
+    assert [stats.is_settled(each, widest=0.05) for each in (rough, exact)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("steps", "new_shapes", "varies"), [(8, 1, False), (8, 2, True), (900, 9, False), (900, 10, True)]
+)
+def test_a_rare_new_shape_is_no_churn(steps, new_shapes, varies):
+    assert shapes_vary([Block(1, 0, steps, 10, new_shapes=new_shapes)]) == varies
+
+
+@pytest.mark.parametrize("brief", [False, True])
+def test_added_workers_are_timed_over_whole_bursts(brief):
+    arm = Arm("workers", Setting(remedies=[RemedyUse("loader-workers", {"workers": 12})]), step_s=0.05)
+    steps, _ = Bench(None, Device("cuda", ""), 0)._steps_for(arm, brief)
+    assert steps == 12

@@ -65,13 +65,14 @@ def check(evidence: Evidence) -> Claim | None:
             "cuDNN builds new convolution plans for every new shape",
             "Pad the inputs to a few fixed sizes.",
         )
+    facts = [f"{new_shapes} of {steps} timed steps had an input shape not seen before."] if new_shapes else []
     return RULE.claim(
         costs[cause],
         f"{summary}, which takes {ms(costs[cause])} of each step.",
         advice,
         operators=operators,
         where=places_of(operators) or [wait.place for wait in compiling],
-        evidence=[f"{new_shapes} of {steps} timed steps had an input shape not seen before."] if new_shapes else [],
+        evidence=[*facts, "The cost falls once shapes repeat, so a long job may gain less from the remedy."],
         trials=trials,
     )
 
