@@ -177,6 +177,20 @@ def test_a_model_that_amplifies_any_rounding_passes_unless_its_gradients_vanish(
     assert checked(chaotic(), "ieee", "faulty").reason == "its gradients vanish"
 
 
+def test_a_model_that_has_converged_in_half_precision_passes():
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.ReLU())
+    # The loss wants the first unit off, which it is only in bf16.
+    model[0].weight.data = torch.tensor([[1 + 2**-10, -1], [1, 1]])
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-2)
+
+    def step():
+        optimizer.zero_grad()
+        (1 + model(torch.ones(1, 2)) @ torch.tensor([1, 1e-3])).backward()
+        optimizer.step()
+
+    assert checked(step, "bf16").passed
+
+
 @recent
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])

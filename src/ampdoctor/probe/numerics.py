@@ -167,8 +167,10 @@ class _Comparer(Tap):
         if candidate.state != reference.state:
             return {"mismatch": "the model's Python state no longer advances"}
         return {
-            # Some models turn any rounding into other gradients, so that a relative error of 1 has to pass.
-            "vanished": _size(candidate.gradients) < _VANISHED * _size(reference.gradients),
+            # Some models turn any rounding into other gradients, so that a relative error of 1 has to pass. And one
+            # that has converged in half precision has a small gradient only while its weights are rounded.
+            "vanished": _size(candidate.gradients)
+            < _VANISHED * min(_size(reference.gradients), _size(rounded.gradients)),
             **_errors(recorded, candidate, reference),
             "rounding": _errors(recorded, rounded, reference, cancelling=False),
         }
