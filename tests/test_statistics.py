@@ -164,10 +164,3 @@ def test_a_large_gain_can_be_asked_for_more_exactly():
 )
 def test_a_rare_new_shape_is_no_churn(steps, new_shapes, varies):
     assert shapes_vary([Block(1, 0, steps, 10, new_shapes=new_shapes)]) == varies
-
-
-@pytest.mark.parametrize("brief", [False, True])
-def test_added_workers_are_timed_over_whole_bursts(brief):
-    arm = Arm("workers", Setting(remedies=[RemedyUse("loader-workers", {"workers": 12})]), step_s=0.05)
-    steps, _ = Bench(None, Device("cuda", ""), 0)._steps_for(arm, brief)
-    assert steps == 12

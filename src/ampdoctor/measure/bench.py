@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections import deque
 from collections.abc import Collection, Iterable
 
 from ampdoctor.measure import schedule, stats
@@ -17,6 +18,7 @@ from ampdoctor.record.results import Block, Comparison
 _MB = 2**20
 _UNKNOWN_MEMORY_MB = 16_384
 _MOST_LAUNCHES_PER_ARM = 4
+_BLOCKS_REMEMBERED = 8
 # CUDA graphs are captured, and weights stored in half, only after a few ordinary calls.
 _REMEDY_WARM_UP_STEPS = 6
 _SHORTEST_WARM_UP_STEPS = 2
@@ -41,6 +43,7 @@ class Bench:
         self._round = 0
         self._block_s = schedule.BLOCK_S
         self._poisonings = 0
+        self._latest: deque[Block] = deque(maxlen=_BLOCKS_REMEMBERED)  # of any arm, warm-ups too
         self._most_steps = 1 << 30
 
     def measure(
@@ -246,7 +249,7 @@ class Bench:
         steps = min(schedule.block_steps(step_s, self._block_s), self._most_steps)
         workers = self._workers_for(arm)
         # Workers are added only where the step waits for them.
-        waits = workers > self._workers or (arm.blocks and arm.blocks[-1].loader_ms > 0.2 * arm.blocks[-1].step_ms)
+        waits = workers > self._workers or _waits_for_loader(arm.blocks[-1:]) or _waits_for_loader(self._latest)
         if workers > 1 and waits and self._most_steps > workers:
             # Workers deliver their batches in bursts.
             steps = -(-steps // workers) * workers
@@ -288,6 +291,7 @@ class Bench:
             replies[0]["new_shapes"],
             waits if len(replies) > 1 else [],
         )
+        self._latest.append(block)
         self._watch_growth(arm, block, replies[0]["bytes_in_use"][1] / _MB)
         return block, not any(reply["disturbed"] or _drained_queue(reply, steps) for reply in replies)
 
@@ -315,6 +319,10 @@ class Bench:
 
     def _workers_for(self, arm: Arm) -> int:
         return max([self._workers, *(int(use.options.get("workers", 0)) for use in arm.setting.remedies)])
+
+
+def _waits_for_loader(blocks: Collection[Block]) -> bool:
+    return sum(block.loader_ms for block in blocks) > 0.2 * sum(block.step_ms for block in blocks)
 
 
 def _drained_queue(reply: Message, steps: int) -> bool:

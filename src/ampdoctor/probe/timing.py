@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import weakref
 from collections.abc import Generator
@@ -17,6 +18,8 @@ from .patching import Function
 from .tensors import tensors_in
 
 _MOST_SHAPES = 10_000
+# The usual batch and the last one, of training and of validation.
+_FEW_SHAPES = 4
 
 
 class Meter:
@@ -32,6 +35,8 @@ class Meter:
         self._paused_at: float | None = None
         self._timing = self._wants_shapes = False
         self._shapes: set[Any] = set()
+        self._recent_shapes: set[Any] = set()
+        self._shapes_by_setting: dict[str, set[Any]] = {}
 
     @property
     def interruptions(self) -> int:
@@ -55,7 +60,9 @@ class Meter:
             args, kwargs = inputs
             first = args[0] if args else None
             tensors = (first,) if type(first) is torch.Tensor and len(args) + len(kwargs) == 1 else tensors_in(inputs)
-            self._shapes.add(tuple([tensor.shape for tensor in tensors if not tensor.is_nested]))
+            shapes = tuple([tensor.shape for tensor in tensors if not tensor.is_nested])
+            self._shapes.add(shapes)
+            self._recent_shapes.add(shapes)
 
     def foreign(self, is_foreign: bool) -> None:
         """Stops the clock for calls that are not the step's, such as a validation pass."""
@@ -89,6 +96,7 @@ class Meter:
         queued, memory = self._ready_batches(), devices.memory_in_use(job.device)
         devices.reset_peak_memory(job.device)
         self._loader_s = self._paused_s = 0.0
+        self._recent_shapes.clear()
         self._timing = True
         begin = now()
         for _ in range(steps):
@@ -97,7 +105,7 @@ class Meter:
         devices.synchronize(job.device)
         seconds = now() - begin - self._paused_s
         self._timing = False
-        disturbed, self.disturbed = self.disturbed, False
+        disturbed, self.disturbed = self._met_rare_shape() or self.disturbed, False
         shadowed = job.recasting.shadowed_bytes() + sum(remedy.shadowed_bytes() for remedy in job.remedies)
         return {
             "seconds": seconds,
@@ -112,6 +120,15 @@ class Meter:
             "weights_finite": self._weights_finite(),
             "problem": next((remedy.problem for remedy in job.remedies if remedy.problem), None),
         }
+
+    def _met_rare_shape(self) -> bool:
+        """Each setting plans, autotunes or compiles once for an epoch's short last batch, which is no part of a step."""
+        if len(self._shapes) > _FEW_SHAPES:
+            return False
+        known = self._shapes_by_setting.setdefault(json.dumps(self.job.setting, sort_keys=True), set())
+        is_cold = bool(known) and not self._recent_shapes <= known
+        known |= self._recent_shapes
+        return is_cold
 
     def _resume(self) -> None:
         if self._paused_at is not None:
