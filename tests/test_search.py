@@ -11,11 +11,11 @@ from ampdoctor.measure.bench import Bench
 from ampdoctor.measure.proof import prove
 from ampdoctor.record.environment import Environment
 from ampdoctor.record.profile import Device, Operator, Profile
-from ampdoctor.record.results import Block, Finding, Trial, Variant
+from ampdoctor.record.results import Block, Finding, Proof, Trial, Variant
 from ampdoctor.record.run import Record
-from ampdoctor.record.script import Script
+from ampdoctor.record.script import Loader, Script
 from ampdoctor.record.setting import Change, Setting, use
-from ampdoctor.rules import input_bound
+from ampdoctor.rules import input_bound, ranked
 from ampdoctor.rules.evidence import Evidence
 from ampdoctor.traces.ledger import INPUT
 from ampdoctor.tune.moves import GRAPHS, moves_for
@@ -185,3 +185,13 @@ def test_added_workers_leave_cores_for_the_loop(cores, workers):
     profile = Profile("", True, 400, 5, {INPUT: 390}, [])
     claim = input_bound.check(Evidence(profile, environment=Environment(cpu=Device("cpu", "", processors=cores))))
     assert claim.finding.trials[0].change == use("loader-workers", workers=workers)
+
+
+@pytest.mark.parametrize(
+    ("workers", "wait_ms", "proof", "first"),
+    [(1, 5, None, True), (0, 5, None, False), (1, 1, None, False), (1, 5, Proof(2), False)],
+)
+def test_workers_that_cannot_keep_up_come_before_a_larger_cost_that_they_hide(workers, wait_ms, proof, first):
+    evidence = Evidence(Profile("", True, 13, 1, {INPUT: wait_ms}, []), script=Script(loader=Loader(workers, None)))
+    waiting, launching = input_bound.check(evidence).finding, Finding("launch-bound", 7, [], proof, "", "")
+    assert (ranked([launching, waiting])[0] is waiting) == first

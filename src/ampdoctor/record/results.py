@@ -85,6 +85,7 @@ class Finding(Struct):
     more_places: int = 0
     operator: Operator | None = None  # the costliest one, from which `repro` makes its script
     doubted: bool = False  # its remedy gained nothing, though that does not refute it
+    sets_pace: bool = False  # it runs beside the step, so curing anything else first only lengthens the wait
 
 
 class Note(Struct):

@@ -1,5 +1,6 @@
 """The rules, one to a file: each is a pure function from evidence to a finding, with its manual."""
 
+import math
 from importlib import import_module
 
 from ampdoctor.record.results import Finding
@@ -48,6 +49,8 @@ def ranked(findings: list[Finding]) -> list[Finding]:
     def rank(finding: Finding) -> tuple[int, float]:
         if finding.severity == "wrong":
             return 0, order.index(finding.rule)
+        if finding.sets_pace and not (has_proof or finding.doubted):
+            return 1, -math.inf
         # An estimate whose remedy gained nothing must not outrank a proof.
         return 2 if finding.doubted and has_proof else 1, -finding.cost_ms
 

@@ -2,7 +2,8 @@
 
 **Evidence.** The device idles while the host is in a DataLoader, in a call that returns the batch (a generator, a
 tokenizer, a queue), or preparing and uploading tensors outside the model. `run` times the loader without the profiler,
-and discards blocks that lived off a queue which an earlier variant had filled.
+and discards blocks that lived off a queue which an earlier variant had filled. Workers that keep a step waiting
+for a fifth of its time hide every other cost, so the finding then comes first until a remedy is proven.
 
 **Remedy.** More loader workers and pinned memory; cheaper decoding and augmentation, or doing them on the GPU.
 Where workers cannot be added, a replayed batch shows what a perfect loader would give.
@@ -19,6 +20,7 @@ from ampdoctor.rules.wording import ms
 from ampdoctor.traces.ledger import INPUT
 
 _MOST_WORKERS = 16
+_PACING_SHARE = 0.2
 
 
 def check(evidence: Evidence) -> Claim | None:
@@ -56,7 +58,11 @@ def check(evidence: Evidence) -> Claim | None:
         waits = blocks[0].rank_loader_ms
         facts.append(f"Rank {waits.index(max(waits))} waits longest, and the other ranks wait for it.")
     summary = f"Each step waits {ms(cost)} for {what}: {cost / profile.step_ms:.0%} of its time, in any precision."
-    return RULE.claim(cost, summary, advice, where=where, evidence=facts, trials=trials)
+    sets_pace = bool(loader and loader.workers and trials) and cost > _PACING_SHARE * profile.step_ms
+    facts += ["While the workers cannot keep up, a faster step only waits longer."] if sets_pace else []
+    claim = RULE.claim(cost, summary, advice, where=where, evidence=facts, trials=trials)
+    claim.finding.sets_pace = sets_pace
+    return claim
 
 
 def _workers_needed(evidence: Evidence, wait_ms: float) -> int:
