@@ -42,7 +42,7 @@ class FormulaBench(Bench):
         return [{"updated": None, "comparisons": [{"outputs": float(bool(strays))}]}]
 
 
-def searched(written, price, *trials, rule="cast-overhead", first_noise=0.0, proving=False):
+def searched(written, price, *trials, rule="cast-overhead", first_noise=0.0, proving=False, races=math.inf):
     bench = FormulaBench(price)
     arms = {name: Arm(name, Setting(name)) for name in ("fp32", "fp16", "bf16")}
     arms[written].finite = rule != "overflow"
@@ -58,6 +58,7 @@ def searched(written, price, *trials, rule="cast-overhead", first_noise=0.0, pro
     examined = SimpleNamespace(record=record, bench=bench, session=bench.session, subject=arms[half or "bf16"])
     examined.arms, examined.script = arms | {"as-written": arms[written]}, record.script
     examined.environment, bench.timed = record.environment, []
+    bench.session.clock = lambda: 100.0 * (len(bench.timed) >= races)
     search = Search(examined, 100)
     search.run()
     best = search.best.arm.setting
@@ -76,11 +77,10 @@ def test_a_remedy_is_tried_in_its_own_precision_though_fp32_leads(written, mende
     assert searched(written, price, use("half-weights"))[:2] == best
 
 
-def test_half_precision_is_dropped_where_the_remedy_alone_gains():
-    assert searched("fp32", lambda _, remedies: 1 if remedies else 9, use("fused-optimizer"))[:2] == (
-        "fp32",
-        ["fused-optimizer"],
-    )
+@pytest.mark.parametrize("races", [1, math.inf], ids=["the budget runs out", "it lasts"])
+def test_half_precision_is_dropped_where_the_remedy_alone_gains(races):
+    found = searched("fp32", lambda _, remedies: 1 if remedies else 9, use("fused-optimizer"), races=races)
+    assert found[:2] == ("fp32", ["fused-optimizer"])
 
 
 def test_no_budget_goes_to_a_half_precision_that_the_device_lacks():

@@ -214,11 +214,13 @@ class Search:
     def _prune(self) -> None:
         """A later ingredient may have made an earlier one idle."""
         for ingredient in self.best.ingredients[:-1]:
-            if ingredient.speedup is None or self._seconds_left() <= 0:
+            if ingredient.speedup is None:
+                continue
+            # A precision that came in for the sake of its findings has yet to earn its place, even past the budget.
+            on_trial = bool(ingredient.change.precision) and ingredient.speedup < _CLEAR_GAIN
+            if self._seconds_left() <= 0 and not on_trial:
                 continue
             setting = _without(self.best.arm.setting, ingredient.change)
-            # A precision that came in for the sake of its findings has yet to earn its place.
-            on_trial = bool(ingredient.change.precision) and ingredient.speedup < _CLEAR_GAIN
             if on_trial:
                 setting = replace(setting, precision=self._examined.arms[AS_WRITTEN].setting.precision)
             if setting.key == self.best.arm.setting.key:
