@@ -185,7 +185,9 @@ def test_a_model_that_has_converged_in_half_precision_passes():
 
     def step():
         optimizer.zero_grad()
-        (1 + model(torch.ones(1, 2)) @ torch.tensor([1, 1e-3])).backward()
+        with torch.autocast("cpu", torch.bfloat16):
+            output = model(torch.ones(1, 2))
+        (1 + output.float() @ torch.tensor([1, 1e-3])).backward()
         optimizer.step()
 
     assert checked(step, "bf16").passed

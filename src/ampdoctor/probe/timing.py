@@ -122,7 +122,7 @@ class Meter:
         }
 
     def _met_rare_shape(self) -> bool:
-        """Each setting plans, autotunes or compiles once for an epoch's short last batch, which is no part of a step."""
+        """A setting plans, autotunes or compiles once for an epoch's short last batch, which is no part of a step."""
         if len(self._shapes) > _FEW_SHAPES:
             return False
         known = self._shapes_by_setting.setdefault(json.dumps(self.job.setting, sort_keys=True), set())
