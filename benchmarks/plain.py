@@ -57,7 +57,11 @@ def measure(options):
     steps = 2
     while (step_s := (yield from timed(steps))) * steps < options.seconds / 8:
         steps *= 2
-    step_s = yield from timed(max(6, round(options.seconds / step_s)))
+    steps = 0
+    # A burst of batches from loader workers makes the first estimate far too short.
+    while steps * step_s < 0.75 * options.seconds:
+        steps = max(6, round(options.seconds / step_s))
+        step_s = yield from timed(steps)
     if options.trace:
         schedule = torch.profiler.schedule(wait=0, warmup=1, active=2, repeat=1)
         with torch.profiler.profile(schedule=schedule, record_shapes=True) as profiler:

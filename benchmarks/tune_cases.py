@@ -45,9 +45,9 @@ def edited(case, output):
 
 
 def seconds_for(record):
-    """A leak allows few steps, and random shapes need many."""
+    """A leak allows few steps. Random shapes need many, and so do batches that come in bursts."""
     rules = {finding["rule"] for finding in record["findings"]}
-    return 0.4 if "memory-growth" in rules else 6 if "shape-churn" in rules else 1.5
+    return 0.4 if "memory-growth" in rules else 6 if rules & {"shape-churn", "input-bound"} else 1.5
 
 
 def start_timings(case, options):
