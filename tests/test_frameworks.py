@@ -104,6 +104,7 @@ def test_hugging_face_trainer(project):
 
 
 @recent
+@pytest.mark.slow
 def test_generate(project):
     result = project.run(
         GPT, "model.eval()\nwhile True: model.generate(torch.ones(1, 4).long(), min_new_tokens=3, max_new_tokens=3)"

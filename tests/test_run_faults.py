@@ -182,6 +182,7 @@ def test_a_script_that_fails_midway_in_any_precision_keeps_what_was_measured(pro
     assert project.call("report").out.startswith(result.record["verdict"])
 
 
+@pytest.mark.slow
 def test_a_trace_that_cannot_be_written_costs_only_the_causes(project):
     result = project.run(
         GRADIENTS, "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))\nwhile True: train()"

@@ -7,6 +7,7 @@ from ampdoctor.hardware import supports
 from ampdoctor.record.profile import Device
 
 
+@pytest.mark.slow
 def test_demo_blames_the_cpu_only_if_it_lacks_bf16(project):
     result = project.call("demo")
     if supports(Device("cpu", features=result.record["environment"]["device"]["features"]), "bf16"):
@@ -39,6 +40,7 @@ def test_slow_dataset(project, start_method):
 
 
 @pytest.mark.parametrize("loop", ["for x in batches(): train()", "while True: x = pool.apply(load, [0]); train()"])
+@pytest.mark.slow
 def test_slow_generator_or_library_call(project, loop):
     result = project.run(
         GRADIENTS,
@@ -57,6 +59,7 @@ def test_slow_generator_or_library_call(project, loop):
     assert result.rules[0] == "input-bound"
 
 
+@pytest.mark.slow
 def test_slow_logging_is_not_called_input(project):
     result = project.run(GRADIENTS, "import time\nwhile True:\n    train()\n    time.sleep(0.08)\n")
     assert "input-bound" not in result.rules
@@ -64,6 +67,7 @@ def test_slow_logging_is_not_called_input(project):
 
 
 @pytest.mark.parametrize("call", ["decode(model(x))", "Head(512, 512).forward(wide); model(x)"])
+@pytest.mark.slow
 def test_slow_work_on_the_models_side_is_not_called_input(project, call):
     result = project.run(
         MODEL,
@@ -85,6 +89,7 @@ def test_slow_work_on_the_models_side_is_not_called_input(project, call):
     assert result.variant("fp32")["profile"]["ledger"]["waiting for input"] < 3
 
 
+@pytest.mark.slow
 def test_tiny_operators_are_not_memory_bound(project):
     result = project.run(
         MODEL, "while True:\n    out = model(x[:1])\n    for _ in range(100): out = out.softmax(1).log().clamp(-9, 9)"

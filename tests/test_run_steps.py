@@ -179,6 +179,7 @@ def test_a_loop_without_modules_needs_a_mark(project):
     assert_switched(project.run(loop.format(10**8, "ampdoctor.step()")))
 
 
+@pytest.mark.slow
 def test_a_profiler_of_the_scripts_own_is_noted(project):
     result = project.run(MODEL, "with torch.autograd.profiler.profile():\n    while True: model(x)")
     assert "own-profiler" in [note["topic"] for note in result.record["notes"]]
@@ -191,6 +192,7 @@ def test_a_framework_that_runs_from_a_checkout_is_not_the_users_code(project):
 
 
 @recent
+@pytest.mark.slow
 def test_a_variant_that_crashes_costs_only_itself(project):
     result = project.run(
         """

@@ -60,6 +60,7 @@ def test_tune_proves_the_finding_whose_remedy_it_keeps(project):
     assert result.record["recipe"]["speedup"] > 2
 
 
+@pytest.mark.slow
 def test_nothing_beats_a_script_that_only_sleeps(project):
     project.write(MODEL, "import time\nwhile True:\n    model(x)\n    time.sleep(0.05)")
     result = project.call("tune", "--budget", "6", "train.py")
