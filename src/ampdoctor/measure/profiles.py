@@ -28,7 +28,8 @@ def profile_ranks(bench: Bench, arm: Arm, on_gpu: bool, briefly: bool) -> list[P
     """One profile for each rank, as recorded; none if that failed."""
     session, step_s = bench.session, arm.step_s or 1.0
     steps = 1 if briefly else max(1, min(_MOST_STEPS, int(_PROFILED_S / step_s)))
-    if not briefly and shapes_vary(arm.blocks) and step_s < 1:
+    any_shape = shapes_vary(arm.blocks)
+    if not briefly and any_shape and step_s < 1:
         steps = _STEPS_WITH_NEW_SHAPES
     settle = int(step_s < SLOW_STEP_S)
     if session.lifetime is not None and session.lifetime < steps + settle + 4:
@@ -36,7 +37,7 @@ def profile_ranks(bench: Bench, arm: Arm, on_gpu: bool, briefly: bool) -> list[P
     session.options.progress(f"Profiling {arm.name}")
     # A failure under the profiler says nothing against the timings.
     stand_in = arm if arm.alone else arm.untimed()
-    replies = _record_usual_steps(bench, stand_in, steps, settle, shapes_vary(arm.blocks))
+    replies = _record_usual_steps(bench, stand_in, steps, settle, any_shape)
     session.profiled = True
     if replies is None:
         _note_failure(bench, arm, stand_in.error or "the script ended first")

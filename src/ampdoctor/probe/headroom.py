@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .patching import Function
 from .tensors import is_plain, weights_of
 
 # Until the first overflow, the largest gradient is brought near this, which is 1/256 of fp16's range.
@@ -34,13 +35,13 @@ class Headroom:
         raised, self._raise_to = self._raise_to, None
         return raised
 
-    def look(self, scaler: Any, optimizers: list[Any]) -> None:
+    def look(self, scaler: Any, optimizers: Function) -> None:
         """While the gradients are scaled. Under DDP every rank sees the same ones, and so chooses the same scale."""
         if self._updates_to_look > 0 or self._highest >= self._ceiling:
             return
         # Gradients change fastest at first.
         self._updates_to_look = self._interval = min(2 * self._interval, _MOST_UPDATES_BETWEEN_LOOKS)
-        scale, largest = scaler.get_scale(), _largest_gradient(optimizers)
+        scale, largest = scaler.get_scale(), _largest_gradient(optimizers())
         if scale < self._highest or not math.isfinite(largest):
             self._ceiling = 0.0
         elif largest < _LARGEST_GRADIENT / 2:

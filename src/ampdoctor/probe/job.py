@@ -23,6 +23,10 @@ Setting = dict[str, Any]
 AS_WRITTEN: Setting = {"precision": "as-written", "remedies": []}
 
 
+def setting_key(setting: Setting) -> str:
+    return json.dumps(setting, sort_keys=True)
+
+
 class Listener:
     """What a job tells whoever is measuring it."""
 
@@ -82,7 +86,7 @@ class Job:
         if self.device == "cuda":
             self.tf32.hold(self.precision)
         # Remedies are kept between blocks, with whatever they have captured or compiled.
-        key = json.dumps(setting, sort_keys=True)
+        key = setting_key(setting)
         if key not in self._known_remedies:
             self._known_remedies[key] = create(setting["remedies"], self)
         self.remedies = self._known_remedies[key]
@@ -90,7 +94,7 @@ class Job:
             remedy.activate(self._undo)
 
     def forget_other_settings(self, kept: list[Setting]) -> None:
-        keys = {json.dumps(setting, sort_keys=True) for setting in (*kept, self.setting)}
+        keys = {setting_key(setting) for setting in (*kept, self.setting)}
         self._known_remedies = {key: remedies for key, remedies in self._known_remedies.items() if key in keys}
 
     def is_elsewhere(self) -> bool:

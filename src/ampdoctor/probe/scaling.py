@@ -76,7 +76,7 @@ class Scaling:
         return self._scaled
 
     def step(self, optimizer: Any) -> Any:
-        self._headroom.look(self._ours, self.optimizers())
+        self._headroom.look(self._ours, self.optimizers)
         self._headroom.note_update()
         self._stepped = True
         return self._ours.step(optimizer)
@@ -99,7 +99,7 @@ class Scaling:
 
     def _before_clipping(self, clip: Function, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         if self._scaled:
-            self._headroom.look(self._ours, self.optimizers())
+            self._headroom.look(self._ours, self.optimizers)
             parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
             clipped = set(map(id, parameters))
             for optimizer in self.optimizers():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import weakref
 from collections.abc import Generator
@@ -13,7 +12,7 @@ import torch
 from . import devices, private
 from .clocks import now
 from .frames import Site, user_site
-from .job import Job
+from .job import Job, setting_key
 from .patching import Function
 from .tensors import tensors_in
 
@@ -125,7 +124,7 @@ class Meter:
         """A setting plans, autotunes or compiles once for an epoch's short last batch, which is no part of a step."""
         if len(self._shapes) > _FEW_SHAPES:
             return False
-        known = self._shapes_by_setting.setdefault(json.dumps(self.job.setting, sort_keys=True), set())
+        known = self._shapes_by_setting.setdefault(setting_key(self.job.setting), set())
         is_cold = bool(known) and not self._recent_shapes <= known
         known |= self._recent_shapes
         return is_cold

@@ -50,11 +50,13 @@ class Candidate:
         if self._captured is None:
             self._captured = Graph(self._model, run, leaves, sorted(self._used_outputs), self._job), Watch(self._model)
         graph, watch = self._captured
+        # A second call before the first one's backward pass needs the real model.
+        if graph.awaits_backward:
+            return run(leaves)
         if watch.has_changed():
             self._job.listener.remedy_paused("a value that the model reads has changed, so its CUDA graph is not used")
             return run(leaves)
-        # A second call before the first one's backward pass needs the real model too.
-        return run(leaves) if graph.awaits_backward else graph.replay(leaves)
+        return graph.replay(leaves)
 
     def _run_watched(self, run: Function, leaves: list[Any]) -> Any:
         inputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
