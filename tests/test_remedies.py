@@ -3,14 +3,16 @@
 import contextlib
 import copy
 import gc
+import json
 import pickle
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from conftest import recent
-from in_process import DEVICES, Alternating, Images, checked, mlp, running, trainer
+from in_process import DEVICES, PLAN, Alternating, Images, checked, mlp, running, trainer
 from torch import nn
 from torch.nn import functional
 
@@ -421,6 +423,30 @@ def test_added_loss_scaling_rises_at_once_for_tiny_gradients_and_skips_no_update
         check = judge_numbers(order("check", steps=3, mantissa_bits=10), 10)
         assert check.passed, check
         assert order("block", settle=0, steps=60)["skipped"] == 0
+
+
+@recent
+@pytest.mark.parametrize("settle", [0, 1])
+@pytest.mark.parametrize("clips", [False, True])
+def test_raising_the_loss_scale_waits_until_a_profile_is_over(settle, clips, tmp_path, monkeypatch):
+    monkeypatch.setitem(PLAN, "folder", str(tmp_path))
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters(), eps=1e-20)
+
+    def step():
+        optimizer.zero_grad()
+        (1e-9 * model(torch.randn(16, 32)).square().mean()).backward()
+        clips and nn.utils.clip_grad_norm_(model.parameters(), 1e-15)
+        optimizer.step()
+
+    with running(step, "fp16") as order:
+        trace = Path(order("profile", settle=settle, steps=2)["trace"])
+        names = [event.get("name") for event in json.loads(trace.read_text())["traceEvents"]]
+        assert "aten::max" not in names
+        assert names.count("aten::_amp_update_scale_") == 1 + settle
+        order("block", settle=0, steps=4)
+        check = judge_numbers(order("check", steps=3, mantissa_bits=10), 10)
+        assert check.passed, check
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def profile(loop: Loop, order: dict[str, Any]) -> Generator[None, None, dict[str
     detailed = not private.has_compiled()
     interruptions, shapes = loop.meter.interruptions, loop.meter.shapes_seen
     devices.synchronize(job.device)
-    with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
+    with job.scaling.headroom.paused(), torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
         if detailed:
             lines.start()
         for number in range(order["steps"]):

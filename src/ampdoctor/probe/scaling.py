@@ -25,7 +25,7 @@ class Scaling:
         self._scripts: weakref.WeakSet[Any] = weakref.WeakSet()
         self._ours: Any = None
         self._scaled = self._stepped = False
-        self._headroom = Headroom(_INITIAL_SCALE)
+        self.headroom = Headroom(_INITIAL_SCALE)
         patches.wrap(private.scaler_class(), "scale", self._note_scaler)
         for name in ("state_dict", "load_state_dict"):
             patches.wrap(private.scaler_class(), name, self._as_if_enabled)
@@ -44,7 +44,7 @@ class Scaling:
     def switch(self, precision: str) -> None:
         self._wanted = None if precision == "as-written" else precision == "fp16"
         self._scaled = False
-        self._headroom.look_soon()
+        self.headroom.look_soon()
         for scaler in self._scripts:
             private.enable_scaler(scaler, self._wanted is not False)
 
@@ -65,9 +65,9 @@ class Scaling:
                 return losses
         # Updated here and not after a step, since several optimizers may share one backward pass.
         if self._stepped:
-            self._ours.update(self._headroom.take_new_scale())
+            self._ours.update(self.headroom.take_new_scale())
         if any(loss.dtype is torch.float16 for loss in tensors_in(losses)):
-            self._headroom.note_half_loss()
+            self.headroom.note_half_loss()
         self._scaled, self._stepped = True, False
         return map_tensors(self._ours.scale, losses)
 
@@ -76,8 +76,8 @@ class Scaling:
         return self._scaled
 
     def step(self, optimizer: Any) -> Any:
-        self._headroom.look(self._ours, self.optimizers)
-        self._headroom.note_update()
+        self.headroom.look(self._ours, self.optimizers)
+        self.headroom.note_update()
         self._stepped = True
         return self._ours.step(optimizer)
 
@@ -99,7 +99,7 @@ class Scaling:
 
     def _before_clipping(self, clip: Function, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         if self._scaled:
-            self._headroom.look(self._ours, self.optimizers)
+            self.headroom.look(self._ours, self.optimizers)
             parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
             clipped = set(map(id, parameters))
             for optimizer in self.optimizers():
