@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,16 +21,7 @@ class Headroom:
         self._updates_to_look, self._interval = 0, 1
         self._raise_to: float | None = None
         self._highest, self._ceiling = scale, _LARGEST_SCALE
-        self._paused = False
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """A look is rare, but in a profile of a few steps its kernels and waits would pass for the script's."""
-        self._paused = True
-        try:
-            yield
-        finally:
-            self._paused = False
+        self.paused = False
 
     def look_soon(self) -> None:
         self._updates_to_look = 0
@@ -44,14 +33,14 @@ class Headroom:
         self._ceiling = min(self._ceiling, _LARGEST_FOR_HALF_LOSS)
 
     def take_new_scale(self) -> float | None:
-        if self._paused:
+        if self.paused:
             return None
         raised, self._raise_to = self._raise_to, None
         return raised
 
     def look(self, scaler: Any, optimizers: Function) -> None:
         """While the gradients are scaled. Under DDP every rank sees the same ones, and so chooses the same scale."""
-        if self._paused or self._updates_to_look > 0 or self._highest >= self._ceiling:
+        if self.paused or self._updates_to_look > 0 or self._highest >= self._ceiling:
             return
         # Gradients change fastest at first.
         self._updates_to_look = self._interval = min(2 * self._interval, _MOST_UPDATES_BETWEEN_LOOKS)
