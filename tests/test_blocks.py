@@ -6,10 +6,15 @@ import pytest
 import torch
 from in_process import mlp, running
 
+from ampdoctor.measure import stats
 from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.bench import Bench
+from ampdoctor.measure.session import Options, Session
 from ampdoctor.record.profile import Device
 from ampdoctor.record.setting import Setting, use
+
+QUIET_REPLY = dict.fromkeys(("peak_bytes", "skipped", "new_shapes", "disturbed", "profiling", "problem"), 0)
+QUIET_REPLY |= {"loader_seconds": 0, "bytes_in_use": [0, 0], "queued": [0, 0], "weights_finite": True, "finite": True}
 
 
 def repeated(*blocks):
@@ -37,8 +42,56 @@ def test_added_workers_are_timed_over_whole_bursts(brief):
 
 @pytest.mark.parametrize(("waited_s", "steps"), [(0.0, 1), (0.3, 4)])
 def test_a_variants_first_block_spans_a_burst_if_another_waited_for_the_workers(waited_s, steps):
-    reply = dict.fromkeys(("peak_bytes", "skipped", "new_shapes", "disturbed", "profiling", "problem"), 0)
-    reply |= {"seconds": 0.5, "loader_seconds": waited_s, "bytes_in_use": [0, 0], "queued": [0, 0], "weights_finite": 1}
+    reply = QUIET_REPLY | {"seconds": 0.5, "loader_seconds": waited_s}
     bench = Bench(SimpleNamespace(request=lambda *_: [reply], launches=1, launch=None), Device("cuda", ""), 4)
     bench._block(Arm("fp32", Setting("fp32")), 1, 0)
     assert bench._steps_for(Arm("bf16", Setting("bf16"), step_s=0.5))[0] == steps
+
+
+class SimulatedLaunch:
+    """A script of 500 steps, on a device that takes 2 ms to get going in each block."""
+
+    several_nodes, phases, readings = False, (), ()
+
+    def __init__(self, step_s):
+        self.step, self._step_s = 1, step_s
+
+    def greeting(self, timeout):
+        pass
+
+    def close(self):
+        pass
+
+    def request(self, order, timeout, stop_on_error=False):
+        steps = order.get("steps", 1)
+        self.step += steps + order.get("settle", 0)
+        return [QUIET_REPLY | {"seconds": 0.002 + steps * self._step_s}]
+
+
+def simulated_bench(folder, step_s_by_launch):
+    steps_s = iter(step_s_by_launch)
+    session = Session(None, folder, Options(launcher=lambda *_: SimulatedLaunch(next(steps_s))))
+    session.own_end = 500
+    return Bench(session, Device("cuda", ""), 0)
+
+
+@pytest.mark.parametrize(("reached", "launches"), [(100, 1), (440, 2), (470, 2)])
+def test_a_short_scripts_last_steps_are_not_used_for_tiny_blocks(tmp_path, reached, launches):
+    bench = simulated_bench(tmp_path, [0.003] * 9)
+    best, arm = Arm("best", Setting("bf16"), step_s=0.003), Arm("new", Setting("bf16").changed(use("channels-last")))
+    bench.session.launch_for(best).step = reached
+    bench.measure([best, arm], best, 3.0)
+    assert stats.mean_ms(arm.blocks) == pytest.approx(3.0, rel=0.05)
+    assert bench.session.launches == launches
+
+
+@pytest.mark.parametrize(
+    ("steps_s", "gain"), [((0.013, 0.01, 0.01), 1.0), ((0.013, 0.01, 0.013), 1.3), ((0.03, 0.01), 3)]
+)
+def test_a_host_that_has_sped_up_does_not_pass_for_a_gain_across_processes(tmp_path, steps_s, gain):
+    bench = simulated_bench(tmp_path, steps_s)
+    best, arm = Arm("best", Setting()), Arm("new", Setting().changed(use("cudnn", benchmark=True)))
+    bench.measure([best], best, 3.0)
+    bench.measure([arm], best, 3.0)
+    reference = bench.surer_reference(best, arm, 3.0)
+    assert stats.compare(reference.blocks, arm.blocks).speedup == pytest.approx(gain, rel=0.02)

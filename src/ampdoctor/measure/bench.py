@@ -98,7 +98,7 @@ class Bench:
         """Where a gain across processes is in doubt, the reference's old timing may be why. It is then timed anew."""
         if seconds <= 0 or not (reference.blocks and arm.blocks) or arm.error:
             return reference
-        if not stats.is_promising(stats.compare(reference.blocks, arm.blocks)):
+        if not stats.may_be_drift(stats.compare(reference.blocks, arm.blocks)):
             return reference
         again = reference.untimed()
         self.measure([again], again, seconds)
@@ -202,14 +202,23 @@ class Bench:
         def needs(arm: Arm) -> int:
             return self._warm_up_steps(arm) + FEWEST_ROUNDS * min(2, schedule.block_steps(arm.step_s or 1))
 
-        if session.steps_left() < sum(map(needs, batch[:2])):
+        if session.steps_left() < sum(map(needs, batch[:2])) or self._is_nearly_spent(batch, session.lifetime):
             session.stop()
         left = self._steps_left(first)
         while len(batch) > 1 and sum(map(needs, batch)) > left:
             batch.pop()
-        spare = left - sum(self._warm_up_steps(arm) + 1 for arm in batch)
-        self._most_steps = max(1, spare // (len(batch) * (FEWEST_ROUNDS + 2)) - 1)
+        self._most_steps = self._longest_block(batch, left)
         return batch
+
+    def _longest_block(self, batch: list[Arm], steps_left: int) -> int:
+        spare = steps_left - sum(self._warm_up_steps(arm) + 1 for arm in batch)
+        return max(1, spare // (len(batch) * (FEWEST_ROUNDS + 2)) - 1)
+
+    def _is_nearly_spent(self, batch: list[Arm], lifetime: int) -> bool:
+        """Whether the launch's last steps would make blocks so short that their edges lengthen them."""
+        left = self.session.steps_left()
+        wanted = min(self._fewest_brief_steps, max(schedule.block_steps(arm.step_s or 1) for arm in batch))
+        return 2 * left < lifetime and not self.session.several_nodes and self._longest_block(batch, left) < wanted
 
     def _prepare(self, arm: Arm, batch: list[Arm]) -> None:
         session = self.session

@@ -19,6 +19,8 @@ _PLAIN_RATIO = 1.25
 _FAR_RATIO, _FAR_FOR_MS = 4.0, 1000.0
 # Two processes of one script differ by about this much, which the blocks inside either cannot show.
 _BETWEEN_PROCESSES = 0.02
+# A shared host's speed can change this much between one start of a script and a later one.
+_DRIFT_RATIO = 1.5
 # A machine's speed wanders, so neighbouring blocks are not independent. Without pairing, they are pooled.
 _MOST_POOLS = 8
 
@@ -84,6 +86,11 @@ def is_settled(comparison: Comparison, widest: float = WIDEST_REACH) -> bool:
 def is_promising(comparison: Comparison) -> bool:
     """It looks faster, and is not yet shown to be."""
     return comparison.verdict == "undecided" and comparison.speedup > 1 + 2 * SMALLEST_EFFECT
+
+
+def may_be_drift(comparison: Comparison) -> bool:
+    """For blocks that were timed apart: a gain in doubt, or one that the host's wandering could fake."""
+    return is_promising(comparison) or (comparison.verdict == "faster" and comparison.speedup < _DRIFT_RATIO)
 
 
 def _variance_of_mean(blocks: list[Block]) -> tuple[float, int]:
