@@ -44,12 +44,11 @@ def report(step_s):
 
 
 def measure(options):
-    if options.gate:
+    if options.ready:
         # Lets several scripts start and compile side by side, and then be timed one at a time.
         yield from timed(1)
-        Path(f"{options.gate}.ready").touch()
-        while not Path(options.gate).exists():
-            time.sleep(0.01)
+        Path(options.ready).touch()
+        sys.stdin.read()  # polling would disturb a script that computes on every core
     if options.whole:
         yield from timed(math.inf)
     yield from timed(options.warm_up)
@@ -102,7 +101,7 @@ def main():
     parser.add_argument("--fp32", action="store_true")
     parser.add_argument("--trace")
     parser.add_argument("--line", type=int, help="leaves the model without a hook, which CUDA graphs need")
-    parser.add_argument("--gate")
+    parser.add_argument("--ready", help="makes this file after the first step, and waits until standard input ends")
     parser.add_argument("--whole", action="store_true", help="times every step from the second to the script's end")
     parser.add_argument("--warm-up", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.5)

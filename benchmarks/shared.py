@@ -8,6 +8,7 @@ import tempfile
 import time
 import tomllib
 from pathlib import Path
+from subprocess import PIPE
 
 from ampdoctor.measure.turns import Turns
 
@@ -33,23 +34,22 @@ class Plain:
 
     def __init__(self, *arguments, env=None, recipe=None, launcher=()):
         self._folder = tempfile.TemporaryDirectory()
-        self._gate, self._log = Path(self._folder.name, "gate"), Path(self._folder.name, "log")
+        self._ready, self._log = Path(self._folder.name, "ready"), Path(self._folder.name, "log")
         runner = [*AMPDOCTOR, "apply", recipe] if recipe else [sys.executable, *launcher]
-        command = [*runner, HERE / "plain.py", f"--gate={self._gate}", *arguments]
+        command = [*runner, HERE / "plain.py", f"--ready={self._ready}", *arguments]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                command, env=env, cwd=self._folder.name, stdout=subprocess.PIPE, stderr=log, text=True
+                command, env=env, cwd=self._folder.name, stdin=PIPE, stdout=PIPE, stderr=log, text=True
             )
 
     def wait_until_ready(self):
-        while not self._gate.with_suffix(".ready").exists() and self._process.poll() is None:
+        while not self._ready.exists() and self._process.poll() is None:
             time.sleep(0.05)
 
     def step_ms(self):
         """NaN if the script fails."""
         with self._folder:
             with Turns().take():
-                self._gate.touch()
                 words = self._process.communicate()[0].split()
             if self._process.returncode == 0 and words:
                 return float(words[-1])
