@@ -140,6 +140,18 @@ def test_a_proof_reuses_a_timing_with_the_reference_from_its_own_process():
     assert finding.proof.speedup == pytest.approx(1.2, rel=0.01)
 
 
+@pytest.mark.parametrize("first_was_timed", [False, True])
+def test_a_second_choice_casts_no_doubt_while_the_first_is_untried(first_was_timed):
+    changes, bench = [use("keep-on-gpu"), use("move-to-gpu")], FormulaBench(None)
+    bench.session.options.budget = 10
+    finding = Finding("wrong-device", 9, [], None, "", "", trials=list(map(Trial, changes)))
+    subject = timed(Setting("bf16"), 1, 10, 10.01, 10, 10.01)
+    gainless = [timed(subject.setting.changed(change), 2, 10, 10.01, 10, 10) for change in changes]
+    prove([finding], bench, subject, [subject, *(gainless if first_was_timed else gainless[1:])], 0)
+    assert finding.doubted == first_was_timed
+    assert ("no budget" in finding.untested_because) != first_was_timed
+
+
 def test_a_noisy_first_timing_does_not_leave_a_finding_untested():
     finding = Finding("input-bound", 1, [], None, "", "", trials=[Trial(use("loader-workers", workers=2))])
     subject = timed(Setting("bf16"), -1, 1.8, 4.2, 1.8, 4.2)

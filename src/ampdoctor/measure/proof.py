@@ -11,6 +11,7 @@ from ampdoctor.remedies import describe
 _MOST_FINDINGS = 4
 _WORTHWHILE = 1.05
 _SECONDS_TO_RETIME = 3.0
+_NO_BUDGET = "no budget was left to try it"
 
 
 def prove(findings: list[Finding], bench: Bench, subject: Arm, measured: list[Arm], seconds: float) -> None:
@@ -58,9 +59,7 @@ def _nearest(references: list[Arm], arm: Arm) -> Arm | None:
 def _judge(finding: Finding, trial: Trial, arm: Arm, reference: Arm, step_ms: float) -> None:
     remedy = describe(trial.change)
     if arm.error or not arm.blocks:
-        finding.untested_because = (
-            finding.untested_because or f"{remedy}: {arm.error or 'no budget was left to try it'}"
-        )
+        finding.untested_because = finding.untested_because or f"{remedy}: {arm.error or _NO_BUDGET}"
         return
     if not arm.finite and (reference.finite or finding.rule == "overflow"):
         finding.untested_because = f"{remedy}: the outputs are not finite"
@@ -83,7 +82,8 @@ def _judge(finding: Finding, trial: Trial, arm: Arm, reference: Arm, step_ms: fl
         finding.untested_because = f"{remedy}: the timings were too noisy to tell"
     elif trial.decisive:
         finding.status, finding.untested_because = "refuted", f"{remedy} gained under 5%"
-    else:
+    elif not (finding.untested_because or "").endswith(_NO_BUDGET):
+        # A lesser remedy's failure casts no doubt while a better one is untried.
         finding.doubted, finding.untested_because = True, f"{remedy}: it gained under 5%"
 
 
