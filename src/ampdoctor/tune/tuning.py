@@ -67,7 +67,7 @@ def tune_script(target: Target, folder: Path, options: Options, wishes: Wishes) 
     if tuning is None:
         record.verdict = f"{_why_no_recipe(record, search)} {record.verdict}"
     else:
-        record.verdict = _verdict(tuning) + larger_edit(record.findings, tuning.as_written_ms - tuning.step_ms)
+        record.verdict = recipe_verdict(tuning) + larger_edit(record.findings, tuning.as_written_ms - tuning.step_ms)
     return record
 
 
@@ -104,7 +104,8 @@ def _confirm(examined: Examination, best: Best) -> Tuning | None:
         [max(0.0, (winner.warm_up_ms or 0) - (written.warm_up_ms or 0)) / 1000]
         + [each.start_up_s for each in best.ingredients]
     )
-    pays_back = math.ceil(1000 * start_up_s / (written_ms - step_ms)) if written_ms > step_ms else 0
+    gains = comparison.verdict == "faster" and written_ms > step_ms
+    pays_back = math.ceil(1000 * start_up_s / (written_ms - step_ms)) if gains else 0
     return Tuning(
         comparison.speedup,
         None,
@@ -154,12 +155,15 @@ def larger_edit(findings: list[Finding], saved_ms: float) -> str:
     return ""
 
 
-def _verdict(tuning: Tuning) -> str:
+def recipe_verdict(tuning: Tuning) -> str:
     if tuning.curve and not tuning.curve.follows:
         doubt = "strays from fp32's. Do not use it"
         if not tuning.curve.strays:
             doubt = "could not be judged: two fp32 runs differ about as much. Try a longer --curve"
         return f"{describe(tuning.setting)} is {times(tuning.speedup)} faster, but its loss {doubt}."
+    low, high = tuning.interval or (tuning.speedup, tuning.speedup)
+    if low <= 1 <= high:
+        return f"{describe(tuning.setting)} makes the numbers right, with no clear change in the step time."
     if tuning.speedup < 1:
         return f"{describe(tuning.setting)} makes the numbers right, at {times(1 / tuning.speedup)} the step time."
     return (
