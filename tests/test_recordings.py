@@ -8,7 +8,10 @@ import pytest
 from conftest import DATA
 
 from ampdoctor.diagnosis.files import diagnose_files
+from ampdoctor.diagnosis.judge import judge
 from ampdoctor.errors import BadInput
+from ampdoctor.record.results import Comparison
+from ampdoctor.record.run import load
 from ampdoctor.traces.ledger import scaled_to
 
 ANSWERS = {
@@ -104,6 +107,16 @@ def test_the_ceiling_bounds_what_was_reached(name):
     best = diagnosis(name, "fp32", "mended" if name != "wide_mlp" else "half")
     reached = best.traces[0].profile.busy_ms / best.traces[1].profile.busy_ms
     assert reached <= best.ceiling.speedup < 5 * reached
+
+
+@pytest.mark.parametrize(
+    ("verdict", "speedup", "stands"), [("faster", 1.1, True), ("undecided", 7, True), ("faster", 7, False)]
+)
+def test_a_ceiling_that_was_beaten_is_not_stated(verdict, speedup, stands):
+    record = load(DATA / "records" / "conv_bf16.json")
+    record.variant("fp16").versus_fp32 = Comparison(verdict, speedup, None)
+    judge(record)
+    assert (record.ceiling is not None) == stands
 
 
 def test_synchronisation_is_priced_at_the_unprofiled_pace():

@@ -8,7 +8,7 @@ from ampdoctor.record.profile import Operator, Profile
 from ampdoctor.record.results import OperatorChange
 from ampdoctor.record.run import Record
 from ampdoctor.rules import apply_rules
-from ampdoctor.rules.ceiling import ceiling_of
+from ampdoctor.rules.ceiling import ceiling_of, is_beaten
 from ampdoctor.rules.evidence import Evidence
 from ampdoctor.rules.notes import notes_on
 from ampdoctor.rules.wording import main_kernels
@@ -48,7 +48,8 @@ def judge(record: Record) -> None:
         record.operators = operator_changes(evidence.baseline, evidence.profile)
         is_fp32 = evidence.profile.main_dtype() in ("fp32", "tf32")
         fp32 = evidence.baseline or (evidence.profile if is_fp32 else None)
-        record.ceiling = ceiling_of(fp32, evidence.rates, evidence.is_live) if fp32 else None
+        ceiling = ceiling_of(fp32, evidence.rates, evidence.is_live) if fp32 else None
+        record.ceiling = None if ceiling is None or is_beaten(ceiling, record.variants) else ceiling
 
 
 def add_notes(record: Record) -> None:

@@ -1,8 +1,8 @@
 """The most that half precision alone could give a step."""
 
 from ampdoctor.hardware import Rates
-from ampdoctor.record.profile import HEAVY, Profile
-from ampdoctor.record.results import Ceiling
+from ampdoctor.record.profile import HALF, HEAVY, Profile
+from ampdoctor.record.results import Ceiling, Variant
 from ampdoctor.traces.ledger import INPUT
 from ampdoctor.traces.operators import flops, half_bytes
 
@@ -37,3 +37,9 @@ def ceiling_of(baseline: Profile, rates: Rates | None, is_timed: bool) -> Ceilin
         waiting = baseline.ledger.get(INPUT, 0.0)
         before, step_ms = baseline.busy_ms + waiting, best + waiting
     return Ceiling(before / step_ms, step_ms, baseline.time_in(*HEAVY) / before)
+
+
+def is_beaten(ceiling: Ceiling, variants: list[Variant]) -> bool:
+    """By a measurement, as when another program lengthened the fp32 step and that passed for waiting."""
+    gains = [variant.versus_fp32 for variant in variants if variant.name in HALF]
+    return any(gain and gain.verdict == "faster" and gain.speedup > ceiling.speedup for gain in gains)
