@@ -1,9 +1,11 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import textwrap
+import time
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -55,6 +57,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 @dataclass
 class Result:
     code: int
@@ -88,13 +97,17 @@ class Project:
         path.write_text("".join(map(textwrap.dedent, parts)))
         return path
 
-    def start(self, *args, **options):
-        command = [sys.executable, "-m", "ampdoctor", *map(str, args)]
+    def start(self, *args, entry=("-m", "ampdoctor"), **options):
+        command = [sys.executable, "-X", "faulthandler", *entry, *map(str, args)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen(command, cwd=self.folder, env=self.env, **pipes, **options)
 
-    def finish(self, process, code=0, record=None):
-        out, err = process.communicate(timeout=400)
+    def finish(self, process, code=0, record=None, timeout=400):
+        try:
+            out, err = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGABRT)  # faulthandler then prints where it hung
+            out, err = process.communicate()
         logs = "".join(log.read_text()[-3000:] for log in self.home.rglob("script.log"))
         assert process.returncode == code, f"{out}\n{err}\n{logs}"
         assert 'ampdoctor/cli/__init__.py", line' not in err, err

@@ -1,23 +1,14 @@
-"""Wrong calls, failing scripts and interruptions."""
+"""Wrong calls, failing scripts, and folders that cannot be written."""
 
 import ctypes
 import json
-import signal
 import subprocess
 import sys
-import time
 
 import pytest
 from conftest import GRADIENTS, IS_RECENT, MODEL, QUICK, recent
 
 PR_CAPBSET_DROP, CAP_DAC_OVERRIDE = 24, 1
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @pytest.mark.parametrize(
@@ -79,37 +70,6 @@ def test_the_script_sees_what_it_would_under_plain_python(project, form):
     plain = subprocess.run([*command, *arguments], cwd=project.folder, env=project.env, capture_output=True, text=True)
     assert plain.returncode == 7
     assert plain.stdout in project.call("run", *form, *arguments, code=3).err
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_interruption_ends_every_child_and_keeps_the_timings(project, tmp_path, number):
-    project.write(
-        GRADIENTS,
-        """
-        import subprocess, time
-        subprocess.Popen(["sleep", "999"], start_new_session=True)
-        while not torch.autograd._profiler_enabled(): train()
-        print("timing is over"); time.sleep(999)
-        """,
-    )
-    process = project.start("run", *QUICK, "--json", tmp_path / "r.json", "train.py")
-    wait_for(lambda: any("timing is over" in log.read_text() for log in project.home.rglob("script.log")))
-    for _ in range(3):
-        process.send_signal(number)
-        time.sleep(0.01)
-    result = project.finish(process, 130, tmp_path / "r.json")
-    assert result.variant("bf16")["step_ms"] > 0
-    assert not project.processes()
-
-
-def test_the_job_ends_when_ampdoctor_is_killed(project):
-    project.write(GRADIENTS, "for step in range(10**9):\n    train()\n    step == 9 and print('running')")
-    process = project.start("run", "train.py")
-    wait_for(lambda: any("running" in log.read_text() for log in project.home.rglob("script.log")))
-    process.kill()
-    process.communicate()
-    wait_for(lambda: not project.processes())
-    assert not project.processes()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from ampdoctor import interrupts
 from ampdoctor.cli.output import Html, Json, Source, check_writable, deliver, progress
 from ampdoctor.cli.targets import Python, Timeout
 
@@ -53,6 +54,7 @@ def run(
     check_writable(json, html, keep=context.obj)
     stored = load(against) if against else None
     folder = new_run_folder(context.obj)
+    interrupts.defer()
     with progress() as show:
         options = Options(budget, timeout, prove, show)
         record = (
@@ -64,6 +66,6 @@ def run(
         print(FOLLOWED)
         return
     deliver(record, json, html, source, folder)
-    if record.interrupted:
+    if interrupts.was_asked():
         raise typer.Exit(INTERRUPTED)
     gates.enforce(record, fail_under, stored)

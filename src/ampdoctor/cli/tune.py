@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from ampdoctor import interrupts
 from ampdoctor.cli.output import Html, Json, Source, check_writable, deliver, free_name, progress
 from ampdoctor.cli.run import FOLLOWED, INTERRUPTED
 from ampdoctor.cli.targets import Python, Timeout, single
@@ -41,6 +42,7 @@ def tune(
     target = target_of(context.obj, single(python))
     check_writable(recipe, patch, json, html, keep=context.obj)
     folder = new_run_folder(context.obj)
+    interrupts.defer()
     with progress() as show:
         wishes = Wishes(budget, recipe or free_name("ampdoctor", ".toml"), patch, curve)
         record = tune_script(target, folder, Options(timeout=timeout, progress=show), wishes)
@@ -51,5 +53,5 @@ def tune(
     if record.recipe and record.recipe.path:
         chosen = ["--python", python[0]] if python else []
         print(f"Run the real job with: {shlex.join(['ampdoctor', 'apply', *chosen, record.recipe.path, *context.obj])}")
-    if record.interrupted:
+    if interrupts.was_asked():
         raise typer.Exit(INTERRUPTED)

@@ -17,6 +17,7 @@ from typing import Any, Protocol
 
 import psutil
 
+from ampdoctor import interrupts
 from ampdoctor.errors import BadInput
 from ampdoctor.measure import tidy
 from ampdoctor.measure.target import Target
@@ -24,6 +25,7 @@ from ampdoctor.measure.target import Target
 Message = dict[str, Any]
 
 _LOG_TAIL_LINES = 25
+_EXITING_S = 30.0
 
 
 @dataclass
@@ -179,7 +181,7 @@ class Launch:
                 raise Ended(None, message.get("error") or message["raised"])
 
     def _message(self, deadline: float) -> Message:
-        assert self._connection is not None and self._process is not None
+        assert self._connection is not None
         while b"\n" not in self._received:
             self._wait(self._connection, deadline)
             try:
@@ -187,20 +189,30 @@ class Launch:
             except OSError:
                 data = b""
             if not data:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._process.wait(30)
-                raise self._ended(self._process.poll())
+                raise self._ended(self._exit_code())
             self._received += data
         line, _, self._received = self._received.partition(b"\n")
         return dict(json.loads(line))
 
     def _wait(self, source: socket.socket, deadline: float) -> None:
         assert self._process is not None
-        while not select.select([source], [], [], 0.1)[0]:
+        while True:
+            interrupts.raise_if_asked()
+            if select.select([source], [], [], 0.1)[0]:
+                return
             if self._process.poll() is not None:
                 raise self._ended(self._process.returncode)
             if time.monotonic() > deadline:
                 raise self._hung()
+
+    def _exit_code(self) -> int | None:
+        """Of a script that has closed its socket. None if it lives on."""
+        assert self._process is not None
+        deadline = time.monotonic() + _EXITING_S
+        while self._process.poll() is None and time.monotonic() < deadline:
+            interrupts.raise_if_asked()
+            time.sleep(0.02)
+        return self._process.returncode
 
     def _ended(self, code: int | None) -> Ended:
         statuses = []

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
+from ampdoctor import interrupts
 from ampdoctor.measure.workspace import home
 
 # A run that was suspended keeps its turn. This is under the time for which ranks wait for one another.
@@ -43,6 +44,7 @@ class Turns:
         began = time.monotonic()
         try:
             while not (self.gave_up or _try_lock(lock)):
+                interrupts.raise_if_asked()
                 time.sleep(_POLL_S)
                 self.gave_up = time.monotonic() - began > self._longest_wait_s
         finally:

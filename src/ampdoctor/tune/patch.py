@@ -60,6 +60,8 @@ def write_patch(record: Record, tuning: Tuning, path: Path, target: Target, fold
         if not arm.blocks or not arm.finite:
             return f"No patch was written: the patched copy failed ({arm.error or 'its outputs are not finite'})."
         write_file(path, unified_diff(source, edited, os.path.relpath(original)))
+    except KeyboardInterrupt:
+        return "No patch was written: the run was interrupted before the patched copy had been tried."
     except AmpdoctorError as error:
         return f"No patch was written: {str(error).splitlines()[0]} The patched copy is {copy}."
     step_ms = stats.mean_ms(arm.blocks)
