@@ -1,5 +1,6 @@
 """Ctrl-C, SIGTERM and SIGKILL, at any moment."""
 
+import os
 import signal
 import time
 from types import SimpleNamespace
@@ -8,6 +9,8 @@ import pytest
 from conftest import GRADIENTS, MODEL, QUICK, wait_for
 
 from ampdoctor import interrupts
+from ampdoctor.measure import launch, tidy
+from ampdoctor.measure.target import target_of
 from ampdoctor.measure.turns import Turns
 
 # Runs ampdoctor, and signals it from within at the first `moment` once the function `after` has been called.
@@ -122,6 +125,21 @@ def test_repeated_signals_are_obeyed_only_after_a_grace(monkeypatch, deferred, r
         except KeyboardInterrupt:
             seen.append(now)
     assert seen == raised
+
+
+def test_a_process_that_outlives_sigkill_is_given_up_on(tmp_path, monkeypatch):
+    started = launch.Launch(target_of(["--", "sleep", "20"], None), tmp_path, {}, {})
+    process = started._process
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "kill", lambda *_: None)
+        patch.setattr(os, "killpg", lambda *_: None)
+        patch.setattr(tidy, "_DYING_S", 0.1)
+        patch.setattr(launch, "_EXITING_S", 0.1)
+        started.close()
+    assert process.poll() is None
+    assert not started.folder.exists()
+    process.kill()
+    process.wait()
 
 
 @pytest.mark.slow

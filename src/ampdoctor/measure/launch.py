@@ -157,7 +157,8 @@ class Launch:
                     self._connection.sendall(b'{"do": "stop"}\n')
                     time.sleep(2)  # for the other nodes to read it from this one's store
             tidy.kill_job(self._process.pid, self._plan)
-            self._process.wait()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXITING_S)
             self._process = None
         self._cleanup.close()
 

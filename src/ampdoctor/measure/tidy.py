@@ -13,6 +13,8 @@ from ampdoctor.measure.target import PLAN_VARIABLE
 
 # A file this large is kept even if it was not seen being read: native code may have read it.
 _DOWNLOAD_BYTES = 1 << 20
+# A process that is stuck in a driver outlives SIGKILL, and must not cost the user the record.
+_DYING_S = 30.0
 
 
 def job_processes(root: int, plan: Path) -> list[psutil.Process]:
@@ -31,7 +33,8 @@ def job_processes(root: int, plan: Path) -> list[psutil.Process]:
 
 def kill_job(root: int, plan: Path) -> None:
     """SIGKILL, so that no handler of the script's saves or uploads anything."""
-    for _ in range(50):
+    deadline = time.monotonic() + _DYING_S
+    while time.monotonic() < deadline:
         alive = [process for process in job_processes(root, plan) if _is_alive(process)]
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(root, signal.SIGKILL)
@@ -40,7 +43,7 @@ def kill_job(root: int, plan: Path) -> None:
         for process in alive:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        _wait_until_dead(alive)
+        _wait_until_dead(alive, deadline)
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -50,8 +53,7 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def _wait_until_dead(processes: list[psutil.Process]) -> None:
-    deadline = time.monotonic() + 10
+def _wait_until_dead(processes: list[psutil.Process], deadline: float) -> None:
     while any(map(_is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.02)
 
