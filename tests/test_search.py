@@ -9,13 +9,13 @@ import pytest
 from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.bench import Bench
 from ampdoctor.measure.proof import prove
-from ampdoctor.record.environment import Environment
+from ampdoctor.record.environment import Environment, GpuState
 from ampdoctor.record.profile import Device, Operator, Profile
 from ampdoctor.record.results import Block, Finding, Proof, Trial, Variant
 from ampdoctor.record.run import Record
-from ampdoctor.record.script import Loader, Script
+from ampdoctor.record.script import Loader, Optimizer, Script
 from ampdoctor.record.setting import Change, Setting, use
-from ampdoctor.rules import input_bound, ranked
+from ampdoctor.rules import input_bound, launch_bound, ranked
 from ampdoctor.rules.evidence import Evidence
 from ampdoctor.traces.ledger import INPUT
 from ampdoctor.tune.moves import GRAPHS, moves_for
@@ -150,6 +150,37 @@ def test_a_second_choice_casts_no_doubt_while_the_first_is_untried(first_was_tim
     prove([finding], bench, subject, [subject, *(gainless if first_was_timed else gainless[1:])], 0)
     assert finding.doubted == first_was_timed
     assert ("no budget" in finding.untested_because) != first_was_timed
+
+
+def launch_finding(optimizer_ms=0.1, parallel=(), other_processes=0):
+    operators = [
+        Operator("mm", "matmul", ms=7 - optimizer_ms, launches=100, idle_ms=3),
+        Operator("add", "optimizer", ms=optimizer_ms, launches=10),
+    ]
+    script = Script(optimizers=[Optimizer("AdamW", False)], parallel=list(parallel))
+    environment = Environment(gpu=GpuState("", "", other_processes=other_processes))
+    evidence = Evidence(Profile("", True, 10, 7, {}, operators), environment=environment, script=script)
+    return launch_bound.check(evidence).finding
+
+
+@pytest.mark.parametrize(("optimizer_ms", "status"), [(0.1, "proven"), (2.5, "untested")])
+def test_shorter_optimizer_kernels_do_not_prove_idle_time(optimizer_ms, status):
+    finding, subject = launch_finding(optimizer_ms), timed(Setting("bf16"), -1, 10, 10.01, 10, 10.01)
+    prove([finding], FormulaBench(lambda _, remedies: 10 - 2.3 * bool(remedies)), subject, [subject], 5)
+    assert finding.status == status
+    assert ("1.30x faster" in (finding.untested_because or "")) == (status == "untested")
+
+
+@pytest.mark.parametrize(("wrapper", "offered"), [("DataParallel", True), ("DistributedDataParallel", False)])
+def test_graphs_are_not_offered_to_a_distributed_job(wrapper, offered):
+    finding = launch_finding(parallel=[wrapper])
+    tried = {remedy.name for trial in finding.trials for remedy in trial.change.remedies}
+    assert ("CUDA graphs" in finding.advice, "cuda-graphs" in tried) == (offered, offered)
+
+
+def test_idle_time_on_a_shared_gpu_is_put_in_doubt():
+    texts = [" ".join(launch_finding(other_processes=others).evidence) for others in (0, 1)]
+    assert ["Another process" in text for text in texts] == [False, True]
 
 
 def test_a_noisy_first_timing_does_not_leave_a_finding_untested():

@@ -11,7 +11,6 @@ from ampdoctor.remedies import describe
 _MOST_FINDINGS = 4
 _WORTHWHILE = 1.05
 _SECONDS_TO_RETIME = 3.0
-_NO_BUDGET = "no budget was left to try it"
 
 
 def prove(findings: list[Finding], bench: Bench, subject: Arm, measured: list[Arm], seconds: float) -> None:
@@ -21,6 +20,7 @@ def prove(findings: list[Finding], bench: Bench, subject: Arm, measured: list[Ar
     known = {arm.setting.key: arm for arm in reversed(measured)}
     references = [subject, *(arm for arm in measured if arm.setting.key == subject.setting.key)]
     queues = [(finding, list(finding.trials)) for finding in findings[:_MOST_FINDINGS]]
+    unfinished: set[str] = set()  # the rules with a remedy for which no budget was left
     while turn := [(finding, trials.pop(0)) for finding, trials in queues if trials and finding.status == "untested"]:
         arms = []
         for _, trial in turn:
@@ -39,9 +39,15 @@ def prove(findings: list[Finding], bench: Bench, subject: Arm, measured: list[Ar
             ):
                 bench.measure(group, reference, min(3.0 + len(group), max(0.0, deadline - session.clock())))
         for (finding, trial), arm in zip(turn, arms, strict=True):
+            if arm.error or not arm.blocks:
+                reason = f"{describe(trial.change)}: {arm.error or 'no budget was left to try it'}"
+                finding.untested_because = finding.untested_because or reason
+                if not arm.error:
+                    unfinished.add(finding.rule)
+                continue
             seconds = min(_SECONDS_TO_RETIME, deadline - session.clock())
             reference = _nearest(references, arm) or bench.surer_reference(subject, arm, seconds)
-            _judge(finding, trial, arm, reference, stats.mean_ms(subject.blocks))
+            _judge(finding, trial, arm, reference, stats.mean_ms(subject.blocks), finding.rule in unfinished)
 
 
 def _nearest(references: list[Arm], arm: Arm) -> Arm | None:
@@ -56,17 +62,20 @@ def _nearest(references: list[Arm], arm: Arm) -> Arm | None:
     return references[min(distances)[1]] if distances else None
 
 
-def _judge(finding: Finding, trial: Trial, arm: Arm, reference: Arm, step_ms: float) -> None:
+def _judge(finding: Finding, trial: Trial, arm: Arm, reference: Arm, step_ms: float, better_is_untried: bool) -> None:
     remedy = describe(trial.change)
-    if arm.error or not arm.blocks:
-        finding.untested_because = finding.untested_because or f"{remedy}: {arm.error or _NO_BUDGET}"
-        return
     if not arm.finite and (reference.finite or finding.rule == "overflow"):
         finding.untested_because = f"{remedy}: the outputs are not finite"
         return
     comparison = stats.compare(reference.blocks, arm.blocks)
     saving = step_ms * (1 - 1 / comparison.speedup)
-    if _cures(finding, arm, reference, comparison):
+    cures = _cures(finding, arm, reference, comparison)
+    if cures and 0 < saving <= trial.unrelated_ms:
+        finding.doubted = not better_is_untried
+        finding.untested_because = (
+            f"{remedy}: the step is {comparison.speedup:.2f}x faster, but it could gain that without this cause too"
+        )
+    elif cures:
         finding.status, finding.doubted, finding.untested_because = "proven", False, None
         finding.proof = Proof(
             comparison.speedup, comparison.interval, step_ms / comparison.speedup, trial.change, remedy
@@ -82,8 +91,7 @@ def _judge(finding: Finding, trial: Trial, arm: Arm, reference: Arm, step_ms: fl
         finding.untested_because = f"{remedy}: the timings were too noisy to tell"
     elif trial.decisive:
         finding.status, finding.untested_because = "refuted", f"{remedy} gained under 5%"
-    elif not (finding.untested_because or "").endswith(_NO_BUDGET):
-        # A lesser remedy's failure casts no doubt while a better one is untried.
+    elif not better_is_untried:
         finding.doubted, finding.untested_because = True, f"{remedy}: it gained under 5%"
 
 

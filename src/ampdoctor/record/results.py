@@ -68,6 +68,7 @@ class Trial(Struct, omit_defaults=True):
 
     change: Change
     decisive: bool = False
+    unrelated_ms: float = 0.0  # what it may save even if the finding is wrong
 
 
 class Finding(Struct):

@@ -91,6 +91,10 @@ class Script(Struct, omit_defaults=True):
         return next((dtype for dtype in asked if dtype), self.fixed_half)
 
     @property
+    def is_distributed(self) -> bool:
+        return any(name != "DataParallel" for name in self.parallel)
+
+    @property
     def is_sharded(self) -> bool:
         return any(name.startswith(("FullySharded", "FSDP")) for name in self.parallel)
 

@@ -120,7 +120,7 @@ def _item(record: Record, position: int, finding: Finding) -> Item:
         cured = "this is cured, and " if finding.severity == "wrong" else ""
         lines.append(f"Measured with {finding.proof.summary}: {cured}the step is {effect}.")
     elif finding.untested_because:
-        lines.append(f"Not proven. Tried {finding.untested_because}.")
+        lines.append(f"Not proven by {finding.untested_because}.")
     return Item("   ".join(heading), lines, finding)
 
 

@@ -9,11 +9,13 @@ the profiler. The profiler about doubles the host's time, so for a trace half of
 **Remedy.** CUDA graphs, a fused optimizer, `torch.compile(mode="reduce-overhead")` or a larger batch. Failing those,
 fp32 launches less.
 
-**False alarms.** Slow Python between steps, such as logging, also leaves the device idle. `run` names the line.
+**False alarms.** Slow Python between steps, such as logging, also leaves the device idle. `run` names the line. Another
+program's turns on the GPU look like idle time too. A fused optimizer shortens kernels as well, so only a gain beyond
+the optimizer's kernel time proves this finding.
 """
 
 from ampdoctor.record.results import Trial
-from ampdoctor.record.setting import Change, RemedyUse, use
+from ampdoctor.record.setting import Change, RemedyUse
 from ampdoctor.rules.debug_mode import stops_the_host
 from ampdoctor.rules.evidence import Claim, Evidence, Rule, places_of, total_ms
 from ampdoctor.rules.wording import can_fuse, compiled, fused_optimizer, ms, number, torch_dtype
@@ -62,21 +64,33 @@ def check(evidence: Evidence) -> Claim | None:
         facts.append(
             f"It idles {ms(idle)} under the profiler, which slows the host. The cost is an estimate without it."
         )
+    if evidence.environment.gpu and evidence.environment.gpu.other_processes:
+        facts.append("Another process was on this GPU, and its turns would look like idle time.")
     advice = f"Launch less: {compiled(script, 'reduce-overhead')} or CUDA graphs"
+    if script and script.is_distributed:
+        advice = f"Launch less: {compiled(script)}"
     advice += f", {fused_optimizer(script)}, or a larger batch." if can_fuse(script) else ", or a larger batch."
     if _lost_encoder_fast_path(evidence):
         facts.append("fp32 takes nn.TransformerEncoder's fused inference path, which autocast turns off.")
         advice = f"Take autocast out, and cast the model and its input with .to({torch_dtype(evidence.dtype)})."
-    fusing = [RemedyUse("fused-optimizer")] if can_fuse(script) else []
-    trials = [Trial(Change(remedies=[RemedyUse("cuda-graphs"), *fusing]))]
     return RULE.claim(
         cost,
         "The GPU idles between short kernels, since the host cannot launch them fast enough.",
         advice if profile.format != "xla" else "Compile the whole step with XLA, or use a larger batch.",
         where=[wait.place for wait in profile.host_lines[:3]] or places_of(operators)[:1],
         evidence=facts,
-        trials=trials + ([Trial(use("fused-optimizer"))] if fusing else []),
+        trials=_trials(evidence),
     )
+
+
+def _trials(evidence: Evidence) -> list[Trial]:
+    script = evidence.script
+    graphs = [] if script and script.is_distributed else [RemedyUse("cuda-graphs")]
+    if not can_fuse(script):
+        return [Trial(Change(remedies=graphs))] if graphs else []
+    fused, optimizer_ms = [RemedyUse("fused-optimizer")], evidence.profile.time_in("optimizer")
+    choices = [graphs + fused, fused] if graphs else [fused]
+    return [Trial(Change(remedies=remedies), unrelated_ms=optimizer_ms) for remedies in choices]
 
 
 def _lost_encoder_fast_path(evidence: Evidence) -> bool:
