@@ -4,8 +4,9 @@ import pytest
 
 from ampdoctor.measure.stopwatches import Reading, stopwatches_of
 from ampdoctor.record.profile import Operator, Profile
+from ampdoctor.record.results import Variant
 from ampdoctor.record.script import Phase, Script
-from ampdoctor.rules import missing_sync
+from ampdoctor.rules import missing_sync, missing_warmup
 from ampdoctor.rules.evidence import Evidence
 
 SOURCE = """\
@@ -55,3 +56,29 @@ def test_a_synchronised_timer_and_a_timestamp_are_left_alone(tmp_path):
 def test_back_to_back_spans_are_wrong_only_in_a_short_run(tmp_path):
     assert finding(tmp_path, stop_synced=False, start_synced=False) is None
     assert finding(tmp_path, stop_synced=False, start_synced=False, steps_seen=10) is not None
+
+
+START, STOP = "t = time.time()", "print(time.time() - t)"
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_benchmark"),
+    [
+        ([START, "for i in steps:", "  train()", STOP], True),
+        (["for amp in modes:", f"  {START}", "  for i in steps: train()", f"  {STOP}"], True),
+        ([START, "for i in steps:", "  train()", "  if i % 200 == 199:", f"    {STOP}", f"    {START}"], False),
+        ([START, "while True:", "  train()", f"  if is_due(): {STOP}"], False),
+    ],
+)
+def test_a_progress_log_that_was_seen_once_needs_no_warm_up(tmp_path, lines, is_benchmark):
+    path = tmp_path / "train.py"
+    path.write_text("\n".join(lines))
+    start, stop = (next(n for n, line in enumerate(lines, 1) if text in line) for text in (START, STOP))
+    readings = [
+        Reading(str(path), line, seconds, True, calls, calls)
+        for line, seconds, calls in [(start, 0, 0), (0, 0, 0), (0, 1, 2), (stop, 3, 200)]
+    ]
+    phases = [Phase(0, (False, True), [("fp32", None, None)])]
+    script = Script(phases=phases, stopwatches=stopwatches_of(readings, readings, phases, 1))
+    evidence = Evidence(Profile("", True, 10, 9, {}, []), script=script, variants={"fp32": Variant("fp32", 10)})
+    assert (missing_warmup.check(evidence) is not None) == is_benchmark

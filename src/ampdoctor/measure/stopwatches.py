@@ -99,7 +99,9 @@ def stopwatches_of(
             1000 * fmean(span.stop.true_time - span.start.true_time for span in warm),
             unsynced=all(span.stop.unsynced and not span.stop.on_device for span in warm),
             back_to_back=len(spans) > 1 and spans[-1].start.work == spans[-2].stop.work and spans[-1].start.unsynced,
-            repeated_warm=max(len(all_spans), len(later.get(key, ()))) > 1 or _is_timed_again(first, later, phases),
+            repeated_warm=max(len(all_spans), len(later.get(key, ()))) > 1
+            or _is_timed_again(first, later, phases)
+            or _logs_progress(first),
         )
         cold = phases[first.phase].first_call if phases else 0
         if first.start.calls <= cold and cold in marks and not watch.unsynced:
@@ -121,6 +123,13 @@ def _is_timed_again(first: Span, spans: dict[tuple[str, int, int], list[Span]], 
         for group in spans.values()
         for span in group
     )
+
+
+def _logs_progress(span: Span) -> bool:
+    """A clock that starts before a loop and is read inside it will be read again, however long after measuring."""
+    loops = (node for node in nodes_of(span.stop.file) if isinstance(node, (ast.For, ast.While)))
+    bodies = (range(loop.lineno + 1, (loop.body[-1].end_lineno or 0) + 1) for loop in loops)
+    return any(span.stop.line in body and span.start.line not in body for body in bodies)
 
 
 def _steps(span: Span, calls_per_step: int) -> float:

@@ -9,7 +9,8 @@ steady ones by over 10% of the span, and no later span times the same thing agai
 **Remedy.** Run a few untimed steps in each precision, then synchronise and start the clock.
 
 **False alarms.** None is known when the span is meant as a benchmark. A clock around every single step is not
-judged, since the script may well drop its first values.
+judged, since the script may well drop its first values. Nor is a progress log: a clock that is started before a loop
+and read inside it.
 """
 
 from ampdoctor.record.script import Phase
