@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from ampdoctor.diagnosis.files import diagnose_files
 from ampdoctor.errors import BadInput
 from ampdoctor.traces import source
-from ampdoctor.traces.kernels import classify
+from ampdoctor.traces.kernels import classify, short_name
 from ampdoctor.traces.ledger import scaled_to
 from ampdoctor.traces.readers import read_timeline
 from ampdoctor.traces.summary import summarise
@@ -421,3 +421,15 @@ def test_autocasts_outer_call_is_not_an_fp32_matmul(saved):
     outer = event("cpu_op", "aten::mm", 0, 1000, **shapes, **{"Input type": ["float"] * 2})
     inner = event("cpu_op", "aten::mm", 800, 100, **shapes, **{"Input type": ["c10::BFloat16"] * 2})
     assert summarise(read_timeline(saved([outer, inner]))).heavy_time_by_dtype() == {"bf16": pytest.approx(0.1)}
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        ("_ZN17cutlass__5x_cudnn6KernelINS_4conv6kernel23ImplicitGemmConvolutionINS1_11t", "ImplicitGemmConvolution"),
+        ("_Z11relu_kernelPf", "relu_kernel"),
+        ("_Z", "_Z"),
+    ],
+)
+def test_a_mangled_kernel_name_is_readable(name, shown):
+    assert short_name(name) == shown

@@ -36,6 +36,7 @@ class Kernel:
 
 _ALIGNMENT = re.compile(r"_align(\d{1,3})(?!\d)")
 _NOISE = re.compile(r"^void |at::native::|\(anonymous namespace\)::|<unnamed>::|cudnn::(\w+::)*")
+_LENGTH = re.compile(r"[1-9]\d?(?=[A-Za-z])")
 _LONGEST_NAME = 400
 
 
@@ -54,12 +55,24 @@ def classify(name: str) -> Kernel:
     return Kernel(row.kind or None, dtype, row.tensor_core, int(alignment[1]) if alignment else None, row.fallback)
 
 
+def _demangled(name: str) -> str:
+    """The profiler leaves very long names mangled. Their longest leading identifier says most."""
+    if not name.startswith("_Z"):
+        return name
+    identifiers: list[str] = []
+    position = 0
+    while len(identifiers) < 5 and (length := _LENGTH.search(name, position)):
+        position = length.end() + int(length[0])
+        identifiers.append(name[length.end() : position])
+    return max(identifiers, key=len, default="") or name
+
+
 def short_name(name: str) -> str:
     """The part of a C++ kernel name that identifies it."""
     wrapped = re.search(r"cutlass\w*::Kernel2?<(\w+)>", name)
     if wrapped:
         return wrapped[1]
-    name = _NOISE.sub("", name)
+    name = _NOISE.sub("", _demangled(name))
     functor = re.search(
         r"elementwise_kernel.*?(\w+(?:_kernel_cuda|Functor_\w+|Functor(?!<float, float, float, )))", name
     )
