@@ -1,8 +1,6 @@
 import copy
 import random
 
-import nbclient
-import nbformat
 import pytest
 import torch
 from torch import nn
@@ -64,6 +62,9 @@ def test_errors():
 
 
 def test_a_notebook():
+    import nbclient  # here, so that this file's GPU tests run where Jupyter is missing
+    import nbformat
+
     cell = """
 import torch, ampdoctor
 model = torch.nn.Sequential()
