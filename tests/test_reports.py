@@ -16,7 +16,9 @@ from rich.console import Console
 from ampdoctor.diagnosis.files import diagnose_files
 from ampdoctor.errors import BadInput
 from ampdoctor.record.profile import Place
+from ampdoctor.record.results import Ingredient, Trial, Tuning
 from ampdoctor.record.run import Record, load, save
+from ampdoctor.record.setting import Setting, use
 from ampdoctor.report import html, markdown, terminal
 from ampdoctor.rules import RULES, manual
 
@@ -140,6 +142,15 @@ def test_the_page_in_a_browser(record, tmp_path, width):
     assert len(column) > 1
     assert column == sorted(column)
     assert scroll_width <= width
+
+
+@pytest.mark.parametrize(("kept", "is_its_remedy"), [("cuda-graphs", True), ("channels-last", False)])
+def test_a_remedy_that_the_recipe_keeps_is_not_called_untried(record, kept, is_its_remedy):
+    finding = record.findings[0]
+    finding.proof, finding.trials, finding.untested_because = None, [Trial(use("cuda-graphs"))], "it: no budget"
+    record.recipe = Tuning(4, None, Setting("bf16"), 1, 4, ingredients=[Ingredient("that", use(kept), 2.2, 0.0)])
+    page = html.render(record, with_source=False)
+    assert ("2.2x faster with that" in page, "no budget" in page) == (is_its_remedy, not is_its_remedy)
 
 
 def test_explain(project):

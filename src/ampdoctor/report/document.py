@@ -11,7 +11,7 @@ from ampdoctor.record.run import Record
 from ampdoctor.record.setting import AS_WRITTEN
 from ampdoctor.report.blocks import Block, Item, Paragraphs, Table
 from ampdoctor.report.machine import machine_blocks
-from ampdoctor.report.tuning import tuning_blocks
+from ampdoctor.report.tuning import gain_in_recipe, tuning_blocks
 from ampdoctor.rules.wording import ms, number, times
 from ampdoctor.traces.ledger import ROWS
 
@@ -119,6 +119,8 @@ def _item(record: Record, position: int, finding: Finding) -> Item:
         effect = f"{times(speedup)} faster" if speedup >= 1 else f"{times(1 / speedup)} slower"
         cured = "this is cured, and " if finding.severity == "wrong" else ""
         lines.append(f"Measured with {finding.proof.summary}: {cured}the step is {effect}.")
+    elif kept := gain_in_recipe(finding, record.recipe):
+        lines.append(f"Not proven alone. Within the recipe, {kept}.")
     elif finding.untested_because:
         lines.append(f"Not proven by {finding.untested_because}.")
     return Item("   ".join(heading), lines, finding)
@@ -189,9 +191,11 @@ def _notes(record: Record) -> Iterator[str]:
     yield from (note.text for note in record.notes)
     yield from (f"Ruled out: {finding.rule}, since {finding.untested_because}." for finding in record.refuted)
     if record.ceiling:
+        speedup = record.ceiling.speedup
+        gain = f"could make it at most {times(speedup)}" if speedup >= 1.01 else "could hardly make it"
         yield (
             f"Ceiling: {record.ceiling.heavy_share:.0%} of the fp32 step is matmuls, convolutions and attention. "
-            f"Half precision alone could make it at most {times(record.ceiling.speedup)} faster on this device."
+            f"Half precision alone {gain} faster on this device."
         )
     script = record.script
     if script and script.site and record.command != "compare":

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ampdoctor.record.results import Check, Tuning
+from ampdoctor.record.results import Check, Finding, Tuning
 from ampdoctor.record.run import Record
 from ampdoctor.report.blocks import Block, Paragraphs, Table
 from ampdoctor.rules.wording import ms, number, times
@@ -20,6 +20,15 @@ def tuning_blocks(record: Record) -> Iterator[Block]:
     if record.candidates:
         rows = [[each.summary, ms(each.step_ms) if each.step_ms else "", each.outcome] for each in record.candidates]
         yield Table("What was tried", ["change", "step", "outcome"], rows, {1})
+
+
+def gain_in_recipe(finding: Finding, recipe: Tuning | None) -> str | None:
+    """A remedy may gain only once another cause is cured."""
+    remedies = [use for trial in finding.trials for use in trial.change.remedies]
+    for each in recipe.ingredients if recipe else []:
+        if each.speedup and any(use in remedies for use in each.change.remedies):
+            return f"the step is {times(each.speedup)} faster with {each.summary}"
+    return None
 
 
 def _facts(recipe: Tuning) -> Iterator[str]:

@@ -147,7 +147,7 @@ class Search:
         if self.best.arm is not subject:
             comparison = self._race(leader.arm.untimed())
             if comparison is None or comparison.speedup < 1:
-                self.tried.append(Candidate(leader.arm.name, f"dropped: {dtype} is faster once it is mended"))
+                self.tried.append(Candidate(leader.arm.name, f"dropped: slower than the mended {dtype}"))
                 return
         # What failed in half precision may yet work in the leader's.
         self.best, self._failed = leader, []
