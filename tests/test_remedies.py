@@ -156,6 +156,24 @@ def test_a_replay_of_stale_input_or_frozen_control_flow_is_rejected(monkeypatch,
     assert checked(trainer(make(), (16, 32)), "bf16").passed
 
 
+class OneLogitOff(remedies.Remedy):
+    def wrap(self, model, call):
+        return lambda x: call(x) + functional.one_hot(torch.tensor(0), 50_000)
+
+
+def test_a_fault_in_the_one_output_that_matters_is_rejected_by_the_loss(monkeypatch):
+    plant_faulty(monkeypatch, OneLogitOff)
+    model = nn.Linear(32, 50_000)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+
+    def step():
+        optimizer.zero_grad()
+        functional.cross_entropy(model(torch.randn(4, 32)).float(), torch.zeros(4, dtype=torch.long)).backward()
+        optimizer.step()
+
+    assert "its losses differ" in checked(step, "bf16", "faulty").reason
+
+
 @pytest.mark.gpu
 def test_a_model_that_was_moved_to_the_gpu_can_be_checked():
     assert checked(trainer(mlp(), (16, 32)), "bf16", "move-to-gpu").passed
@@ -222,6 +240,22 @@ def test_the_direct_update_equals_torchs_fused_one(monkeypatch, device, kind):
     torch.testing.assert_close(*finals, atol=1e-6, rtol=1e-5)
     assert len(direct) >= 12
     assert hooked.count(()) == hooked.count(("fused-optimizer",)) > 0
+
+
+def test_a_loss_that_rests_on_two_logits_is_not_judged_by_their_luck():
+    model = nn.Linear(2, 3, bias=False)
+    # Rounding the weights happens to leave the two leading logits alone, while bf16 rounds the first from 16.0625.
+    model.weight.data = torch.tensor([[16, 2**-4], [12, 0], [4.014, 0]])
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+
+    def step():
+        optimizer.zero_grad()
+        functional.cross_entropy(model(torch.ones(1, 2)).float(), torch.tensor([0])).backward()
+        optimizer.step()
+
+    check = checked(step, "bf16")
+    assert check.passed, check.reason
+    assert check.errors["loss"][0] > 8 * 2**-8
 
 
 def test_a_model_that_has_learned_its_batch_by_heart_passes():

@@ -79,7 +79,7 @@ class _Call:
 
     def note_cotangent(self, index: int, gradient: torch.Tensor | None) -> None:
         if gradient is not None:
-            self.cotangents[index] = gradient.detach().clone()
+            self.cotangents[index] = gradient.detach().to_dense().clone()
 
 
 class _Comparer(Tap):
@@ -171,8 +171,8 @@ class _Comparer(Tap):
             # that has converged in half precision has a small gradient only while its weights are rounded.
             "vanished": _size(candidate.gradients)
             < _VANISHED * min(_size(reference.gradients), _size(rounded.gradients)),
-            **_errors(recorded, candidate, reference),
-            "rounding": _errors(recorded, rounded, reference, cancelling=False),
+            **_errors(recorded, candidate, reference, _change),
+            "rounding": _errors(recorded, rounded, reference, _worst_change),
         }
 
     def _draws_noise(self, recorded: _Call, level: int) -> bool:
@@ -201,19 +201,28 @@ class _Comparer(Tap):
             return _Run([output.detach().clone() for output in outputs], gradients, state)
 
 
-def _errors(recorded: _Call, run: _Run, reference: _Run, cancelling: bool = True) -> dict[str, Any]:
-    """A yardstick must not be `cancelling`: the terms of its loss error could add up to nothing by chance."""
+def _errors(recorded: _Call, run: _Run, reference: _Run, loss_change: Function) -> dict[str, Any]:
     outputs = [_relative_error([ours], [theirs]) for ours, theirs in zip(run.outputs, reference.outputs)]
     errors = {"outputs": max(outputs, default=0.0)}
     if run.gradients:
         errors["gradients"] = _relative_error(run.gradients, reference.gradients)
         change = 0.0
-        # To first order, which is exact where the model returns its loss.
         for index, cotangent in recorded.cotangents.items():
-            terms = cotangent.float() * (run.outputs[index].float() - reference.outputs[index].float()).nan_to_num(0.0)
-            change += float((terms if cancelling else terms.abs()).sum())
+            difference = (run.outputs[index].float() - reference.outputs[index].float()).nan_to_num(0.0)
+            change += loss_change(cotangent.float(), difference)
         errors["loss"] = abs(change / recorded.loss) if recorded.loss else 0.0
     return {name: error if math.isfinite(error) else None for name, error in errors.items()}
+
+
+def _change(cotangent: torch.Tensor, difference: torch.Tensor) -> float:
+    """To first order, which is exact where the model returns its loss."""
+    return float((cotangent * difference).sum())
+
+
+def _worst_change(cotangent: torch.Tensor, difference: torch.Tensor) -> float:
+    """A loss near zero rests on a few outputs, and one run's errors in those could be small by chance."""
+    errors = difference.abs().masked_fill(cotangent == 0, 0)
+    return float(cotangent.abs().sum()) * float(errors.max()) if errors.numel() else 0.0
 
 
 def _relative_error(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> float:
