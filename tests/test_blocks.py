@@ -95,3 +95,16 @@ def test_a_host_that_has_sped_up_does_not_pass_for_a_gain_across_processes(tmp_p
     bench.measure([arm], best, 3.0)
     reference = bench.surer_reference(best, arm, 3.0)
     assert stats.compare(reference.blocks, arm.blocks).speedup == pytest.approx(gain, rel=0.02)
+
+
+def test_compiling_does_not_use_up_the_time_for_timing(tmp_path):
+    bench, now = simulated_bench(tmp_path, [0.003]), SimpleNamespace(seconds=0.0)
+    best, arm = Arm("best", Setting("bf16")), Arm("compiled", Setting("bf16").changed(use("compile")))
+    bench.session.own_end, bench.session.clock, send = None, lambda: now.seconds, bench.send
+
+    def slow_at_first(sender, order, steps):
+        now.seconds += 60 if sender is arm and order["do"] == "inspect" else 0.003 * steps
+        return send(sender, order, steps)
+
+    bench.send = slow_at_first
+    assert bench.measure([best, arm], best, 3.0) == "every comparison was settled"

@@ -65,7 +65,10 @@ class Bench:
             try:
                 for arm in batch:
                     tries[arm] += 1
+                    began = session.clock()
                     self._prepare(arm, batch)
+                    if arm.starts_slowly:
+                        rounds.deadline += session.clock() - began  # or compiling would leave only the fewest rounds
                 with session.turns.take():
                     reason = rounds.run(batch, self._round)
                 pending = [arm for arm in pending if arm not in batch or len(arm.blocks) < rounds.fewest_blocks(arm)]
