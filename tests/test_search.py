@@ -197,6 +197,20 @@ def test_a_remedy_that_half_precision_rejects_is_still_tried_in_the_leading_one(
     assert searched("fp16", price, use("fused-optimizer"))[:2] == ("fp32", ["fused-optimizer"])
 
 
+def test_a_rejected_remedy_is_checked_again_in_a_new_precision(monkeypatch):
+    def price(precision, remedies):
+        mended = {"bf16": 10, "fp16": 7, "fp32": 90}[precision] if "channels-last" in remedies else 20
+        return mended * (0.8 if "fused-optimizer" in remedies else 1)
+
+    def ask(self, arm, order, steps):
+        strays = arm.setting.precision == "bf16" and use("fused-optimizer").remedies[0] in arm.setting.remedies
+        return [{"updated": None, "comparisons": [{"outputs": float(strays)}]}]
+
+    monkeypatch.setattr(FormulaBench, "ask", ask)
+    found = searched("bf16", price, use("channels-last"), use("fused-optimizer"))
+    assert found[:2] == ("fp16", ["channels-last", "fused-optimizer"])
+
+
 def test_graphs_are_tried_where_only_the_leading_precision_waits_for_launches():
     def variant(name, busy_ms):
         return Variant(name, profile=Profile("", True, busy_ms, busy_ms, {}, [Operator("mm", "matmul", launches=100)]))

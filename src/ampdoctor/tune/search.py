@@ -46,6 +46,7 @@ class Search:
         self._try_s = max(_SHORTEST_TRY_S, min(_LONGEST_TRY_S, deadline / _TRIES))
         self._slight: list[tuple[Arm, Change]] = []  # a best setting, and a change that gained too little on it
         self._failed: list[Change] = []
+        self._strayed: list[Change] = []  # those of the failed that changed the numbers
         self._raced: set[str] = set()
 
     def run(self) -> None:
@@ -56,6 +57,7 @@ class Search:
         for move in cheap * 2:
             self._try(move)
         if self._try_other_precisions():
+            self._failed = [move for move in self._failed if move not in self._strayed]
             for move in cheap:
                 self._try(move)
         self._try_slight_gains_together()
@@ -187,6 +189,7 @@ class Search:
         check = self._check(arm)
         if not check.passed:
             self._failed.append(move)
+            self._strayed.append(move)
             self.tried.append(Candidate(arm.name, f"rejected: {check.reason}", stats.mean_ms(arm.blocks)))
             return False
         self.tried.append(Candidate(arm.name, f"kept: {times(comparison.speedup)}", stats.mean_ms(arm.blocks)))
