@@ -153,6 +153,17 @@ def test_a_remedy_that_the_recipe_keeps_is_not_called_untried(record, kept, is_i
     assert ("2.2x faster with that" in page, "no budget" in page) == (is_its_remedy, not is_its_remedy)
 
 
+@pytest.mark.parametrize(
+    ("speedup", "words"), [(0.998, "about as fast"), (1.02, "about as fast"), (0.9, "1.11x slower"), (2, "2.0x faster")]
+)
+def test_a_proof_names_no_direction_for_a_change_too_small_to_matter(record, speedup, words):
+    proof = record.findings[0].proof
+    proof.speedup, proof.step_ms = speedup, record.variant("fp32").step_ms / speedup
+    page = html.render(record, with_source=False)
+    assert f"the step is {words}." in page
+    assert f">{words}</td>" in page
+
+
 def test_explain(project):
     assert len(RULES) == len(project.call("explain").out.splitlines()) == 20
     assert "_align1" in project.call("explain", "misaligned-shape").out

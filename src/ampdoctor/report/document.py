@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 
 from ampdoctor.diagnosis.verdict import half_name, relation
+from ampdoctor.measure.stats import SMALLEST_EFFECT
 from ampdoctor.record.profile import Place, Profile
 from ampdoctor.record.results import Finding, Variant
 from ampdoctor.record.run import Record
@@ -80,9 +81,15 @@ def _variant_table(record: Record) -> Table:
     proof = next((finding.proof for finding in record.findings if finding.proof), None)
     if proof and proof.step_ms and proof.change and (proof.change.remedies or proof.change.env):
         ratio = fp32.step_ms / proof.step_ms if fp32 and fp32.step_ms else None
-        versus = "" if ratio is None else f"{times(ratio)} faster" if ratio >= 1 else f"{times(1 / ratio)} slower"
+        versus = "" if ratio is None else _speed_text(ratio)
         rows.append([f"{half_name(record)}, mended", ms(proof.step_ms), "", versus, "", proof.summary])
     return Table("", ["variant", "step", "95%", "vs fp32", "peak memory", ""], rows, {1, 2, 3, 4}, "variants")
+
+
+def _speed_text(speedup: float) -> str:
+    if max(speedup, 1 / speedup) < 1 + SMALLEST_EFFECT:
+        return "about as fast"
+    return f"{times(speedup)} faster" if speedup > 1 else f"{times(1 / speedup)} slower"
 
 
 def module_text(module: str | None) -> str | None:
@@ -115,8 +122,7 @@ def _item(record: Record, position: int, finding: Finding) -> Item:
     lines += places[:2] if more <= 0 else [places[0], f"{places[1]}   and {more} more"] if len(places) > 1 else places
     lines.append(f"Do this: {finding.advice}")
     if finding.proof:
-        speedup = finding.proof.speedup
-        effect = f"{times(speedup)} faster" if speedup >= 1 else f"{times(1 / speedup)} slower"
+        effect = _speed_text(finding.proof.speedup)
         cured = "this is cured, and " if finding.severity == "wrong" else ""
         lines.append(f"Measured with {finding.proof.summary}: {cured}the step is {effect}.")
     elif kept := gain_in_recipe(finding, record.recipe):
