@@ -120,7 +120,8 @@ class Launch:
         self._listener.listen()
         self._plan = self.folder / "plan.json"
         paths = {"socket": address, "folder": str(self.folder), "scratch": str(self.folder / "scratch")}
-        self._plan.write_text(json.dumps(plan | paths))
+        unset = [name for name, value in {**target.env, **env}.items() if value is None]
+        self._plan.write_text(json.dumps(plan | paths | {"unset": unset}))
         environment = target.environment(self._plan, env) | {"PYTHONUNBUFFERED": "1"}
         with self._log.open("ab") as log:
             self._log_start = log.tell()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from . import environment, holders, numerics, overflow, private, profiling
+from . import environment, holders, numerics, overflow, private, profiling, variables
 from .channel import Channel, Message, is_distributed
 from .clocks import now
 from .frames import all_frames, user_frames
@@ -96,6 +96,7 @@ def _observe(loop: Loop, order: Message) -> Order:
             "parallel": sorted(part for part in parts if "DataParallel" in part or part.startswith("FSDP")),
             "ranks": torch.distributed.get_world_size() if is_distributed() else 1,
             "manual_steps": loop.manual,
+            "sets_variables": {name: site for name, site in variables.set_at.items() if name in environment.VARIABLES},
             "other_calls": loop.meter.foreign_calls,
         },
     }

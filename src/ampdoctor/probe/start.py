@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from . import variables
 from .imports import when_imported
 
 _on_step: list[Callable[[], None]] = []
@@ -17,6 +18,8 @@ def start(plan_text: str) -> None:
         with open(plan_text, encoding="utf-8") as file:
             _prepare_measuring(json.load(file))
     elif recipe := json.loads(plan_text).get("recipe"):
+        if recipe["unset"]:
+            variables.watch(recipe["unset"])
         when_imported("torch", lambda _: _apply(recipe))
 
 
@@ -40,6 +43,7 @@ def _prepare_measuring(plan: dict[str, Any]) -> None:
     clocks = Clocks()
     clocks.install()
     guard.install(plan["folder"], plan["scratch"])
+    variables.watch(plan["unset"])
 
     def attach(_: object) -> None:
         from .loop import Loop

@@ -82,6 +82,7 @@ class Script(Struct, omit_defaults=True):
     phases: list[Phase] = []
     stopwatches: list[Stopwatch] = []
     holders: list[Holder] = []
+    sets_variables: dict[str, Site] = {}  # the recorded environment variables that its own lines set
     fixed_half: str | None = None  # a half dtype that it reaches by means which no variant can switch off
 
     @property

@@ -13,14 +13,15 @@ are reported further from their cause.
 from ampdoctor.record.results import Trial
 from ampdoctor.record.setting import Change, RemedyUse
 from ampdoctor.rules.evidence import Claim, Evidence, Rule, place_of
+from ampdoctor.rules.wording import unset
 from ampdoctor.traces.ledger import HOST, SYNC
 
 _SWITCHES = {
     "anomaly_detection": ("anomaly detection", "torch.autograd.set_detect_anomaly(False)"),
     "deterministic_algorithms": ("deterministic algorithms", "torch.use_deterministic_algorithms(False)"),
     "cudnn_deterministic": ("deterministic cuDNN", "torch.backends.cudnn.deterministic = False"),
-    "blocking": ("CUDA_LAUNCH_BLOCKING", "unset CUDA_LAUNCH_BLOCKING"),
 }
+_BLOCKING = "CUDA_LAUNCH_BLOCKING"
 
 
 def check(evidence: Evidence) -> Claim | None:
@@ -32,7 +33,7 @@ def check(evidence: Evidence) -> Claim | None:
     if nodes >= 3 and profile.marks.get("nan_checks", 0) >= 0.5 * nodes and "anomaly_detection" not in on:
         on.append("anomaly_detection")
     blocks = long_kernels >= 3 and profile.marks.get("blocking_launches", 0) >= 0.95 * long_kernels
-    if profile.on_gpu and (blocks or environment.variables.get("CUDA_LAUNCH_BLOCKING") == "1"):
+    if profile.on_gpu and (blocks or environment.variables.get(_BLOCKING) == "1"):
         on.append("blocking")
     if not on:
         return None
@@ -44,17 +45,19 @@ def check(evidence: Evidence) -> Claim | None:
         return None
     change = Change(
         remedies=[RemedyUse("debug-off")] if on != ["blocking"] else [],
-        env={"CUDA_LAUNCH_BLOCKING": None} if "blocking" in on else {},
+        env={_BLOCKING: None} if "blocking" in on else {},
     )
     lost = (
         "Errors will be reported further from their cause." if stops_host else "Runs will no longer repeat bit for bit."
     )
+    script = evidence.script
+    switches = _SWITCHES | {"blocking": (_BLOCKING, unset(_BLOCKING, script))}
     return RULE.claim(
         cost,
-        f"The job runs with {' and '.join(_SWITCHES[name][0] for name in on)} on.",
-        f"Switch it off: {'; '.join(_SWITCHES[name][1] for name in on)}. {lost}",
+        f"The job runs with {' and '.join(switches[name][0] for name in on)} on.",
+        f"Switch it off: {'; '.join(switches[name][1] for name in on)}. {lost}",
         operators=evidence.operators("other") if "anomaly_detection" in on else (),
-        where=place_of(evidence.script.site if evidence.script else None),
+        where=place_of(script.site if script else None),
         trials=[Trial(change, decisive=True)],
     )
 

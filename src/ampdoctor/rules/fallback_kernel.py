@@ -19,7 +19,7 @@ from ampdoctor.record.profile import HALF, HEAVY, Operator
 from ampdoctor.record.results import Trial
 from ampdoctor.record.setting import Change, use
 from ampdoctor.rules.evidence import Claim, Evidence, Rule, total_ms
-from ampdoctor.rules.wording import main_kernels, ms, switch_to
+from ampdoctor.rules.wording import main_kernels, ms, switch_to, unset
 from ampdoctor.traces.kernels import classify
 from ampdoctor.traces.operators import convolution_shapes, matmul_sizes
 from ampdoctor.traces.pairing import pair_operators
@@ -145,7 +145,7 @@ def _cause(evidence: Evidence, operators: list[Operator], path: str | None) -> t
         return ", because cuDNN is switched off", "Set torch.backends.cudnn.enabled = True.", [trial]
     variable = "TORCH_CUDNN_V8_API_DISABLED"
     if path and evidence.dtype == "bf16" and environment.variables.get(variable) == "1":
-        return f", not cuDNN, because {variable}=1", f"unset {variable}", [Trial(Change(env={variable: None}))]
+        return f", not cuDNN, because {variable}=1", unset(variable, script), [Trial(Change(env={variable: None}))]
 
     trials, options = [], []
     if supports(evidence.device, evidence.other_half) is not False:

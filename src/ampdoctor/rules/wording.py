@@ -1,6 +1,7 @@
 """Phrases that several rules share."""
 
 import math
+import os
 from collections.abc import Iterable
 
 from ampdoctor.record.profile import Operator
@@ -25,6 +26,11 @@ def number(value: float, digits: int = 3) -> str:
 
 def times(ratio: float) -> str:
     return f"{ratio:.0f}x" if ratio >= 10 else f"{ratio:.1f}x" if ratio >= 1.15 else f"{ratio:.2f}x"
+
+
+def unset(variable: str, script: Script | None) -> str:
+    site = script.sets_variables.get(variable) if script else None
+    return f"stop setting {variable} at {os.path.basename(site[0])}:{site[1]}" if site else f"unset {variable}"
 
 
 def torch_dtype(dtype: str) -> str:

@@ -39,6 +39,8 @@ class Editor(cst.CSTTransformer):
 
     def add(self, change: Change) -> bool:
         """False when the change is no plain edit of this source."""
+        if change.env.keys() & self._script.sets_variables.keys():
+            return False  # its own line comes later, and would undo ours
         for name, value in change.env.items():
             self._first.append(
                 f"os.environ.pop({name!r}, None)" if value is None else f"os.environ[{name!r}] = {value!r}"

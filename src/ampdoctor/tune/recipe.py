@@ -40,7 +40,8 @@ class Recipe(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
     def for_probe(self) -> dict[str, Any]:
         setting = {"precision": self.precision, "remedies": self.setting().remedies}
-        return dict(msgspec.to_builtins({"setting": setting, "device": self.tuned_on or TunedOn()}))
+        unset = [name for name in self.unset if name not in self.env]
+        return dict(msgspec.to_builtins({"setting": setting, "unset": unset, "device": self.tuned_on or TunedOn()}))
 
 
 def recipe_text(setting: Setting, environment: Environment, speedup: float) -> bytes:
