@@ -1,17 +1,20 @@
 """The rules on traces recorded on an H100. benchmarks/ holds each case's script and its answer."""
 
+import random
 import tomllib
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 from conftest import DATA
 
 from ampdoctor.diagnosis.files import diagnose_files
-from ampdoctor.diagnosis.judge import judge
+from ampdoctor.diagnosis.judge import evidence_of, judge
 from ampdoctor.errors import BadInput
-from ampdoctor.record.results import Comparison
+from ampdoctor.record.results import Block, Comparison
 from ampdoctor.record.run import load
+from ampdoctor.rules import RULES
 from ampdoctor.traces.ledger import scaled_to
 
 ANSWERS = {
@@ -123,6 +126,21 @@ def test_synchronisation_is_priced_at_the_unprofiled_pace():
     # Without the profiler this step takes 11.54 ms, and 10.07 ms once it no longer synchronises.
     profile = diagnosis("gradient_norms", "half").traces[0].profile
     assert scaled_to(profile, 11.54, 0).ledger["synchronisation"] == pytest.approx(1.47, abs=0.6)
+
+
+@pytest.mark.parametrize(("leak_mb", "expected"), [(0, 0), (600, 300)])
+def test_batches_of_varying_size_are_no_leak_and_hide_none(leak_mb, expected):
+    evidence, draw, alarms = evidence_of(load(DATA / "records/conv_bf16.json")), random.Random(0), 0
+    variants = list({id(variant): variant for variant in evidence.variants.values()}.values())
+    for _ in range(300):
+        changes = pairwise(iter(lambda: draw.uniform(150, 600), None))
+        for variant in variants:
+            variant.blocks = []
+        for number, variant in ((number, variant) for number in range(3) for variant in variants):
+            before, after = next(changes)
+            variant.blocks.append(Block(1, number, 1, 900.0, growth_mb=after - before + leak_mb))
+        alarms += RULES["memory-growth"].check(evidence) is not None
+    assert alarms == expected
 
 
 def test_different_work_is_refused():

@@ -3,8 +3,9 @@
 A result that is kept with its autograd graph keeps every activation of its step. The allocator then also has to
 ask the driver for new memory in every step, which is slow.
 
-**Evidence.** Memory in use rises in every timed block, at a rate that fills the device within 20,000 steps. `run`
-then looks for the script's variable that grows, and the line that adds to it. Live runs only.
+**Evidence.** Memory in use rises in nearly every timed block, at a rate that fills the device within 20,000 steps. It
+also follows the size of each batch, so the rise must be over twice the largest fall in any variant. `run` then looks
+for the script's variable that grows, and the line that adds to it. Live runs only.
 
 **Remedy.** `torch.no_grad()` for inference; `.detach()` or `.item()` on what is kept in training.
 
@@ -14,7 +15,7 @@ only if memory would be full within 2,000 steps.
 
 from statistics import median
 
-from ampdoctor.record.results import Trial
+from ampdoctor.record.results import Trial, Variant
 from ampdoctor.record.setting import use
 from ampdoctor.rules.evidence import Claim, Evidence, Rule, place_of
 from ampdoctor.rules.wording import number
@@ -31,7 +32,7 @@ def check(evidence: Evidence) -> Claim | None:
     holder = script.holders[0] if script.holders else None
     # A process's memory wanders, so on the CPU a variable has to be seen growing too.
     is_certain = holder is not None or (device.kind != "cpu" and len(rising) >= 3)
-    if growth <= 0 or sum(rising) < 0.8 * len(rising) or not is_certain:
+    if growth <= 0 or sum(rising) < 0.8 * len(rising) or not is_certain or _only_wanders(subject, evidence):
         return None
     steps_left = device.memory_mb / growth
     keeps_graph = holder is not None and holder.keeps_graph
@@ -52,6 +53,12 @@ def check(evidence: Evidence) -> Claim | None:
     cost = sum(wait.ms for wait in evidence.profile.stalls if wait.place.op == "allocating")
     where = [holder.place] if holder else place_of(script.site)
     return RULE.claim(cost, summary + ".", advice, where=where, trials=trials, wrong=True)
+
+
+def _only_wanders(subject: Variant, evidence: Evidence) -> bool:
+    """With batches of varying size, a few blocks in a row can rise by chance."""
+    falls = [-block.growth_mb * block.steps for each in (subject, *evidence.variants.values()) for block in each.blocks]
+    return median(block.growth_mb * block.steps for block in subject.blocks) <= 2 * max(falls)
 
 
 RULE = Rule("memory-growth", __doc__, check)
