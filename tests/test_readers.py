@@ -429,6 +429,7 @@ def test_autocasts_outer_call_is_not_an_fp32_matmul(saved):
         ("_ZN17cutlass__5x_cudnn6KernelINS_4conv6kernel23ImplicitGemmConvolutionINS1_11t", "ImplicitGemmConvolution"),
         ("_Z11relu_kernelPf", "relu_kernel"),
         ("_Z", "_Z"),
+        ("Memcpy HtoD (Pageable -> Device)", "Memcpy HtoD"),
     ],
 )
 def test_a_mangled_kernel_name_is_readable(name, shown):

@@ -1,5 +1,6 @@
 """The rules on traces recorded on an H100. benchmarks/ holds each case's script and its answer."""
 
+import dataclasses
 import random
 import tomllib
 from functools import cache
@@ -8,11 +9,12 @@ from pathlib import Path
 
 import pytest
 from conftest import DATA
+from msgspec.structs import replace
 
 from ampdoctor.diagnosis.files import diagnose_files
 from ampdoctor.diagnosis.judge import evidence_of, judge
 from ampdoctor.errors import BadInput
-from ampdoctor.record.results import Block, Comparison
+from ampdoctor.record.results import Block, Comparison, Variant
 from ampdoctor.record.run import load
 from ampdoctor.rules import RULES
 from ampdoctor.traces.ledger import scaled_to
@@ -141,6 +143,35 @@ def test_batches_of_varying_size_are_no_leak_and_hide_none(leak_mb, expected):
             variant.blocks.append(Block(1, number, 1, 900.0, growth_mb=after - before + leak_mb))
         alarms += RULES["memory-growth"].check(evidence) is not None
     assert alarms == expected
+
+
+def beside_other_half(name, speedup=1.0):
+    """The evidence of a live run whose other half precision ran the same kernels, at this speed."""
+    evidence = evidence_of(diagnosis(name, "fp32", "half"))
+    evidence = dataclasses.replace(evidence, profile=scaled_to(evidence.profile, evidence.profile.busy_ms, 0))
+    operators = [replace(op, dtype=evidence.other_half, ms=op.ms / speedup) for op in evidence.profile.operators]
+    other = Variant(evidence.other_half, profile=replace(evidence.profile, operators=operators))
+    evidence.variants[other.name] = other
+    return evidence
+
+
+def test_cudnn_switched_off_is_found_though_no_precision_does_better():
+    evidence = beside_other_half("volumes_without_cudnn")
+    assert RULES["fallback-kernel"].check(evidence) is None
+    evidence.environment.settings["cudnn_enabled"] = False
+    assert "cudnn.enabled = True" in RULES["fallback-kernel"].check(evidence).finding.advice
+
+
+@pytest.mark.parametrize(("speedup", "advised"), [(1.0, False), (2.0, True)])
+def test_the_other_half_precision_is_advised_only_where_it_may_gain(speedup, advised):
+    evidence = beside_other_half("conv_bf16", speedup=speedup)
+    finding = RULES["fallback-kernel"].check(evidence).finding
+    assert ("fp16" in finding.advice) == advised
+
+
+def test_an_operator_that_stayed_in_half_is_no_reference():
+    evidence = evidence_of(diagnosis("upsampling_in_half", "half"))
+    assert RULES["half-atomics"].check(dataclasses.replace(evidence, baseline=evidence.profile)) is not None
 
 
 def test_different_work_is_refused():

@@ -32,6 +32,7 @@ _NOUNS = {
     "attention": "attention layers",
 }
 _SLOWER = 1.5
+_NO_FASTER = 0.9
 _MOST_MODULES = 8
 
 
@@ -122,25 +123,32 @@ def _time_steps(evidence: Evidence, cells: list[Operator]) -> list[Operator]:
 def _cost(evidence: Evidence, operators: list[Operator]) -> float:
     cost = 0.0
     for operator in operators:
+        # The other half type shows what the library can do, unless that is switched off for all of them.
+        is_bounded = id(operator) in evidence.in_other_half and not _is_cudnn_off(evidence)
         measured = [
             found[id(operator)] for found in (evidence.in_baseline, evidence.in_other_half) if id(operator) in found
         ]
         # fp32 may be on a generic kernel too, and then says little about what is possible.
         floor = evidence.floor_ms(operator)
-        estimated = (
-            []
-            if id(operator) in evidence.in_other_half or _path(operator) is None
-            else [max(2 * (floor or 0), operator.ms / 3)]
-        )
+        estimated = [] if is_bounded or _path(operator) is None else [max(2 * (floor or 0), operator.ms / 3)]
         cost += max(0.0, operator.ms - min(measured + estimated, default=operator.ms))
         if operator.launches > 4 * operator.calls or operator.kind != "convolution":
             cost += operator.idle_ms
     return cost
 
 
+def _is_cudnn_off(evidence: Evidence) -> bool:
+    return evidence.environment.settings.get("cudnn_enabled") is False
+
+
+def _may_gain(operators: list[Operator], others: dict[int, float]) -> bool:
+    """False where these operators were measured in another dtype, and are no faster there."""
+    return sum(others.get(id(operator), 0.0) for operator in operators) < _NO_FASTER * total_ms(operators)
+
+
 def _cause(evidence: Evidence, operators: list[Operator], path: str | None) -> tuple[str, str, list[Trial]]:
     environment, script = evidence.environment, evidence.script
-    if path and environment.settings.get("cudnn_enabled") is False:
+    if path and _is_cudnn_off(evidence):
         trial = Trial(use("cudnn", enabled=True))
         return ", because cuDNN is switched off", "Set torch.backends.cudnn.enabled = True.", [trial]
     variable = "TORCH_CUDNN_V8_API_DISABLED"
@@ -148,20 +156,21 @@ def _cause(evidence: Evidence, operators: list[Operator], path: str | None) -> t
         return f", not cuDNN, because {variable}=1", unset(variable, script), [Trial(Change(env={variable: None}))]
 
     trials, options = [], []
-    if supports(evidence.device, evidence.other_half) is not False:
+    if supports(evidence.device, evidence.other_half) is not False and _may_gain(operators, evidence.in_other_half):
         trials.append(Trial(Change(precision=evidence.other_half)))
         options.append(f"use {evidence.other_half}: {switch_to(evidence.other_half, script)}")
     modules = sorted({operator.module for operator in operators if operator.module})
-    if script and not script.casts_weights and 0 < len(modules) <= _MOST_MODULES:
+    fp32_may_gain = _may_gain(operators, evidence.in_baseline)
+    if fp32_may_gain and script and not script.casts_weights and 0 < len(modules) <= _MOST_MODULES:
         trials.append(Trial(use("fp32-modules", modules=modules)))
     if path not in (_DEPTHWISE, "im2col + GEMM") and operators[0].kind == "convolution":
         trials.append(Trial(use("channels-last")))
         options.append("try channels_last and torch.backends.cudnn.benchmark = True")
-    if path != _DEPTHWISE:
+    if path != _DEPTHWISE and fp32_may_gain:
         options.append("keep those layers in fp32, or upgrade torch")
     if path == "im2col + GEMM" and not evidence.is_live:
         options.insert(0, f"check that cuDNN is enabled and {variable} is unset")
-    advice = "; or ".join(options) or "keep those layers in fp32"
+    advice = "; or ".join(options) or ("keep those layers in fp32" if fp32_may_gain else "upgrade torch")
     return ", not cuDNN" if path in (_DEPTHWISE, "im2col + GEMM") else "", f"{advice[0].upper()}{advice[1:]}.", trials
 
 

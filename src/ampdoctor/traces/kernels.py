@@ -76,4 +76,4 @@ def short_name(name: str) -> str:
     functor = re.search(
         r"elementwise_kernel.*?(\w+(?:_kernel_cuda|Functor_\w+|Functor(?!<float, float, float, )))", name
     )
-    return functor[1] if functor else re.split(r"[<(]", name)[0][:90] or name[:90]
+    return functor[1] if functor else re.split(r"[<(]", name)[0][:90].rstrip() or name[:90]

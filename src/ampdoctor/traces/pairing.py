@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from ampdoctor.record.profile import HEAVY, Operator, Profile
+from ampdoctor.record.profile import HALF, HEAVY, Operator, Profile
 from ampdoctor.traces.operators import convolution_shapes, matmul_sizes
 
 # Each dtype may pick another implementation of these, with other names and arguments.
@@ -65,12 +65,17 @@ def counterpart_ms(other: Profile, profile: Profile) -> dict[int, float]:
     """By the id of each operator in `profile`: what the same calls take in `other`, where their shapes agree."""
     found = {}
     for pair in pair_operators(other, profile):
-        if pair.baseline and pair.half_ms and _shaped(pair.baseline[0]) == _shaped(pair.half[0]):
+        if pair.baseline and pair.half_ms and _is_counterpart(pair.baseline[0], pair.half[0]):
             ratio = pair.baseline_ms / pair.half_ms
             if pair.half[0].shapes and pair.half[0].kind not in _PAIRED_BY_KIND:
                 ratio *= sum(op.calls for op in pair.half) / sum(op.calls for op in pair.baseline)
             found.update({id(operator): operator.ms * ratio for operator in pair.half})
     return found
+
+
+def _is_counterpart(other: Operator, operator: Operator) -> bool:
+    """One that stayed in the same half type says nothing about any other dtype."""
+    return _shaped(other) == _shaped(operator) and not (other.dtype in HALF and other.dtype == operator.dtype)
 
 
 def is_same_work(first: Profile, second: Profile, exactly: bool = False) -> bool:
