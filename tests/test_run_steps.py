@@ -123,6 +123,23 @@ def test_cast_weights(project, cast):
     assert_switched(result)
 
 
+@recent
+def test_a_step_that_mostly_stays_in_the_scripts_dtype_does_not_pass_for_fp32(project):
+    result = project.run(
+        """
+        import torch
+        model, x = torch.nn.Linear(4, 4).bfloat16(), torch.ones(2, 4, 8, 4).bfloat16()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+        while True:
+            torch.nn.functional.interpolate(model(x), scale_factor=48, mode="bilinear").mean().backward()
+            optimizer.step()
+        """
+    )
+    assert result.variant("fp32")["error"] == "could not be switched: its operators ran in bf16"
+    assert "fp32 could not be measured" in result.record["verdict"]
+    assert "unexplained" not in result.record["verdict"]
+
+
 def test_inference_inside_one_long_autocast_block(project):
     result = project.run(
         MODEL,

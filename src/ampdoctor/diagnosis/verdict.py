@@ -55,6 +55,8 @@ def live_verdict(record: Record) -> str:
     if subject.profile is None:
         return f"{first} There is no profile, so no cause was looked for."
     top = record.findings[0] if record.findings else None
+    if comparison is None and top is None:
+        return f"{first} No rule finds a fault."
     if record.subject != AS_WRITTEN and top and top.proof and top.proof.change == Change(precision="fp32"):
         return f"{first} The cause is {top.rule}: stay with fp32."
     return f"{first} {_causes(record.findings, comparison is not None and comparison.verdict == 'faster')}"

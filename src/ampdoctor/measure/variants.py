@@ -5,13 +5,14 @@ from msgspec.structs import replace
 from ampdoctor.hardware import supports
 from ampdoctor.measure import stats
 from ampdoctor.measure.arms import Arm
-from ampdoctor.record.profile import HALF, Device, Profile
+from ampdoctor.record.profile import HALF, HEAVY, Device, Profile
 from ampdoctor.record.results import Variant
 from ampdoctor.record.script import Script
 from ampdoctor.record.setting import AS_WRITTEN, Setting
 
 NAMES = (AS_WRITTEN, "fp32", "ieee", "tf32", "fp16", "bf16")
 _NOT_SWITCHED = "could not be switched: its operators ran in"
+_MOST_KEPT = 1 / 3
 
 
 def arms_for(script: Script, device: Device) -> dict[str, Arm]:
@@ -84,12 +85,19 @@ def _failure(arm: Arm, profile: Profile | None) -> str | None:
     if not arm.blocks or (arm.error and not arm.is_as_written):
         return arm.error or "not measured"
     times = profile.heavy_time_by_dtype() if profile else {}
-    if arm.is_as_written or arm.name == AS_WRITTEN or not sum(times.values()):
+    if arm.is_as_written or arm.name == AS_WRITTEN or profile is None:
+        return None
+    # In training, the code after a model with cast weights keeps the script's dtype.
+    for dtype in (dtype for dtype in HALF if dtype != arm.name):
+        kept_ms = sum(op.ms for op in profile.operators if op.dtype == dtype and op.kind not in (*HEAVY, "cast"))
+        if kept_ms > _MOST_KEPT * profile.step_ms and not profile.time_in("rnn"):
+            return f"{_NOT_SWITCHED} {dtype}"
+    if not sum(times.values()):
         return None
     half_share = sum(times.get(dtype, 0.0) for dtype in HALF) / sum(times.values())
     if arm.name in HALF:
         # cuDNN's recurrent layers run in fp16 under either autocast, which `ran_in` shows.
-        applied = arm.name in times or (half_share > 0 and profile is not None and profile.time_in("rnn") > 0)
+        applied = arm.name in times or (half_share > 0 and profile.time_in("rnn") > 0)
     else:
         applied = half_share < 0.2
     return None if applied else f"{_NOT_SWITCHED} {max(times, key=times.__getitem__)}"
