@@ -74,6 +74,28 @@ def test_unreadable_records(tmp_path, text, message):
         load(tmp_path / "r.json")
 
 
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("as-written", {"same_as": None}, "no blocks"),
+        ("bf16", {"blocks": []}, "no blocks"),
+        ("bf16", {"same_as": "as-written"}, "same_as"),
+        ("as-written", {"same_as": "as-written"}, "same_as"),
+    ],
+)
+def test_a_record_with_a_time_that_nothing_measured_is_refused(tmp_path, name, damage, message):
+    record = json.loads((DATA / "records/conv_bf16.json").read_text())
+    variants = {variant["name"]: variant for variant in record["variants"]}
+    variants["as-written"].update(same_as="bf16", blocks=[])
+    variants["bf16"].update(same_as=None, blocks=variants["fp32"]["blocks"])
+    (tmp_path / "r.json").write_text(json.dumps(record))
+    assert load(tmp_path / "r.json").variant("as-written").blocks
+    variants[name].update(damage)
+    (tmp_path / "r.json").write_text(json.dumps(record))
+    with pytest.raises(BadInput, match=message):
+        load(tmp_path / "r.json")
+
+
 @pytest.mark.parametrize("value", [0, -1, 1e-320, 1e300])
 def test_a_record_with_an_impossible_step_time_is_refused(tmp_path, value):
     record = json.loads((DATA / "records/conv_bf16.json").read_text())

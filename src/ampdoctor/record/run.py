@@ -87,7 +87,9 @@ def load(path: Path) -> Record:
         written = msgspec.json.decode(text, type=_Header).format
         if written > FORMAT:
             raise BadInput(f"{path} has format {written}, and this ampdoctor reads up to {FORMAT}. Upgrade ampdoctor.")
-        return msgspec.json.decode(text, type=Record)
+        record = msgspec.json.decode(text, type=Record)
+        _check_measurements(record.variants)
+        return record
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except (ValueError, RecursionError) as error:
@@ -95,6 +97,16 @@ def load(path: Path) -> Record:
             f"{path} is not a whole ampdoctor record ({error}). Pass a file written by --json; "
             "for a profiler's file use `ampdoctor trace`."
         ) from error
+
+
+def _check_measurements(variants: list[Variant]) -> None:
+    """Comparisons are made from blocks, so each time must lead to some."""
+    borrowers = {variant.name for variant in variants if variant.same_as}
+    for index, variant in enumerate(variants):
+        if variant.same_as in borrowers:
+            raise ValueError(f"`$.variants[{index}].same_as` names a variant with no measurements of its own")
+        if variant.step_ms and not variant.blocks and not variant.same_as:
+            raise ValueError(f"`$.variants[{index}]` has a step time and no blocks")
 
 
 class _Header(Struct):
