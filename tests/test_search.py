@@ -11,13 +11,13 @@ from ampdoctor.measure.bench import Bench
 from ampdoctor.measure.proof import prove
 from ampdoctor.record.environment import Environment, GpuState
 from ampdoctor.record.profile import Device, Operator, Profile
-from ampdoctor.record.results import Block, Finding, Proof, Trial, Variant
+from ampdoctor.record.results import Block, Comparison, Finding, Proof, Trial, Variant
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Loader, Optimizer, Script
 from ampdoctor.record.setting import Change, Setting, use
 from ampdoctor.rules import input_bound, launch_bound, ranked
 from ampdoctor.rules.evidence import Evidence
-from ampdoctor.traces.ledger import INPUT
+from ampdoctor.traces.ledger import HOST, INPUT
 from ampdoctor.tune.moves import GRAPHS, moves_for
 from ampdoctor.tune.search import Search
 
@@ -252,3 +252,11 @@ def test_workers_that_cannot_keep_up_come_before_a_larger_cost_that_they_hide(wo
     evidence = Evidence(Profile("", True, 13, 1, {INPUT: wait_ms}, []), script=Script(loader=Loader(workers, None)))
     waiting, launching = input_bound.check(evidence).finding, Finding("launch-bound", 7, [], proof, "", "")
     assert (ranked([launching, waiting])[0] is waiting) == first
+
+
+@pytest.mark.parametrize(("verdict", "advised"), [("slower", True), ("faster", False), ("undecided", False)])
+def test_fp32_is_advised_for_small_cpu_operators_only_where_half_was_slower(verdict, advised):
+    profile = Profile("", False, 2, 1, {HOST: 1}, [Operator("aten::mm", "matmul", calls=20, ms=1)])
+    subject = Variant("bf16", versus_fp32=Comparison(verdict, 1.0, None))
+    finding = launch_bound.check(Evidence(profile, script=Script(), subject=subject)).finding
+    assert ("fp32" in finding.advice) == advised

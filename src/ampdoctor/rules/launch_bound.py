@@ -109,10 +109,12 @@ def _on_cpu(evidence: Evidence) -> Claim | None:
     overhead = profile.ledger.get(HOST, 0.0) + total_ms(tiny)
     if not evidence.is_live or not calls or overhead < 0.4 * profile.step_ms or overhead / calls > _LONGEST_GAP_MS:
         return None
+    versus_fp32 = evidence.subject and evidence.subject.versus_fp32
+    is_slower = versus_fp32 and versus_fp32.verdict == "slower"
     return RULE.claim(
         overhead,
         f"The operators are so small that Python and dispatch take {overhead / profile.step_ms:.0%} of the step.",
-        "Use a larger batch. At this size, fp32 avoids the casts.",
+        "Use a larger batch. At this size, fp32 avoids the casts." if is_slower else "Use a larger batch.",
         where=[wait.place for wait in profile.host_lines[:3]],
     )
 
