@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from ampdoctor.diagnosis.files import diagnose_files
 from ampdoctor.errors import BadInput
+from ampdoctor.record.run import load, save
 from ampdoctor.traces import source
 from ampdoctor.traces.kernels import classify, short_name
 from ampdoctor.traces.ledger import scaled_to
@@ -414,6 +415,28 @@ def test_recompiles_in_a_trace_that_torch_wrote(tmp_path, new_shapes):
     profiler.export_chrome_trace(str(tmp_path / "trace.json"))
     summaries = [finding.summary for finding in diagnose_files([tmp_path / "trace.json"]).findings]
     assert any("compiles again" in summary for summary in summaries) == new_shapes
+
+
+@pytest.mark.parametrize("strides", [[], [1], [1024, 64, 8, 1]])
+def test_strides_count_only_where_they_fit_the_shape(saved, strides):
+    trace = step("batch_norm_kernel")
+    trace["traceEvents"][1]["name"] = "aten::native_batch_norm"
+    trace["traceEvents"][1]["args"] = {
+        "Input Dims": [[4, 16, 8, 8]],
+        "Input type": ["c10::Half"],
+        "Input Strides": [strides],
+    }
+    (operator,) = diagnose_files([saved(trace)]).traces[0].profile.operators
+    assert operator.strides == ([strides] if len(strides) == 4 else [])
+
+
+@pytest.mark.parametrize("field", ["size", "computeMajor", "computeMinor", "numSms"])
+def test_true_in_place_of_a_number_leaves_a_record_that_opens(saved, tmp_path, field):
+    trace = step(device={"name": "GPU", "computeMajor": 8, "computeMinor": 0, "numSms": 9, field: True})
+    if field == "size":
+        trace["traceEvents"][1]["args"]["Input Dims"][1][1] = True
+    save(diagnose_files([saved(trace)]), tmp_path / "r.json")
+    assert load(tmp_path / "r.json").traces[0].kernels == 1
 
 
 def test_autocasts_outer_call_is_not_an_fp32_matmul(saved):

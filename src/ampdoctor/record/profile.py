@@ -48,6 +48,11 @@ class Operator(Struct, omit_defaults=True):
     kernels: dict[str, float] = {}
     inner: list[str] = []  # the operators that it dispatched to
 
+    def __post_init__(self) -> None:
+        # Rules index strides by the shapes' dimensions, and a file may hold some that do not fit.
+        if self.strides and list(map(len, self.strides)) != list(map(len, self.shapes)):
+            self.strides = []
+
     @property
     def place(self) -> Place:
         return Place(self.file, self.line, self.module, self.name)

@@ -65,7 +65,7 @@ def _list(raw: bytes) -> list[Any]:
 
 
 def _is_shape(value: object) -> bool:
-    return isinstance(value, list) and all(isinstance(size, int) and 0 <= size < _LARGEST_DIMENSION for size in value)
+    return isinstance(value, list) and all(type(size) is int and 0 <= size < _LARGEST_DIMENSION for size in value)
 
 
 def _literal(text: object) -> Any:

@@ -59,7 +59,7 @@ def read(events: Iterable[Event], trace: ChromeTrace) -> Timeline:
             add_span(event.name, kind, thread, event.ts, event.dur, 0, -1, link if kind is runtime else -1)
     timeline = builder.finish("kineto", _device(trace, builder))
     rank = _dict(trace.metadata("distributedInfo")).get("rank")
-    timeline.rank = rank if isinstance(rank, int) else None
+    timeline.rank = rank if type(rank) is int else None
     return timeline
 
 
@@ -76,8 +76,8 @@ def _device(trace: ChromeTrace, builder: TimelineBuilder) -> Device | None:
     if not found:
         return None
     major, minor, processors = found.get("computeMajor"), found.get("computeMinor"), found.get("numSms")
-    capability = (major, minor) if isinstance(major, int) and isinstance(minor, int) else None
-    return Device("cuda", name, capability, processors if isinstance(processors, int) else None)
+    capability = (major, minor) if type(major) is int and type(minor) is int else None
+    return Device("cuda", name, capability, processors if type(processors) is int else None)
 
 
 def _dict(value: object) -> dict[str, Any]:
