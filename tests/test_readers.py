@@ -439,6 +439,14 @@ def test_true_in_place_of_a_number_leaves_a_record_that_opens(saved, tmp_path, f
     assert load(tmp_path / "r.json").traces[0].kernels == 1
 
 
+@pytest.mark.parametrize(("duration", "stated"), [(400, True), (5e-321, False)])
+def test_work_that_takes_no_time_has_no_ceiling(saved, duration, stated):
+    trace = step("sgemm", {"name": "NVIDIA H100 80GB HBM3", "computeMajor": 9, "computeMinor": 0}, duration=duration)
+    trace["traceEvents"][1]["args"].update({"Input Dims": [[64, 512], [512, 64]], "Input type": ["float"] * 2})
+    trace["traceEvents"][-1]["ts"] = 0
+    assert (diagnose_files([saved(trace)] * 2).ceiling is not None) == stated
+
+
 def test_autocasts_outer_call_is_not_an_fp32_matmul(saved):
     shapes = {"Input Dims": [[8, 8], [8, 8]]}
     outer = event("cpu_op", "aten::mm", 0, 1000, **shapes, **{"Input type": ["float"] * 2})

@@ -7,6 +7,7 @@ from ampdoctor.traces.ledger import INPUT
 from ampdoctor.traces.operators import flops, half_bytes
 
 _UNCHANGED = ("optimizer", "communication")
+_SHORTEST_MS = 1e-6  # no profiler resolves less
 
 
 def ceiling_of(baseline: Profile, rates: Rates | None, is_timed: bool) -> Ceiling | None:
@@ -36,6 +37,8 @@ def ceiling_of(baseline: Profile, rates: Rates | None, is_timed: bool) -> Ceilin
     if not is_timed:
         waiting = baseline.ledger.get(INPUT, 0.0)
         before, step_ms = baseline.busy_ms + waiting, best + waiting
+    if step_ms < _SHORTEST_MS:
+        return None
     return Ceiling(before / step_ms, step_ms, baseline.time_in(*HEAVY) / before)
 
 
