@@ -54,6 +54,10 @@ class Variant(Struct, omit_defaults=True):
     blocks: list[Block] = []
     profile: Profile | None = None
 
+    @property
+    def is_slower_than_fp32(self) -> bool:
+        return self.versus_fp32 is not None and self.versus_fp32.verdict == "slower"
+
 
 class Proof(Struct):
     speedup: float

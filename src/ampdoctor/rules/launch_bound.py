@@ -109,8 +109,7 @@ def _on_cpu(evidence: Evidence) -> Claim | None:
     overhead = profile.ledger.get(HOST, 0.0) + total_ms(tiny)
     if not evidence.is_live or not calls or overhead < 0.4 * profile.step_ms or overhead / calls > _LONGEST_GAP_MS:
         return None
-    versus_fp32 = evidence.subject and evidence.subject.versus_fp32
-    is_slower = versus_fp32 and versus_fp32.verdict == "slower"
+    is_slower = evidence.subject and evidence.subject.is_slower_than_fp32
     return RULE.claim(
         overhead,
         f"The operators are so small that Python and dispatch take {overhead / profile.step_ms:.0%} of the step.",

@@ -62,7 +62,7 @@ def check(evidence: Evidence) -> Claim | None:
         advice = "The model is called outside your autocast block. Move that call into it."
     else:
         advice = f"If this trace was meant to be in half precision, it never took effect. {advice}"
-    if widened and widened is not evidence.subject and widened.versus_fp32 and widened.versus_fp32.verdict == "slower":
+    if widened and widened is not evidence.subject and widened.is_slower_than_fp32:
         advice += f" But {target} is slower than fp32 on this device, so do that only where it pays."
     return RULE.claim(
         cost,

@@ -39,7 +39,7 @@ def _tf32(evidence: Evidence) -> Iterator[Note]:
             "The fp32 baseline already uses Tensor Cores through TF32, so half precision can at most double its "
             "matmul rate."
         )
-        if ieee and ieee.step_ms and ieee.versus_fp32 and ieee.versus_fp32.verdict == "slower":
+        if ieee and ieee.step_ms and ieee.is_slower_than_fp32:
             text += f" Strict fp32 takes {ms(ieee.step_ms)}."
         yield Note("tf32-baseline", text)
     elif fp32 and tf32 and tf32.versus_fp32 and tf32.versus_fp32.verdict == "faster" and tf32.versus_fp32.speedup > 1.2:
