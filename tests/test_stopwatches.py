@@ -59,6 +59,13 @@ def test_back_to_back_spans_are_wrong_only_in_a_short_run(tmp_path):
 
 
 START, STOP = "t = time.time()", "print(time.time() - t)"
+FP32 = Phase(0, (False, True), [("fp32", None, None)])
+
+
+def lacks_warm_up(readings, longest, phases):
+    script = Script(phases=phases, stopwatches=stopwatches_of(readings, longest, phases, 1))
+    evidence = Evidence(Profile("", True, 10, 9, {}, []), script=script, variants={"fp32": Variant("fp32", 10)})
+    return missing_warmup.check(evidence) is not None
 
 
 @pytest.mark.parametrize(
@@ -78,7 +85,25 @@ def test_a_progress_log_that_was_seen_once_needs_no_warm_up(tmp_path, lines, is_
         Reading(str(path), line, seconds, True, calls, calls)
         for line, seconds, calls in [(start, 0, 0), (0, 0, 0), (0, 1, 2), (stop, 3, 200)]
     ]
-    phases = [Phase(0, (False, True), [("fp32", None, None)])]
-    script = Script(phases=phases, stopwatches=stopwatches_of(readings, readings, phases, 1))
-    evidence = Evidence(Profile("", True, 10, 9, {}, []), script=script, variants={"fp32": Variant("fp32", 10)})
-    assert (missing_warmup.check(evidence) is not None) == is_benchmark
+    assert lacks_warm_up(readings, readings, [FP32]) == is_benchmark
+
+
+@pytest.mark.parametrize(
+    ("restarted", "later_phases", "is_benchmark"),
+    [
+        (False, [], True),
+        (True, [], False),
+        (True, [Phase(200, (False, True), [("fp32", "bf16", None)])], True),
+        (True, [Phase(200, (True, True), [("fp32", None, None)])], True),
+        (True, [Phase(250, (False, True), [("fp32", "bf16", None)])], False),
+    ],
+)
+def test_an_epochs_clock_that_is_running_again_needs_no_warm_up(tmp_path, restarted, later_phases, is_benchmark):
+    path = tmp_path / "train.py"
+    path.write_text(f"def epoch():\n  {START}\n  train()\n  {STOP}")
+    *readings, restart = (
+        Reading(str(path), line, seconds, True, calls, calls)
+        for line, seconds, calls in [(2, 0, 0), (0, 0, 0), (0, 1, 2), (4, 3, 200), (2, 3, 200)]
+    )
+    longest = [*readings, restart] if restarted else readings
+    assert lacks_warm_up(readings, longest, [FP32, *later_phases]) == is_benchmark

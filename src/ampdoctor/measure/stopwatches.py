@@ -101,6 +101,7 @@ def stopwatches_of(
             back_to_back=len(spans) > 1 and spans[-1].start.work == spans[-2].stop.work and spans[-1].start.unsynced,
             repeated_warm=max(len(all_spans), len(later.get(key, ()))) > 1
             or _is_timed_again(first, later, phases)
+            or _is_running_again(first, everything, phases)
             or _logs_progress(first),
         )
         cold = phases[first.phase].first_call if phases else 0
@@ -117,12 +118,23 @@ def stopwatches_of(
 def _is_timed_again(first: Span, spans: dict[tuple[str, int, int], list[Span]], phases: list[Phase]) -> bool:
     """Whether another stopwatch, started after this one stopped, times the same precision."""
     return any(
-        span.start.calls >= first.stop.calls
-        and (phases[span.phase].models, phases[span.phase].tf32)
-        == (phases[first.phase].models, phases[first.phase].tf32)
+        span.start.calls >= first.stop.calls and _same_precision(phases[span.phase], phases[first.phase])
         for group in spans.values()
         for span in group
     )
+
+
+def _is_running_again(first: Span, readings: list[Reading], phases: list[Phase]) -> bool:
+    """Whether this clock was restarted in the same precision, as an epoch's is, and measuring ended meanwhile."""
+    for reading in readings:
+        if (reading.file, reading.line) == (first.start.file, first.start.line) and reading.work >= first.stop.work:
+            begun = [phase for phase in phases if phase.first_call <= reading.calls]
+            return bool(begun) and _same_precision(begun[-1], phases[first.phase])
+    return False
+
+
+def _same_precision(one: Phase, other: Phase) -> bool:
+    return (one.models, one.tf32) == (other.models, other.tf32)
 
 
 def _logs_progress(span: Span) -> bool:

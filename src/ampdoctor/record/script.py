@@ -45,7 +45,7 @@ class Stopwatch(Struct):
     first_ms: float | None = None  # the span that holds the phase's first step
     cold_steps_ms: float | None = None  # how long its first `cold_steps` took
     cold_steps: float = 0.0
-    repeated_warm: bool = False  # a later span timed the same thing again
+    repeated_warm: bool = False  # a later span times the same thing again
 
 
 class Holder(Struct):

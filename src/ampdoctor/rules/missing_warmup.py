@@ -10,7 +10,7 @@ steady ones by over 10% of the span, and no later span times the same thing agai
 
 **False alarms.** None is known when the span is meant as a benchmark. A clock around every single step is not
 judged, since the script may well drop its first values. Nor is a progress log: a clock that is started before a loop
-and read inside it.
+and read inside it, or one that is started again in the same precision, as for each epoch.
 """
 
 from ampdoctor.record.script import Phase
