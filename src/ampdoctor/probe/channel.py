@@ -15,12 +15,15 @@ from typing import Any, NoReturn
 import torch
 
 from . import private
+from .clocks import now
 
 Message = dict[str, Any]
 
 _STORE_CHUNK = 4 << 20
 # Only a dead rank makes the others wait this long, and its launcher ends the job well before.
 _STORE_TIMEOUT = datetime.timedelta(hours=1)
+# Steps can be a third slower after a sleep of even 1 ms, so the short wait between two blocks is spent awake.
+_AWAKE_S = 0.05
 
 
 def end_job() -> NoReturn:
@@ -51,9 +54,18 @@ class Channel:
 
     def _receive(self) -> Message:
         with contextlib.suppress(OSError, ValueError):
+            self._wait_awake()
             order: Message = json.loads(self._lines.readline())
             return order
         end_job()
+
+    def _wait_awake(self) -> None:
+        deadline = now() + _AWAKE_S
+        while now() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+                return
+            os.sched_yield()  # ampdoctor may need this core to write the order
 
 
 class RankChannel(Channel):
