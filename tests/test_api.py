@@ -61,6 +61,7 @@ def test_errors():
         ampdoctor.diagnose("train.py")
 
 
+@pytest.mark.slow
 def test_a_notebook():
     import nbclient  # here, so that this file's GPU tests run where Jupyter is missing
     import nbformat

@@ -114,6 +114,7 @@ def test_generate(project):
 
 
 @recent
+@pytest.mark.slow
 def test_accelerate_launch(project):
     project.write(
         MODEL,
@@ -135,10 +136,11 @@ def test_accelerate_launch(project):
     "compiling",
     [
         "model = torch.compile(model, backend='aot_eager')",
-        pytest.param("model = torch.compile(lambda x, net=model: net(x), backend='aot_eager')", marks=pytest.mark.slow),
+        "model = torch.compile(lambda x, net=model: net(x), backend='aot_eager')",
     ],
 )
 @recent
+@pytest.mark.slow
 def test_compiled_already(project, compiling):
     result = project.run(TRAINING, compiling, "\nwhile True: train()")
     assert_switched(result)
@@ -163,6 +165,7 @@ def test_a_straggler_is_blamed_for_its_own_cause(project):
     assert first["communication"] > second["communication"]
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_ends_the_job_with_its_error(project):
     project.write(
         GRADIENTS, DDP, "for step in range(10**6):\n    train()\n    assert not (rank and step == 3), 'bad shard'"
@@ -170,6 +173,7 @@ def test_a_rank_that_dies_ends_the_job_with_its_error(project):
     assert "bad shard" in project.call("run", *QUICK, *torchrun(free_port(), "--nproc-per-node=2"), code=3).err
 
 
+@pytest.mark.slow
 def test_two_nodes_give_one_report(project, tmp_path):
     project.write(TRAINING, DDP, "while True: train()")
     port = free_port()
@@ -213,7 +217,8 @@ def test_fsdp_with_a_mixed_precision_policy_does_not_pass_for_fp32(project, comp
     )
 
 
-@pytest.mark.parametrize("level", ["O1", pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("level", ["O1", None])
+@pytest.mark.slow
 def test_apex_is_recognised_once_it_is_initialised(project, level):
     """apex needs a GPU, so a stand-in holds the state that `amp.initialize` leaves."""
     state = f"Space(opt_properties=Space(opt_level='{level}'))" if level else "Space()"

@@ -17,7 +17,7 @@ def test_demo_blames_the_cpu_only_if_it_lacks_bf16(project):
         assert result.finding("no-hardware-support")["proof"]["speedup"] > 1
 
 
-@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+@pytest.mark.parametrize("start_method", [pytest.param("fork", marks=pytest.mark.slow), "spawn"])
 def test_slow_dataset(project, start_method):
     result = project.run(
         GRADIENTS,
@@ -137,7 +137,12 @@ def test_kept_graphs(project):
     [
         ("", "out = model(x)\n    with torch.autocast('cpu'): out.sum()", "outside your autocast"),
         ("", "with torch.autocast('cuda'): model(x)", 'is for "cuda", and the model is on "cpu"'),
-        ("model, x = model.double(), x.double()", "with torch.autocast('cpu'): model(x)", "fp64"),
+        pytest.param(
+            "model, x = model.double(), x.double()",
+            "with torch.autocast('cpu'): model(x)",
+            "fp64",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_not_applied(project, setup, loop, advice):

@@ -65,6 +65,7 @@ def test_accumulation_with_validation_and_a_scaler(project):
     assert_switched(result)
 
 
+@pytest.mark.slow
 def test_a_profile_that_meets_a_validation_pass_is_taken_again(project):
     result = project.run(
         GRADIENTS,
@@ -124,6 +125,7 @@ def test_cast_weights(project, cast):
 
 
 @recent
+@pytest.mark.slow
 def test_a_step_that_mostly_stays_in_the_scripts_dtype_does_not_pass_for_fp32(project):
     result = project.run(
         """
@@ -202,6 +204,7 @@ def test_a_profiler_of_the_scripts_own_is_noted(project):
     assert "own-profiler" in [note["topic"] for note in result.record["notes"]]
 
 
+@pytest.mark.slow
 def test_a_framework_that_runs_from_a_checkout_is_not_the_users_code(project):
     project.write("def fit(model, x):\n    while True: model(x)", name="accelerate/__init__.py")
     result = project.run(MODEL, "import accelerate\naccelerate.fit(model, x)")

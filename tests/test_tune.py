@@ -88,7 +88,7 @@ def test_a_script_that_fails_in_its_own_precision_alone_cannot_be_tuned(project)
     assert "before it could be timed: AssertionError: the loss is off" in error
 
 
-@pytest.mark.parametrize("how", ["command", "line", "other hardware"])
+@pytest.mark.parametrize("how", ["command", "line", pytest.param("other hardware", marks=pytest.mark.slow)])
 @recent
 def test_apply_runs_the_real_job(project, how):
     tuned_on = '[tuned_on]\nkind = "cuda"\nname = "H100"\n' if how == "other hardware" else ""
