@@ -5,16 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from ampdoctor.probe.graphs import Refused
+from ampdoctor.probe.graphs.candidate import Candidate
+from ampdoctor.probe.graphs.graph import Graph, _aliased, _learns_elsewhere
+from ampdoctor.probe.graphs.watch import Watch
 from conftest import recent
 from in_process import Alternating, Images, checked, mlp, running, trainer
 from torch import nn
 
 from ampdoctor.probe import private
 from ampdoctor.probe.applying import _Notices
-from ampdoctor.probe.graphs import Refused
-from ampdoctor.probe.graphs.candidate import Candidate
-from ampdoctor.probe.graphs.graph import Graph, _aliased, _learns_elsewhere
-from ampdoctor.probe.graphs.watch import Watch
 from ampdoctor.probe.tensors import laid_out_as
 
 TEMPERATURE, OPTIONS = 1.0, SimpleNamespace(noise=SimpleNamespace(level=0.0), step=0)

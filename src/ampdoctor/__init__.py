@@ -19,7 +19,7 @@ def step() -> None:
 
     Outside `ampdoctor run` and `ampdoctor tune` it does nothing.
     """
-    probe = _sys.modules.get("_ampdoctor_probe.start")
+    probe = _sys.modules.get("_ampdoctor.probe.start")
     if probe is not None:
         probe.mark_step()
 

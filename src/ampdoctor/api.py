@@ -107,6 +107,8 @@ def apply(recipe: _Path) -> None:
     from ampdoctor.tune.recipe import read_recipe
 
     loaded = read_recipe(Path(recipe))
+    for message in loaded.left_out().values():
+        print(f"ampdoctor: {message}", file=sys.stderr, flush=True)
     for name, value in loaded.setting().env.items():
         os.environ.pop(name, None) if value is None else os.environ.update({name: value})
     apply_recipe(loaded.for_probe())

@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +25,8 @@ def apply(
 
     loaded = read_recipe(recipe)
     target = target_of(context.obj, single(python))
+    for message in loaded.left_out().values():
+        print(f"ampdoctor: {message}", file=sys.stderr, flush=True)
     environment = target.environment(json.dumps({"recipe": loaded.for_probe()}), loaded.setting().env)
     try:
         # The job takes this process's place, and so has its terminal, signals and exit code.

@@ -8,12 +8,13 @@ from ampdoctor import interrupts
 from ampdoctor.cli.output import Html, Json, Source, check_writable, deliver, free_name, progress
 from ampdoctor.cli.run import FOLLOWED, INTERRUPTED
 from ampdoctor.cli.targets import Python, Timeout, single
+from ampdoctor.errors import BadInput
 
 
 def tune(
     context: typer.Context,
     budget: Annotated[
-        float, typer.Option(min=1, metavar="SECONDS", help="Time to spend, the script's start-up aside.")
+        float, typer.Option(min=1, metavar="SECONDS", help="Time to spend, start-ups and twin runs aside.")
     ] = 300,
     recipe: Annotated[
         Path | None,
@@ -27,6 +28,9 @@ def tune(
     curve: Annotated[
         int, typer.Option(min=0, metavar="STEPS", help="Compare this many steps of the loss with fp32's.")
     ] = 0,
+    allow: Annotated[
+        list[str] | None, typer.Option(metavar="CHANGE", help="Also try a change that alters results: fp8.")
+    ] = None,
     python: Python = None,
     timeout: Timeout = 300,
     json: Json = None,
@@ -37,14 +41,18 @@ def tune(
     from ampdoctor.measure.session import Options
     from ampdoctor.measure.target import target_of
     from ampdoctor.measure.workspace import new_run_folder
-    from ampdoctor.tune.tuning import Wishes, tune_script
+    from ampdoctor.remedies import catalog
+    from ampdoctor.tune.tuning import TuneOptions, tune_script
 
+    allowances = sorted({spec.allowance for spec in catalog().values() if spec.allowance})
+    if unknown := [word for word in allow or () if word not in allowances]:
+        raise BadInput(f"--allow does not know {unknown[0]!r}. Choose from: {', '.join(allowances)}.")
     target = target_of(context.obj, single(python))
     check_writable(recipe, patch, json, html, keep=context.obj)
     folder = new_run_folder(context.obj)
     interrupts.defer()
     with progress() as show:
-        wishes = Wishes(budget, recipe or free_name("ampdoctor", ".toml"), patch, curve)
+        wishes = TuneOptions(budget, recipe or free_name("ampdoctor", ".toml"), patch, curve, tuple(allow or ()))
         record = tune_script(target, folder, Options(timeout=timeout, progress=show), wishes)
     if record is None:
         print(FOLLOWED)

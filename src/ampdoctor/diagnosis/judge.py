@@ -5,7 +5,7 @@ from dataclasses import replace
 from ampdoctor.diagnosis.rates import rates_for
 from ampdoctor.record.environment import Environment
 from ampdoctor.record.profile import Operator, Profile
-from ampdoctor.record.results import OperatorChange
+from ampdoctor.record.results import Finding, OperatorChange
 from ampdoctor.record.run import Record
 from ampdoctor.rules import apply_rules
 from ampdoctor.rules.ceiling import ceiling_of, is_beaten
@@ -88,3 +88,13 @@ def _change(before: list[Operator], after: list[Operator]) -> OperatorChange:
 def _implementation(operators: list[Operator]) -> str | None:
     """On the CPU, the backend's operator is the nearest thing to a kernel."""
     return next((name for op in operators for name in op.inner if not name.endswith("::_convolution")), None)
+
+
+def warn_of_edits(findings: list[Finding], obstacles: dict[str, str]) -> None:
+    """Some preconditions show only once the remedy has run."""
+    for finding in findings:
+        for name in dict.fromkeys(use.name for trial in finding.trials for use in trial.change.remedies):
+            if name in obstacles:
+                finding.advice += (
+                    f" Change this first: {obstacles[name]}. A recipe from `ampdoctor tune` needs no edit."
+                )

@@ -8,7 +8,7 @@ from statistics import median
 import msgspec
 
 from ampdoctor.diagnosis.files import straggler
-from ampdoctor.diagnosis.judge import add_notes, judge
+from ampdoctor.diagnosis.judge import add_notes, judge, warn_of_edits
 from ampdoctor.diagnosis.verdict import live_verdict
 from ampdoctor.errors import ScriptFailed
 from ampdoctor.hardware import preferred_half
@@ -28,6 +28,7 @@ from ampdoctor.record.results import Note, Rank
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Holder, Overflow, Phase, Script
 from ampdoctor.record.setting import AS_WRITTEN
+from ampdoctor.remedies import catalog
 from ampdoctor.rules import ranked
 
 DEFAULT_BUDGET_S = 30.0
@@ -64,6 +65,7 @@ class Examination:
             except Outgrown as outgrown:
                 self.session.start_over(outgrown)
         self._look_closer()
+        self._find_obstacles()
         self.profile(list(dict.fromkeys([self.subject, self.arms["fp32"], *self.arms.values()])))
         self._read_stopwatches()
         self._judge()
@@ -102,6 +104,9 @@ class Examination:
         self.close()
         if not self._judged:
             self._judge()
+        if self.arms:
+            self.script.edit_obstacles |= self.bench.edit_obstacles
+            warn_of_edits(record.findings, self.bench.edit_obstacles)
         record.refuted = [finding for finding in record.findings if finding.status == "refuted"]
         unpriced = [f for f in record.findings if f.rule == "debug-mode" and f.status == "untested" and not f.cost_ms]
         record.notes += [Note("debug-mode", f"{finding.summary} Its cost was not measured.") for finding in unpriced]
@@ -173,6 +178,16 @@ class Examination:
                 for held in (replies[0]["holders"] if replies else [])
             ]
             self.script.holders.sort(key=lambda holder: (not holder.keeps_graph, holder.place.line is None))
+
+    def _find_obstacles(self) -> None:
+        """Advice, proofs and patches obey the very preconditions that the remedies check."""
+        written = self.arms[AS_WRITTEN]
+        # A failure here says nothing against the timings.
+        asked = written if written.alone else written.untimed()
+        for reply in self.bench.ask(asked, {"do": "obstacles", "remedies": list(catalog())}, 0) or []:
+            for name, (to_remedy, to_edit) in reply["obstacles"].items():
+                self.script.obstacles |= {name: to_remedy} if to_remedy else {}
+                self.script.edit_obstacles |= {name: to_edit} if to_edit else {}
 
     def _notice_fixed_half(self) -> None:
         """FSDP's policies, apex and casts inside a layer show only in the operators that ran."""

@@ -27,7 +27,7 @@ class _Survey(msgspec.Struct):
 
 
 def survey_machine(python: str) -> Record:
-    command = [python, "-c", "from _ampdoctor_probe.microbench import main; main()"]
+    command = [python, "-c", "from _ampdoctor.probe.microbench import main; main()"]
     watch = GpuWatch()
     try:
         env = Target(command, []).environment("{}", {})

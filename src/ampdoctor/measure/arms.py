@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from ampdoctor.record.results import Block
 from ampdoctor.record.setting import Setting
 from ampdoctor.remedies import catalog
+from ampdoctor.remedies.spec import Start
 
 
 @dataclass(eq=False)
@@ -38,4 +39,4 @@ class Arm:
 
     @property
     def starts_slowly(self) -> bool:
-        return any(catalog()[use.name].slow_start for use in self.setting.remedies)
+        return any(catalog()[use.name].start is not Start.QUICK for use in self.setting.remedies)

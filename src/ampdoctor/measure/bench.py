@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterable
 
+from ampdoctor.changes import options_of
 from ampdoctor.measure import schedule, stats
 from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.launch import Ended, Message
@@ -14,13 +15,12 @@ from ampdoctor.measure.session import NoRestart, Session
 from ampdoctor.measure.stats import WIDEST_REACH
 from ampdoctor.record.profile import Device
 from ampdoctor.record.results import Block, Comparison
+from ampdoctor.remedies import catalog
 
 _MB = 2**20
 _UNKNOWN_MEMORY_MB = 16_384
 _MOST_LAUNCHES_PER_ARM = 4
 _BLOCKS_REMEMBERED = 8
-# CUDA graphs are captured, and weights stored in half, only after a few ordinary calls.
-_REMEDY_WARM_UP_STEPS = 6
 _SHORTEST_WARM_UP_STEPS = 2
 # A GPU's queue is empty when a block begins, which must stay a small part of even a brief one.
 _FEWEST_BRIEF_GPU_STEPS = 8
@@ -37,6 +37,7 @@ class Interrupted(Exception):
 class Bench:
     def __init__(self, session: Session, device: Device, workers: int) -> None:
         self.session = session
+        self.edit_obstacles: dict[str, str] = {}  # what remedies have had to handle, and their edits would not
         self._workers = workers
         self._leaks = Leaks((device.memory_mb or _UNKNOWN_MEMORY_MB) * (0.25 if device.kind == "cpu" else 0.7))
         self._fewest_brief_steps = 1 if device.kind == "cpu" else _FEWEST_BRIEF_GPU_STEPS
@@ -183,7 +184,7 @@ class Bench:
         return session.steps_left() if session.serves(arm) or session.lifetime is None else session.lifetime - 1
 
     def _warm_up_steps(self, arm: Arm) -> int:
-        return _REMEDY_WARM_UP_STEPS if arm.setting.remedies else _SHORTEST_WARM_UP_STEPS
+        return max([_SHORTEST_WARM_UP_STEPS, *(catalog()[use.name].warm_up_steps for use in arm.setting.remedies)])
 
     def _next_batch(self, pending: list[Arm]) -> list[Arm]:
         """The arms that can share a launch. A short script is shared out so that each gets its fewest rounds."""
@@ -308,6 +309,7 @@ class Bench:
         return block, not any(reply["disturbed"] or _drained_queue(reply, steps) for reply in replies)
 
     def _check_health(self, arm: Arm, replies: list[Message]) -> None:
+        self.edit_obstacles.update(replies[0]["edit_obstacles"])
         problem = next((reply["problem"] for reply in replies if reply["problem"]), None)
         if problem:
             arm.error = problem
@@ -330,7 +332,7 @@ class Bench:
             self._most_steps = min(self._most_steps, max(1, (session.lifetime or 0) // 40))
 
     def _workers_for(self, arm: Arm) -> int:
-        return max([self._workers, *(int(use.options.get("workers", 0)) for use in arm.setting.remedies)])
+        return max([self._workers, *(catalog()[use.name].workers(options_of(use)) for use in arm.setting.remedies)])
 
 
 def _waits_for_loader(blocks: Collection[Block]) -> bool:

@@ -2,11 +2,11 @@
 
 from statistics import median
 
+from ampdoctor.changes import describe
 from ampdoctor.measure import stats
 from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.bench import Bench
 from ampdoctor.record.results import Comparison, Finding, Proof, Trial
-from ampdoctor.remedies import describe
 
 _MOST_FINDINGS = 4
 _WORTHWHILE = 1.05

@@ -42,6 +42,7 @@ class Session:
         self.memory_end: int | None = None  # fewer, while arms that leak are running
         self.steps_seen = 0
         self.start_up_s = 0.0
+        self.checking_s = 0.0  # in twin runs, besides their start-ups
         self.several_nodes = False
         self.phases: list[Message] = []
         self.readings: list[list[Message]] = []  # by launch
@@ -60,8 +61,8 @@ class Session:
         return min(filter(None, (self.own_end, self.memory_end)), default=self.own_end)
 
     def clock(self) -> float:
-        """Seconds spent measuring, without the script's own start-up and the waits for other runs."""
-        return time.monotonic() - self._began - self.start_up_s - self.turns.waited_s
+        """Seconds spent measuring, without the script's own start-up, twin runs and the waits for other runs."""
+        return time.monotonic() - self._began - self.start_up_s - self.checking_s - self.turns.waited_s
 
     def observe(self) -> Message:
         """Starts the script as written and finds its step. Raises the user's error if that fails."""
@@ -117,10 +118,10 @@ class Session:
     def serves(self, arm: Arm) -> bool:
         return self.launch is not None and self._key == arm.process_key
 
-    def launch_for(self, arm: Arm, fresh: bool = False, seed: int | None = None) -> Running:
+    def launch_for(self, arm: Arm, fresh: bool = False, twin: Message | None = None) -> Running:
         if self.launch is not None and self.serves(arm) and not fresh:
             return self.launch
-        return self._start(arm, seed)
+        return self._start(arm, twin)
 
     def request(self, arm: Arm, order: Message, steps: int) -> list[Message]:
         launch = self.launch_for(arm)
@@ -144,7 +145,7 @@ class Session:
         if len(launch.phases) > len(self.phases) or not any(phase["models"] for phase in self.phases):
             self.phases = launch.phases
 
-    def _start(self, arm: Arm, seed: int | None = None) -> Running:
+    def _start(self, arm: Arm, twin: Message | None = None) -> Running:
         if self.several_nodes:
             raise NoRestart
         began = time.monotonic()
@@ -158,7 +159,7 @@ class Session:
             "relaxed": self._relaxed,
             "lowest_level": self._lowest_level,
             "setting": self.for_probe(arm.setting) if arm.from_the_start else None,
-            "seed": seed,
+            "twin": twin,
         }
         self._searched = self.cycle is None
         self._key, self.warm, self.profiled = arm.process_key, set(), False
@@ -189,4 +190,8 @@ class Session:
 
     @staticmethod
     def for_probe(setting: Setting) -> Message:
-        return {"precision": setting.precision, "remedies": msgspec.to_builtins(setting.remedies)}
+        return {
+            "precision": setting.precision,
+            "remedies": msgspec.to_builtins(setting.remedies),
+            "in_recipe": setting.in_recipe,
+        }

@@ -10,7 +10,6 @@ import torch
 from . import hooks
 from .job import AS_WRITTEN, Job, Listener
 from .models import Model
-from .remedies import moving_to_gpu
 
 _applied: list[Job] = []
 
@@ -26,26 +25,16 @@ class _Notices(Listener):
         self._recipe: dict[str, Any] | None = recipe
         self._told: set[str] = set()
 
-    def after_model(self, model: Model, style: tuple[Any, ...]) -> None:
-        for remedy in self.job.remedies:
-            if remedy.problem:
-                self._tell_once(f"going on without one remedy of the recipe, since {remedy.problem}.")
-
-    def remedy_paused(self, reason: str) -> None:
-        self._tell_once(f"{reason}. The job stays right, and loses that part of the recipe's gain.")
-
-    def _tell_once(self, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
-            _tell(message)
+    def stepped_aside(self, name: str, reason: str) -> None:
+        if name not in self._told:
+            self._told.add(name)
+            _tell(f"{name} steps aside, since {reason}. The job goes on as written there, without that gain.")
 
     def before_model(self, model: Model, module: torch.nn.Module, inputs: Any) -> None:
         recipe, self._recipe = self._recipe, None
         if recipe is None:
             return
         device, setting, tuned_on = self.job.device, recipe["setting"], recipe["device"]
-        if moving_to_gpu(setting["remedies"]) and torch.cuda.is_available():
-            device = "cuda"
         name = torch.cuda.get_device_name() if device == "cuda" else device
         kind = "rocm" if device == "cuda" and torch.version.hip else device
         lacks_bf16 = kind == "cuda" and setting["precision"] == "bf16" and torch.cuda.get_device_capability() < (8, 0)
@@ -66,10 +55,14 @@ def _tell(message: str) -> None:
 
 def apply_recipe(recipe: dict[str, Any]) -> None:
     """A second recipe replaces the first."""
-    if _applied:
-        _applied[0].switch(AS_WRITTEN)
-        _applied.pop().patches.close()
+    withdraw_recipe()
     job = _Notices(recipe).job
     _applied.append(job)
     hooks.install(job, late=True)
     job.switch(recipe["setting"])
+
+
+def withdraw_recipe() -> None:
+    if _applied:
+        _applied[0].switch(AS_WRITTEN)
+        _applied.pop().patches.close()

@@ -1,4 +1,4 @@
-"""Bends the script's autocast regions to a variant's dtype."""
+"""Bends the script's autocast regions to a policy's dtype."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import torch
 
 from . import private
 from .frames import Site, user_site
+from .islands import Widening
 from .patching import Function, Patches
 from .tensors import DTYPES, HALF
 
@@ -19,6 +20,7 @@ from .tensors import DTYPES, HALF
 class _Regions(threading.local):
     def __init__(self) -> None:
         self.open: list[tuple[str, torch.dtype | None]] = []  # what the script asked for, outermost first
+        self.widening: list[Patches | None] = []  # for each of those
 
 
 class Autocasting:
@@ -26,6 +28,8 @@ class Autocasting:
         self.asked: dict[tuple[str, torch.dtype], Site | None] = {}  # every dtype that the script has asked for
         self.last_entered: torch.dtype | None = None
         self.held_for: str | None = None  # a device on which a half variant's autocast stays on between regions
+        self.is_added = False  # the latest model call ran under our autocast, and none of the script's
+        self.widened = False  # a region with autocast off was given tensors that only our autocast had made half
         self._precision = "as-written"
         self._regions = _Regions()
         self._defaults = {device: private.autocast_default(device) for device in ("cpu", "cuda")}
@@ -34,8 +38,8 @@ class Autocasting:
         patches.wrap(torch.autocast, "__enter__", self._enter)
         patches.wrap(torch.autocast, "__exit__", self._exit)
 
-    def switch(self, precision: str) -> None:
-        self._precision = precision
+    def switch(self, compute: str | None) -> None:
+        self._precision, self.is_added = compute or "as-written", False
         # The step boundary usually lies inside a region that was entered under the last variant.
         for device in {device for device, _ in self._regions.open}:
             self._refresh(device)
@@ -52,18 +56,9 @@ class Autocasting:
                 return dtype
         return None
 
-    @contextmanager
-    def imposed(self, device: str, dtype: torch.dtype | None) -> Iterator[None]:
-        """A region of ampdoctor's own, which is not counted as the script's."""
-        was_on, before = private.autocast_dtype(device) is not None, private.autocast_default(device)
-        private.set_autocast(device, dtype is not None, dtype or before)
-        torch.autocast_increment_nesting()
-        try:
-            yield
-        finally:
-            if torch.autocast_decrement_nesting() == 0:
-                torch.clear_autocast_cache()
-            private.set_autocast(device, was_on, before)
+    def is_turned_off(self, device: str) -> bool:
+        """Whether the innermost of the script's regions has `enabled=False`."""
+        return self.requested(device) is None and any(entered == device for entered, _ in self._regions.open)
 
     def _refresh(self, device: str) -> None:
         requested = self.requested(device)
@@ -98,12 +93,16 @@ class Autocasting:
             self._refused.add(region)
 
     def _enter(self, enter: Function, region: Any) -> Any:
-        result = enter(region)
         if private.is_compiling():
-            return result
+            return enter(region)
         device = region.device
+        outer = private.autocast_dtype(device) if self.is_added and device in self._defaults else None
+        result = enter(region)
         dtype = private.autocast_dtype(device)
         self._regions.open.append((device, dtype))
+        self._regions.widening.append(self._keep_in_fp32(outer) if outer and not dtype else None)
+        if outer and dtype:
+            self.is_added = False
         if dtype is None and region in self._refused and (device, region.fast_dtype) not in self.asked:
             self.asked[device, region.fast_dtype] = user_site()
         if dtype is not None and dtype in HALF:
@@ -120,7 +119,32 @@ class Autocasting:
         result = leave(region, *exception)
         if not private.is_compiling() and self._regions.open:
             self._regions.open.pop()
+            widening = self._regions.widening.pop()
+            if widening is not None:
+                widening.close()
         return result
+
+    def _keep_in_fp32(self, half: torch.dtype) -> Patches:
+        scope = Patches()
+        scope.enter_context(Widening(half, self._note_widening))
+        return scope
+
+    def _note_widening(self) -> None:
+        self.widened = True
+
+
+@contextmanager
+def own_autocast(device: str, dtype: torch.dtype | None) -> Iterator[None]:
+    """A region of ampdoctor's own, which is not counted as the script's."""
+    was_on, before = private.autocast_dtype(device) is not None, private.autocast_default(device)
+    private.set_autocast(device, dtype is not None, dtype or before)
+    torch.autocast_increment_nesting()
+    try:
+        yield
+    finally:
+        if torch.autocast_decrement_nesting() == 0:
+            torch.clear_autocast_cache()
+        private.set_autocast(device, was_on, before)
 
 
 @contextmanager

@@ -18,8 +18,10 @@ from .private import is_compiling
 def install(job: Job, whole_generate: bool = True, late: bool = False) -> None:
     """`late` is for a script that may already have made its optimizers."""
     _hook_modules(job)
+    _hook_exports(job)
     _hook_optimizers(job, late)
     _route(job, torch.autograd, "backward", job.backward)
+    _route(job, torch.autograd, "grad", job.grad)
     _route(job, private.scaler_class(), "step", job.scaler_update)
     job.patches.wrap(private.loader_iterator_class(), "__next__", job.next_batch)
     if whole_generate:
@@ -36,6 +38,28 @@ def _route(job: Job, owner: Any, name: str, around: Function) -> None:
         return original(*args, **kwargs) if is_compiling() else around(original, *args, **kwargs)
 
     job.patches.set(owner, name, route)
+
+
+def _hook_exports(job: Job) -> None:
+    """These also run the model outside their tracer, to check the result."""
+
+    def export(original: Function, *args: Any, **kwargs: Any) -> Any:
+        with job.paused():
+            return original(*args, **kwargs)
+
+    def hook(module: Any) -> None:
+        if _is_installed():
+            job.patches.wrap(module, "export", export)
+
+    for name in ("trace", "trace_module"):
+        job.patches.wrap(torch.jit, name, export)
+    for module in ("torch.export", "torch.onnx"):
+        when_imported(module, hook)
+
+
+def _is_installed() -> bool:
+    """The job may have ended before a later import."""
+    return "__wrapped__" in vars(torch.nn.Module.__call__)
 
 
 def _hook_modules(job: Job) -> None:
@@ -93,6 +117,7 @@ def _compile(job: Job, compile_: Function, function: Any = None, **options: Any)
     if function is None:
         return functools.partial(_compile, job, compile_, **options)
     compiled = compile_(function, **options)
+    job.tracer.script_compiles = job.tracer.script_compiles or not job.busy
     if isinstance(function, (torch.nn.Module, type)):
         return compiled
     stand_ins: list[CompiledFunction] = []
@@ -143,5 +168,5 @@ def _hook_generate(job: Job, mixin: Any) -> None:
             return original(module, *args, **kwargs)
         return job.call_model(module, functools.partial(original, module), args, kwargs, whole=False)
 
-    if "__wrapped__" in vars(torch.nn.Module.__call__):  # the job may have ended before this import
+    if _is_installed():
         job.patches.wrap(mixin, "generate", generate)

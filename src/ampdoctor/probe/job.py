@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from threading import current_thread, get_ident, main_thread
 from typing import Any
@@ -10,14 +12,19 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-from . import private, tf32
-from .autocasting import Autocasting
+from . import private
+from .autocasting import own_autocast
+from .channel import is_distributed
 from .models import Model, Registry
+from .operators import Operators, Replacement
+from .outputs import grad_by_origins
 from .patching import Function, Patches
-from .recasting import Recasting
-from .remedies import Remedy, create
-from .scaling import Scaling
-from .tensors import DTYPES, HALF, map_tensors, tensors_in, widen
+from .policy import Policy, policy_for
+from .precision import Precision
+from .remedy import Remedy, create
+from .status import summary_of
+from .tensors import is_plain, laid_out_as, tensors_in
+from .tracing.tracer import Tracer
 
 Setting = dict[str, Any]
 AS_WRITTEN: Setting = {"precision": "as-written", "remedies": []}
@@ -39,11 +46,14 @@ class Listener:
 
     def after_model(self, model: Model, style: tuple[Any, ...]) -> None: ...
 
-    def remedy_paused(self, reason: str) -> None: ...
+    def stepped_aside(self, name: str, reason: str) -> None:
+        """`name` is a remedy's, or the precision's."""
 
     def model_failed(self, error: Exception) -> None: ...
 
     def after_backward(self, losses: Any) -> None: ...
+
+    def after_grad(self, losses: Any) -> None: ...
 
     def after_update(self, optimizer: Any) -> None: ...
 
@@ -51,62 +61,119 @@ class Listener:
         return fetch(iterator)
 
 
+class _Prepared:
+    """A setting's remedies are kept between blocks, with whatever they have captured or compiled."""
+
+    def __init__(self, remedies: list[Remedy[Any]]) -> None:
+        self.remedies = remedies
+        self.precision_problem: str | None = None
+        self.runners: dict[Any, Any] = {}  # the tracer's, for each traced graph
+
+
 class Job:
     def __init__(self, listener: Listener, measuring: bool) -> None:
         self.listener, self.measuring = listener, measuring
         self.patches = Patches()
         self.registry = Registry()
-        self.autocasting = Autocasting(self.patches)
-        self.recasting = Recasting(self.registry.optimizers, lambda: self.busy)
-        self.scaling = Scaling(self.patches)
-        self.scaling.optimizers = self.registry.optimizers
-        self.tf32 = tf32.Switch()
-        self.setting = AS_WRITTEN
-        self.precision = "as-written"
-        self.remedies: list[Remedy] = []
+        self.precision = Precision(self.patches, self.registry, lambda: self.busy, self.give_up_precision)
+        self.tracer = Tracer(self)
+        self.setting, self.prepared = AS_WRITTEN, _Prepared([])
+        self.remedies: list[Remedy[Any]] = []  # those that have not stepped aside
+        self.operators = Operators()
+        self.lasting_replacements: list[Replacement] = []  # in force under every setting
         self.device = "cpu"
         self.busy = False  # inside a call that is already being handled
         self.trains = False
+        self.backward_passes = 0
+        self.differentiates_inputs = False  # the latest model call had an argument that is a leaf and needs a gradient
         self.any_module = False  # whether modules without weights count as models
         self.nested: Function | None = None  # sees the calls of submodules, when set
-        self._known_remedies: dict[str, list[Remedy]] = {}
-        self._undo = Patches()
+        self._known: dict[str, _Prepared] = {setting_key(AS_WRITTEN): self.prepared}
+        self._undo: dict[Remedy[Any], Patches] = {}
+        self._recomputes_with = Operators()
         self._thread: int | None = None
-        self._in_fp32_weights = True
         self._updates = 0
+        self._is_paused = False
+
+    @property
+    def in_recipe(self) -> bool:
+        return bool(self.setting.get("in_recipe"))
+
+    @property
+    def problem(self) -> str | None:
+        """Why some part of the setting is not in force."""
+        reasons = [self.prepared.precision_problem, *(remedy.problem for remedy in self.prepared.remedies)]
+        return next(filter(None, reasons), None)
 
     def switch(self, setting: Setting) -> None:
         if setting == self.setting:
             return
-        self._undo.close()
-        self.recasting.undo()
-        self.setting, self.precision = setting, setting["precision"]
-        self.autocasting.switch(self.precision)
-        self.scaling.switch(self.precision)
-        if self.device == "cuda":
-            self.tf32.hold(self.precision)
-        # Remedies are kept between blocks, with whatever they have captured or compiled.
+        for remedy in reversed(self.remedies):
+            self._undo.pop(remedy).close()
         key = setting_key(setting)
-        if key not in self._known_remedies:
-            self._known_remedies[key] = create(setting["remedies"], self)
-        self.remedies = self._known_remedies[key]
+        self.setting = setting
+        if key not in self._known:
+            self._known[key] = _Prepared(create(setting["remedies"], self))
+        self.prepared = self._known[key]
+        self.precision.switch(self._policy(), self.device)
+        self.remedies = [remedy for remedy in self.prepared.remedies if remedy.problem is None]
+        self._undo = {remedy: Patches() for remedy in self.remedies}
         for remedy in self.remedies:
-            remedy.activate(self._undo)
+            remedy.activate(self._undo[remedy])
+        self.gather_operators()
+
+    def gather_operators(self) -> None:
+        replacements = [each for remedy in self.remedies for each in remedy.replacements()]
+        self.operators = Operators([*replacements, *self.lasting_replacements])
+
+    def drop(self, remedy: Remedy[Any]) -> None:
+        if remedy in self._undo:
+            self.remedies = [other for other in self.remedies if other is not remedy]
+            self._undo.pop(remedy).close()
+            self.gather_operators()
+            self.prepared.runners.clear()
+        self.listener.stepped_aside(remedy.name, remedy.problem or "")
+
+    def give_up_precision(self, reason: str) -> None:
+        if self.precision.policy.compute is not None:
+            self.prepared.precision_problem = reason
+            self.precision.switch(Policy(), self.device)
+            self.listener.stepped_aside(self.setting["precision"], reason)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For an export, which must hold the user's model and nothing of ours."""
+        if self._is_paused or self.busy or self.is_elsewhere():
+            yield
+            return
+        self._is_paused = True
+        self.precision.switch(Policy(), self.device)
+        try:
+            yield
+        finally:
+            self._is_paused = False
+            self.precision.switch(self._policy(), self.device)
 
     def forget_other_settings(self, kept: list[Setting]) -> None:
         keys = {setting_key(setting) for setting in (*kept, self.setting)}
-        self._known_remedies = {key: remedies for key, remedies in self._known_remedies.items() if key in keys}
+        self._known = {key: prepared for key, prepared in self._known.items() if key in keys}
 
     def is_elsewhere(self) -> bool:
         """True in loader workers, and in threads other than the one that runs the model."""
-        if self.measuring and self._thread is not None and self._thread != get_ident():
+        is_other_thread = self._thread not in (None, get_ident())
+        if is_other_thread and (self.measuring or self.busy or current_thread() is not main_thread()):
             return True
         return get_worker_info() is not None
 
     def call_model(self, module: torch.nn.Module, call: Function, args: Any, kwargs: Any, whole: bool = True) -> Any:
         """`whole` is False for a method such as `generate`, which remedies must not replace."""
+        if self._is_paused or self.is_elsewhere():
+            return call(*args, **kwargs)
+        if private.is_exporting():
+            with self.paused():
+                return call(*args, **kwargs)
         model = self.registry.model(module)
-        if not (model.has_weights or self.any_module) or self.is_elsewhere():
+        if not (model.has_weights or self.any_module):
             return call(*args, **kwargs)
         self._thread = get_ident()
         self.busy = True
@@ -115,19 +182,20 @@ class Job:
             if sample is not None and (self.device == "cpu" or not self.measuring) and not sample.is_meta:
                 self.device = sample.device.type
             self.listener.before_model(model, module, (args, kwargs))
-            self.autocasting.last_entered = None
-            dtype = self.recasting.scripts_dtype(module, sample.dtype) if sample is not None else torch.float32
-            requested = self.autocasting.requested(self.device)
-            if self._is_untouched(dtype, requested):
-                if self.device == "cuda":
-                    self.tf32.hold(self.precision)
+            precision = self.precision
+            precision.autocasting.last_entered = None
+            precision.note_call(self.device)
+            dtype = precision.recasting.scripts_dtype(module, sample.dtype) if sample is not None else torch.float32
+            requested = precision.autocasting.requested(self.device)
+            is_plain_call = not (self.remedies or self.operators or self.listener.tap)
+            if is_plain_call and precision.is_the_scripts_own(dtype, requested):
+                precision.hold_flags(self.device)
                 output = call(*args, **kwargs)
             else:
-                output = self.listener.around_model(model, module, partial(self.run, module, call, whole))(
-                    *args, **kwargs
-                )
-            inner = None if requested else self.autocasting.last_entered
-            self.listener.after_model(model, (dtype, requested, inner, self.tf32.scripts))
+                run = partial(self._run if self.measuring else self._run_or_step_aside, model, module, call, whole)
+                output = self.listener.around_model(model, module, run)(*args, **kwargs)
+            inner = None if requested else precision.autocasting.last_entered
+            self.listener.after_model(model, (dtype, requested, inner, precision.tf32.scripts))
             return output
         except Exception as error:
             self.listener.model_failed(error)
@@ -135,111 +203,151 @@ class Job:
         finally:
             self.busy = False
 
-    def _is_untouched(self, weights: torch.dtype, requested: torch.dtype | None) -> bool:
-        """Whether the script's own autocast is this variant already. A timed step then pays next to nothing."""
-        if self.remedies or self.listener.tap or self.recasting.is_involved or weights is not torch.float32:
-            return False
-        self._in_fp32_weights = True
-        return requested is not None and requested is DTYPES.get(self.precision) and len(self.autocasting.asked) == 1
-
-    def run(self, module: torch.nn.Module, call: Function, whole: bool, /, *args: Any, **kwargs: Any) -> Any:
-        """One top-level call under the current setting."""
-        for remedy in self.remedies:
-            remedy.before_call(module, self._undo)
-            if whole:
-                call = remedy.wrap(module, call)
-        weight = self.registry.model(module).weight
-        device = self.device if weight is None or weight.is_meta else "cuda" if weight.is_cuda else weight.device.type
-        if device == "cuda":
-            self.tf32.hold(self.precision)
-        args, kwargs = self.recasting.as_the_script_made((args, kwargs))
-        if self.precision == "as-written":
-            return call(*args, **kwargs)
-        return self._run_in_precision(module, weight, device, call, args, kwargs)
-
-    def _run_in_precision(
-        self, module: torch.nn.Module, weight: torch.Tensor | None, device: str, call: Function, args: Any, kwargs: Any
+    def _run_or_step_aside(
+        self, model: Model, module: torch.nn.Module, call: Function, whole: bool, /, *args: Any, **kwargs: Any
     ) -> Any:
-        wanted = DTYPES.get(self.precision, torch.float32)
-        stored = torch.float32 if weight is None else self.recasting.scripts_dtype(module, weight.dtype)
-        if self.remedies and any(remedy.stores_weights(module) for remedy in self.remedies):
-            stored = torch.float32
-        target = wanted if stored in HALF else torch.float32
-        self._in_fp32_weights = target is torch.float32
-        if stored != target and stored in (*HALF, torch.float64):
-            call = self.recasting.call(module, stored, target, self.trains, call)
-        if stored in HALF:
-            return call(*args, **kwargs)
-        if wanted not in HALF and self.autocasting.asked:
-            # Autocast let the script feed half tensors to fp32 weights.
-            args, kwargs = map_tensors(widen, (args, kwargs))
-        for _, asked in self.autocasting.asked:
-            if asked is not wanted:
-                self.recasting.redirect_casts(asked, wanted)
-        if wanted not in HALF or private.autocast_dtype(device) is wanted:
-            return call(*args, **kwargs)
-        with self.autocasting.imposed(device, wanted):
-            # The code around the model was written for fp32.
-            return map_tensors(widen, call(*args, **kwargs))
+        """A call that fails under the recipe, and works as written, ends the recipe and not the job."""
+        try:
+            return self._run(model, module, call, whole, *args, **kwargs)
+        except Exception as error:
+            # One rank alone must not repeat a collective.
+            if is_distributed() or not (self.remedies or self.precision.policy.compute):
+                raise
+            reason = f"a model call failed under the recipe ({summary_of(error).splitlines()[0][:200]})"
+        self.prepared.runners.clear()
+        self.precision.switch(Policy(), self.device)
+        try:
+            output = call(*args, **kwargs)
+        finally:
+            self.precision.switch(self._policy(), self.device)
+        self._recomputes_with, self.precision.lent = Operators(), None
+        self.give_up_precision(reason)
+        for remedy in self.remedies:
+            remedy.step_aside(reason)
+        return output
+
+    def _run(
+        self, model: Model, module: torch.nn.Module, call: Function, whole: bool, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.remedies:
+            given = (*args, *kwargs.values())
+            self.differentiates_inputs = any(type(x) is torch.Tensor and x.requires_grad and x.is_leaf for x in given)
+            for remedy in self.remedies:
+                if remedy.problem is None:
+                    remedy.before_call(module, self._undo[remedy])
+        if self.remedies or self.operators:
+            call = partial(self._call_with_operators, model, module, call, whole)
+            for remedy in self.remedies if whole else ():
+                call = remedy.wrap(module, call)
+        elif torch.is_grad_enabled():
+            self._recomputes_with = self.operators
+        weight = model.weight
+        device = self.device if weight is None or weight.is_meta else "cuda" if weight.is_cuda else weight.device.type
+        return self.precision.run(model, module, device, self.trains, call, args, kwargs)
+
+    def _call_with_operators(
+        self, model: Model, module: torch.nn.Module, call: Function, whole: bool, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        traced = self.tracer.traced(model, module) if whole else None
+        # Dynamo must see torch's own operators. They are replaced in the graphs that it finds.
+        operators = Operators() if traced else self.operators
+        if torch.is_grad_enabled():
+            self._recomputes_with = operators
+        with operators:
+            return self.finished((traced or call)(*args, **kwargs))
+
+    def finished(self, output: Any) -> Any:
+        for remedy in self.remedies:
+            output = remedy.finish(output)
+        return output
 
     def backward(self, backward: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.busy or self.is_elsewhere():
+        if self.busy or self._is_paused or self.is_elsewhere():
             return backward(tensors, *args, **kwargs)
-        self.busy = self.trains = True
-        try:
-            scaled = tensors
-            if self.precision == "fp16" and self._in_fp32_weights and self.registry.optimizers():
-                scaled = self.scaling.scale_loss(tensors, self.device)
-            if self.autocasting.held_for:
-                with self.autocasting.imposed(self.device, None):
-                    backward(scaled, *args, **kwargs)
-            else:
-                backward(scaled, *args, **kwargs)
+        self.trains = True
+        with self._backward_scope():
+            self.precision.scaling.backward(backward, tensors, *args, **kwargs)
             self.listener.after_backward(tensors)
-        finally:
-            self.busy = False
+
+    def grad(self, grad: Function, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.busy or self._is_paused or self.is_elsewhere() or private.is_exporting():
+            return grad(outputs, inputs, *args, **kwargs)
+        inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
+        with self._backward_scope():
+            found = self.precision.scaling.grad(partial(grad_by_origins, grad), outputs, inputs, *args, **kwargs)
+            self.listener.after_grad(outputs)
+        sources = tensors_in(inputs)
+        if not self.operators or not isinstance(found, tuple) or len(sources) != len(found):
+            return found
+        # A replaced operator may give its gradient in another layout.
+        return tuple(
+            laid_out_as(source, each) if each is not None and is_plain(each) and each.shape == source.shape else each
+            for source, each in zip(sources, found)
+        )
+
+    def _backward_scope(self) -> Patches:
+        scope = Patches()
+        scope.callback(setattr, self, "busy", False)
+        self.busy = True
+        self.backward_passes += 1
+        if self._recomputes_with:
+            scope.enter_context(self._recomputes_with)
+        if self.precision.lent is not None:
+            self.precision.lent.lend(scope, in_backward=True)
+        for remedy in self.remedies:
+            remedy.enter_backward(scope)
+        if self.precision.autocasting.held_for:
+            scope.enter_context(own_autocast(self.device, None))
+        return scope
 
     def update(self, step: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         self._updates += 1
         if self.busy or self.is_elsewhere():
             return step(optimizer, *args, **kwargs)
-        closure = kwargs.get("closure") or (args[0] if args and callable(args[0]) else None)
+        given = [value for value in (*args, *kwargs.values()) if value is not None]
+        closure = given[0] if len(given) == 1 and callable(given[0]) else None
+        if any(map(callable, given)) and not (closure and _calls_closure_first(optimizer)):
+            result = step(optimizer, *args, **kwargs)
+            self._updated(optimizer)
+            return result
         loss = None
         if closure is not None:
-            if isinstance(optimizer, torch.optim.LBFGS) or not type(optimizer).__module__.startswith("torch.optim"):
-                return self._update_with_closure(step, optimizer, args, kwargs)
-            # torch's optimizers call it once, first. Doing that here keeps forward and backward out of the update.
+            # Calling it here keeps forward and backward out of the update.
             with torch.enable_grad():
                 loss = closure()
             args, kwargs = (), {}
-        self.busy = True
-        try:
-            for remedy in self.remedies:
-                remedy.before_update(optimizer, self._undo)
-            if self.scaling.owns_update:
-                result = self._counting_skips(self.scaling.step, optimizer)
-            elif self.remedies and any(remedy.update(optimizer) for remedy in self.remedies):
-                result = None
-            else:
-                result = step(optimizer, *args, **kwargs)
+        with self._update_scope() as scope:
+            instead = self._enter_update(optimizer, scope, by_scaler=False) if self.remedies else None
+            result = instead() if instead else step(optimizer, *args, **kwargs)
             self._updated(optimizer)
             return result if closure is None else loss
-        finally:
-            self.busy = False
 
     def scaler_update(self, step: Function, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """GradScaler.step marks an update even when it skips the optimizer."""
         if self.busy or not scaler.is_enabled() or self.is_elsewhere():
             return step(scaler, optimizer, *args, **kwargs)
-        self.busy = True
-        try:
-            for remedy in self.remedies:
-                remedy.before_update(optimizer, self._undo)
-            result = self._counting_skips(step, scaler, optimizer, *args, **kwargs)
+        with self._update_scope() as scope:
+            self._enter_update(optimizer, scope, by_scaler=True)
+            before = self._updates
+            result = step(scaler, optimizer, *args, **kwargs)
+            self.precision.scaling.skipped += self._updates == before
             self._updated(optimizer)
             return result
-        finally:
-            self.busy = False
+
+    def _update_scope(self) -> Patches:
+        scope = Patches()
+        scope.callback(setattr, self, "busy", False)
+        self.busy = True
+        return scope
+
+    def _enter_update(self, optimizer: Any, scope: Patches, by_scaler: bool) -> Function | None:
+        offers = [remedy.enter_update(optimizer, scope, by_scaler) for remedy in self.remedies]
+        return next(filter(None, offers), None)
+
+    def _updated(self, optimizer: Any) -> None:
+        if self.precision.autocasting.held_for:
+            torch.clear_autocast_cache()
+        self.listener.after_update(optimizer)
 
     def next_batch(self, fetch: Function, iterator: Any) -> Any:
         if self.busy or self.is_elsewhere():
@@ -253,21 +361,11 @@ class Job:
         finally:
             self.busy = False
 
-    def _update_with_closure(self, step: Function, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        """An optimizer that may call its closure many times, which rules out adding loss scaling."""
-        with Patches() as patches:
-            patches.set(self.scaling, "scale_loss", lambda losses, _: losses)
-            result = step(optimizer, *args, **kwargs)
-        self._updated(optimizer)
-        return result
+    def _policy(self) -> Policy:
+        return Policy() if self.prepared.precision_problem else policy_for(self.setting["precision"], self.in_recipe)
 
-    def _counting_skips(self, step: Function, *args: Any, **kwargs: Any) -> Any:
-        before = self._updates
-        result = step(*args, **kwargs)
-        self.scaling.skipped += self._updates == before
-        return result
 
-    def _updated(self, optimizer: Any) -> None:
-        if self.autocasting.held_for:
-            torch.clear_autocast_cache()
-        self.listener.after_update(optimizer)
+def _calls_closure_first(optimizer: Any) -> bool:
+    """torch's own optimizers call it once, before anything but their hooks."""
+    is_torchs = type(optimizer).__module__.startswith("torch.optim") and not isinstance(optimizer, torch.optim.LBFGS)
+    return is_torchs and not private.has_step_hooks(optimizer)

@@ -63,7 +63,7 @@ class LocalLoop(Loop):
                 return {**finished.value, "step": self.step_count, "phases": orders.phases(self)}
             self.step_count += 1
             self.meter.next_step()
-            self.job.autocasting.refresh_held()
+            self.job.precision.autocasting.refresh_held()
             self._step()
 
     def close(self) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +12,6 @@ from . import hooks, orders
 from .channel import Channel, connect
 from .clocks import Clocks, now
 from .frames import Site, user_site
-from .imports import when_imported
 from .job import Job, Listener
 from .models import Model
 from .patching import Function
@@ -21,6 +20,7 @@ from .steps import BACKWARD, BOUNDARY, FOREIGN, UPDATE, Cycle, Steps
 from .taps import Tap
 from .tensors import tensors_in, weights_of
 from .timing import Meter
+from .twin.run import Twin
 from .witness import Witness
 
 
@@ -47,8 +47,7 @@ class Loop(Listener):
         if status is not None:
             status.describe = self._describe
             status.write(torch=str(torch.__version__))
-        if plan["seed"] is not None:
-            _seed_everything(plan["seed"])
+        self.twin = Twin(self.job, plan["twin"]) if plan["twin"] else None
         if plan["setting"] is not None:
             self.witness.stop_watching()
             self.job.switch(plan["setting"])
@@ -110,6 +109,10 @@ class Loop(Listener):
         token, self._first_call = self._first_call, ""
         self._closed(BACKWARD, token)
 
+    def after_grad(self, losses: Any) -> None:
+        if self.twin is not None:
+            self.twin.after_backward(tensors_in(losses))
+
     def after_update(self, optimizer: Any) -> None:
         self.witness.work_queued()
         inner = getattr(optimizer, "optimizer", optimizer)
@@ -122,7 +125,7 @@ class Loop(Listener):
         self._closed(UPDATE, str(self._stand_ins.get((1, number), number)))
 
     def around_loader(self, fetch: Function, iterator: Any) -> Any:
-        return self.meter.fetch(fetch, iterator)
+        return self.meter.fetch(partial(self.twin.fetch, fetch) if self.twin else fetch, iterator)
 
     def _is_new_phase(self, key: str, style: tuple[Any, ...]) -> bool:
         """A style that comes and goes within every step is part of the step."""
@@ -153,12 +156,12 @@ class Loop(Listener):
         """A loop of plain functions has no model call around which a variant could put its autocast."""
         if not self.job.registry.models():
             self.job.device = "cuda" if torch.cuda.is_initialized() else "cpu"
-            self.job.autocasting.held_for = self.job.device
+            self.job.precision.autocasting.held_for = self.job.device
 
     def _boundary_outside_model(self) -> None:
         self.hold_autocast_without_model()
         self._boundary()
-        self.job.autocasting.refresh_held()
+        self.job.precision.autocasting.refresh_held()
 
     def _boundary(self) -> None:
         self.step_count += 1
@@ -180,9 +183,3 @@ class Loop(Listener):
             "readings": self.witness.drain_safely(),
             "phases": orders.phases(self),
         }
-
-
-def _seed_everything(seed: int) -> None:
-    random.seed(seed)
-    torch.manual_seed(seed)
-    when_imported("numpy.random", lambda module: module.seed(seed))

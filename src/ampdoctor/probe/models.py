@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .frames import user_frames
+from .gradients import has_accumulator_hooks
+from .tensors import ORDINARY
 
 
 class Model:
@@ -21,6 +24,9 @@ class Model:
         self.size = sum(weight.numel() for weight in weights)
         self.name = type(unwrapped(module)).__name__
         self.path = _path_in_caller(module)
+        # Only weights that the script has cast are ever given another dtype.
+        cast = [weight for weight in weights if weight.dtype is not torch.float32]
+        self.has_gradient_hooks = any(type(w) not in ORDINARY or has_accumulator_hooks(w) for w in cast)
 
 
 def _path_in_caller(module: torch.nn.Module) -> str | None:
@@ -36,6 +42,7 @@ class Registry:
         self._models: dict[int, Model] = {}
         self._optimizers: list[weakref.ref[Any]] = []
         self._count = 0
+        self.latest_iterator: Callable[[], Any] = lambda: None  # of a DataLoader
 
     def model(self, module: torch.nn.Module) -> Model:
         key = id(module)
@@ -78,6 +85,10 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     while type(module).__name__ in _WRAPPERS:
         module = getattr(module, _WRAPPERS[type(module).__name__])
     return module
+
+
+def is_sharded(module: torch.nn.Module) -> bool:
+    return any(type(part).__name__.startswith(("FullySharded", "FSDP")) for part in module.modules())
 
 
 def named_modules(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from . import environment, holders, numerics, overflow, private, profiling, variables
+from . import environment, holders, overflow, private, profiling, variables
 from .channel import Channel, Message, is_distributed
 from .clocks import now
 from .frames import all_frames, user_frames
-from .taps import Tap, tapped
+from .remedy import implementation
 from .tensors import DTYPE_NAMES
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def phases(loop: Loop) -> list[Message]:
     return [
         {
             "first_call": first_call,
-            "tf32": next((style[3] for style in styles.values()), loop.job.tf32.scripts),
+            "tf32": next((style[3] for style in styles.values()), loop.job.precision.tf32.scripts),
             "models": [list(map(DTYPE_NAMES.get, style[:3])) for token, style in styles.items() if in_step(token)],
         }
         for first_call, styles in zip(loop.witness.phase_starts, loop.styles)
@@ -87,12 +87,15 @@ def _observe(loop: Loop, order: Message) -> Order:
                 {"name": type(each).__name__, "fused": all(group.get("fused") for group in each.param_groups)}
                 for each in job.registry.optimizers()
             ],
-            "scaler": job.scaling.script_scales,
-            "autocast": [[device, DTYPE_NAMES[dtype], site] for (device, dtype), site in job.autocasting.asked.items()],
+            "scaler": job.precision.scaling.script_scales,
+            "autocast": [
+                [device, DTYPE_NAMES[dtype], site] for (device, dtype), site in job.precision.autocasting.asked.items()
+            ],
+            "turns_autocast_off": job.precision.turned_off,
             "loader": loop.meter.loader,
             "framework": "fabric" if "_FabricModule" in parts else _framework(),
             "apex": _uses_apex(),
-            "compiled": private.has_compiled(),
+            "compiled": job.tracer.script_compiles or private.has_compiled(),
             "parallel": sorted(part for part in parts if "DataParallel" in part or part.startswith("FSDP")),
             "ranks": torch.distributed.get_world_size() if is_distributed() else 1,
             "manual_steps": loop.manual,
@@ -136,21 +139,16 @@ def _forget(loop: Loop, order: Message) -> Order:
     return {}
 
 
-class _Losses(Tap):
-    def __init__(self, loop: Loop) -> None:
-        self.job, self.values = loop.job, list[float]()
-
-    def after_backward(self, losses: list[torch.Tensor]) -> None:
-        scale = self.job.scaling.scale() if self.job.scaling.script_scales else None
-        self.values.append(sum(float(loss.detach().float().mean()) for loss in losses) / (scale or 1.0))
+def _twin(loop: Loop, order: Message) -> Order:
+    assert loop.twin is not None
+    loop.tap = loop.twin
+    return loop.twin.follow(order)
 
 
-def _losses(loop: Loop, order: Message) -> Order:
-    if order.get("reseed"):
-        torch.manual_seed(torch.initial_seed() + 1)
-    tap = _Losses(loop)
-    yield from tapped(loop, tap, order["steps"])
-    return {"losses": [value if value - value == 0 else None for value in tap.values]}
+def _obstacles(loop: Loop, order: Message) -> Order:
+    """Each remedy's preconditions, applied to the job as it is."""
+    yield from ()
+    return {"obstacles": {name: implementation(name).obstacles(loop.job) for name in order["remedies"]}}
 
 
 def _stop(loop: Loop, order: Message) -> Order:
@@ -166,8 +164,8 @@ _ORDERS = {
     "profile": profiling.profile,
     "inspect": overflow.inspect,
     "holders": holders.find,
-    "check": numerics.check,
-    "losses": _losses,
+    "twin": _twin,
+    "obstacles": _obstacles,
     "forget": _forget,
     "stop": _stop,
 }

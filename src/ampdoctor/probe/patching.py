@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 Function = Callable[..., Any]
+_Value = TypeVar("_Value")
 
 
 class Patches(ExitStack):
@@ -19,6 +21,12 @@ class Patches(ExitStack):
         else:
             self.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
+
+    def set_own(self, owner: Any, name: str, value: Any) -> None:
+        """For an attribute that the object itself may lack, and then lacks again afterwards."""
+        own = vars(owner)
+        self.callback(own.__setitem__, name, own[name]) if name in own else self.callback(own.pop, name, None)
+        own[name] = value
 
     def wrap(self, owner: Any, name: str, around: Function) -> None:
         """Route calls through `around(original, *args, **kwargs)`. An attribute that is absent is left alone."""
@@ -50,3 +58,34 @@ class Builtin:
 
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
+
+
+class ByIdentity(Generic[_Value]):
+    """A weak table for modules and tensors, whose `==` is no identity. A new object at an old address is unknown."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], _Value]] = {}
+
+    def __contains__(self, owner: object) -> bool:
+        return id(owner) in self._entries
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __setitem__(self, owner: object, value: _Value) -> None:
+        key, entries = id(owner), self._entries
+        entries[key] = (weakref.ref(owner, lambda _: entries.pop(key, None)), value)
+
+    def get(self, owner: object) -> _Value | None:
+        entry = self._entries.get(id(owner))
+        return entry[1] if entry else None
+
+    def discard(self, owner: object) -> None:
+        self._entries.pop(id(owner), None)
+
+    def items(self) -> list[tuple[Any, _Value]]:
+        alive = [(reference(), value) for reference, value in list(self._entries.values())]
+        return [(owner, value) for owner, value in alive if owner is not None]
+
+    def clear(self) -> None:
+        self._entries.clear()

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import importlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 _torch: Any = torch
 _HAS_DEVICE_ARGUMENT = hasattr(torch, "set_autocast_dtype")  # torch 2.4
-_ONE_TENSOR, _POSITIONAL_TENSORS = object(), object()
+_dispatch_modes = getattr(_torch._C, "_len_torch_dispatch_stack", int)
+_transform = getattr(getattr(_torch._C, "_functorch", None), "peek_interpreter_stack", int)
+
+# Without it every tensor counts as written.
+is_unwritten: Callable[[torch.Tensor], bool] = getattr(_torch._C, "_is_cow_tensor", lambda _: False)
+# `data_ptr` would count as a write.
+address: Callable[[torch.Tensor], int] = getattr(_torch._C, "_data_address", torch.Tensor.data_ptr)
 
 # Without it, dynamo traces through the hooks, which then only cost a graph break.
 is_compiling = (
@@ -65,13 +74,6 @@ def scaler_class() -> Any:
     return getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
 
 
-def new_scaler(device: str, initial_scale: float) -> Any:
-    """None where this torch has no scaler for the device."""
-    if hasattr(torch.amp, "GradScaler"):
-        return scaler_class()(device, init_scale=initial_scale)
-    return torch.cuda.amp.GradScaler(init_scale=initial_scale) if device == "cuda" else None
-
-
 def enable_scaler(scaler: Any, enabled: bool) -> None:
     """`GradScaler._enabled`. Without it the scaler stays on, and its cost stays in every variant."""
     if hasattr(scaler, "_enabled") and scaler._enabled != enabled:
@@ -79,9 +81,9 @@ def enable_scaler(scaler: Any, enabled: bool) -> None:
         getattr(scaler, "_per_optimizer_states", {}).clear()
 
 
-def let_optimizer_unscale(optimizer: Any, allowed: bool) -> None:
+def let_optimizer_unscale(optimizer: Any, patches: Any) -> None:
     """`_step_supports_amp_scaling`. Without it GradScaler synchronises before a fused step."""
-    optimizer._step_supports_amp_scaling = allowed
+    patches.set_own(optimizer, "_step_supports_amp_scaling", True)
 
 
 def can_fuse_updates(device: str) -> bool:
@@ -100,8 +102,14 @@ def loader_workers(iterator: Any) -> int:
     return int(getattr(iterator, "_num_workers", 0))
 
 
+def dataset_of(iterator: Any) -> Any:
+    """`_dataset`; None without it."""
+    return getattr(iterator, "_dataset", None)
+
+
 def ready_batches(iterator: Any) -> int | None:
     """`_data_queue` and `_task_info`. Without them, a queue that an earlier block filled goes unnoticed."""
+    iterator = getattr(iterator, "prefetching_iterator", None) or iterator
     try:
         return int(iterator._data_queue.qsize()) + sum(len(task) == 2 for task in list(iterator._task_info.values()))
     except (AttributeError, NotImplementedError):
@@ -159,67 +167,139 @@ def tensor_version(tensor: torch.Tensor) -> int | None:
         return 0 if tensor.is_inference() else None
 
 
-def flatten(tree: Any) -> tuple[list[Any], Any]:
-    """`torch.utils._pytree`, which knows the output classes of transformers. Without it CUDA graphs are refused."""
-    # The usual arguments and result are told apart here, since the general way takes 50 us.
-    if type(tree) is torch.Tensor:
-        return [tree], _ONE_TENSOR
-    is_call = type(tree) is tuple and list(map(type, tree)) == [tuple, dict]
-    if is_call and not tree[1] and all(type(leaf) is torch.Tensor for leaf in tree[0]):
-        return list(tree[0]), _POSITIONAL_TENSORS
-    return _torch.utils._pytree.tree_flatten(tree)  # type: ignore[no-any-return]
-
-
-def unflatten(leaves: list[Any], structure: Any) -> Any:
-    if structure is _ONE_TENSOR:
-        return leaves[0]
-    if structure is _POSITIONAL_TENSORS:
-        return tuple(leaves), {}
-    return _torch.utils._pytree.tree_unflatten(leaves, structure)
-
-
 def direct_apply(function: Any) -> Any:
     """`_FunctionBase.apply`. Without it `Function.apply` first looks at every argument in Python."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
-def hook_tables(module: torch.nn.Module) -> list[Any]:
-    """`_forward_hooks` and its three siblings. Without them CUDA graphs are refused."""
-    names = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return [getattr(module, name, True) for name in names]
+def is_exporting() -> bool:
+    """Whether something other than Dynamo is recording or transforming operators: `torch.jit`, export, fx, `vmap`.
+
+    `_len_torch_dispatch_stack`, `peek_interpreter_stack` and `_is_fx_tracing_flag`. Without them, only the exports
+    that `hooks` knows by name are recognised.
+    """
+    return bool(
+        _torch._C._is_tracing()
+        or _dispatch_modes()
+        or _transform()
+        or getattr(sys.modules.get("torch.fx._symbolic_trace"), "_is_fx_tracing_flag", False)
+    )
 
 
-def member_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
-    """`_parameters`, `_buffers` and `_modules`. Without them a CUDA graph outlives a part that is replaced."""
-    return [table for table in map(vars(module).get, ("_parameters", "_buffers", "_modules")) if table]
+def has_global_module_hooks() -> bool:
+    """`_global_forward_hooks` and its siblings. Without them the answer is yes."""
+    kinds = ("forward", "forward_pre", "backward", "backward_pre")
+    return any(getattr(torch.nn.modules.module, f"_global_{kind}_hooks", True) for kind in kinds)
 
 
-def swap_parameter(module: torch.nn.Module, name: str, value: Any) -> None:
-    """`_parameters`, without the hooks of `setattr`. Without it CUDA graphs are refused."""
-    module._parameters[name] = value
+def tensor_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    """`_backward_hooks`, the very table from which autograd calls them."""
+    return _torch.Tensor._backward_hooks.__get__(tensor) or {}
 
 
-def keep_flat_weights(layer: torch.nn.Module, patches: Any) -> None:
-    """`_flat_weights` and `_flat_weight_refs`. A recurrent layer would copy swapped weights into a new buffer."""
-    patches.callback(vars(layer).pop, "flatten_parameters")
-    vars(layer)["flatten_parameters"] = lambda: None
-    for name in {"_flat_weights", "_flat_weight_refs"} & set(vars(layer)):
-        patches.set(layer, name, list(vars(layer)[name]))
+def keeps_graph() -> bool:
+    """Whether the running backward pass has `retain_graph`. Without `_get_current_graph_task_keep_graph`, yes."""
+    return bool(getattr(_torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)())
 
 
-def can_skip_adam_step(optimizer: Any) -> bool:
-    """The tables of step hooks, and `_fused_adamw_`. Without them the optimizer's own `step` runs."""
+def watch_for_writes(tensor: torch.Tensor) -> bool:
+    """Makes the storage copy-on-write, so that any write through any alias shows in `is_unwritten`.
+
+    Nothing is copied, since the storage has one owner. Without `_lazy_clone` (torch 2.3), or for memory that torch
+    does not own or shares with NumPy, the answer is False.
+    """
+    try:
+        if not tensor.untyped_storage().resizable():
+            return False
+        _torch._lazy_clone(tensor.detach())
+    except (AttributeError, RuntimeError, NotImplementedError):
+        return False
+    return is_unwritten(tensor)
+
+
+def returns_alias(name: str) -> bool:
+    """`_jit_get_schemas_for_operator`: whether the operator may return a view of an argument, or write into one."""
+    schemas = _torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    usual = [schema for schema in schemas if not any(argument.kwarg_only for argument in schema.arguments[-1:])]
+    return any(result.alias_info is not None for schema in usual or schemas[:1] for result in schema.returns)
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    """The tables of step hooks. Without them the answer is yes."""
     module = sys.modules.get("torch.optim.optimizer")
     tables = [getattr(optimizer, f"_optimizer_step_{when}_hooks", True) for when in ("pre", "post")]
-    tables += [getattr(module, f"_global_optimizer_{when}_hooks", True) for when in ("pre", "post")]
-    return not any(tables) and hasattr(torch, "_fused_adamw_") and not hasattr(optimizer, "found_inf")
+    return any(tables) or any(getattr(module, f"_global_optimizer_{when}_hooks", True) for when in ("pre", "post"))
+
+
+def has_fused_adam_kernel() -> bool:
+    """`_fused_adamw_`. Without it the optimizer's own `step` runs."""
+    return hasattr(torch, "_fused_adamw_")
 
 
 def fused_adam(weights: list[Any], states: list[Any], group: dict[str, Any], decoupled: bool) -> None:
-    """What a fused Adam's `step` comes down to. `can_skip_adam_step` says whether it is there."""
+    """What a fused Adam's `step` comes down to. `has_fused_adam_kernel` says whether it is there."""
     means, squares, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
     options = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
     beta1, beta2 = group["betas"]
     _torch._foreach_add_(steps, 1)
     kernel = _torch._fused_adamw_ if decoupled else _torch._fused_adam_
     kernel(weights, [weight.grad for weight in weights], means, squares, [], steps, beta1=beta1, beta2=beta2, **options)
+
+
+def scaled_copies(tensors: list[torch.Tensor], factor: float) -> list[torch.Tensor]:
+    """`_foreach_mul`, which launches a few kernels for any number of tensors."""
+    return list(_torch._foreach_mul(tensors, factor)) if tensors else []
+
+
+def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """`_foreach_norm`."""
+    return list(_torch._foreach_norm(tensors))
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """`_cdata`, which unlike an address does not count as a write."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def can_trace() -> bool:
+    """From 2.5, Dynamo passes weights to a graph as inputs, and guards the modules that hold them."""
+    return bool(_torch.__version__ >= "2.5")
+
+
+def cautious_dynamo(most_traces: int) -> contextlib.AbstractContextManager[Any]:
+    """`torch._dynamo.config`: guards hooks and floats too, leaves NumPy alone, and runs what it cannot trace."""
+    config = sys.modules["torch._dynamo"].config
+    patch: contextlib.AbstractContextManager[Any] = config.patch(
+        skip_nnmodule_hook_guards=False,
+        specialize_float=True,
+        trace_numpy=False,
+        optimize_ddp=False,
+        suppress_errors=True,
+        cache_size_limit=most_traces,
+    )
+    return patch
+
+
+def make_code(graph: Any) -> None:
+    """`_LazyGraphModule`, whose `forward` is only made by its first call."""
+    getattr(graph, "real_recompile", bool)()
+
+
+def cautious_compiler() -> contextlib.ExitStack:
+    """Inductor draws eager's random numbers, and leaves saved tensors alone so that a backward pass can be repeated."""
+    stack = contextlib.ExitStack()
+    stack.enter_context(importlib.import_module("torch._inductor.config").patch(fallback_random=True))
+    stack.enter_context(importlib.import_module("torch._functorch.config").patch(donated_buffer=False))
+    stack.enter_context(sys.modules["torch._dynamo"].config.patch(suppress_errors=False))
+    return stack
+
+
+def compiler_errors() -> type[Exception]:
+    """`TorchDynamoException`, which is raised before any of the graph has run."""
+    found: type[Exception] = sys.modules["torch._dynamo.exc"].TorchDynamoException
+    return found
+
+
+def raw_bytes(tensor: torch.Tensor) -> bytes:
+    """Of a contiguous tensor on the CPU, with no need for NumPy."""
+    return ctypes.string_at(tensor.data_ptr(), tensor.numel() * tensor.element_size())

@@ -15,7 +15,7 @@ from .frames import user_site
 from .job import Job
 from .lines import Lines, mark_line, printable
 from .models import Model
-from .patching import Function, Patches
+from .patching import Function
 from .taps import Tap, module_paths, tapped
 
 if TYPE_CHECKING:
@@ -35,9 +35,7 @@ def profile(loop: Loop, order: dict[str, Any]) -> Generator[None, None, dict[str
     detailed = not private.has_compiled()
     interruptions, shapes = loop.meter.interruptions, loop.meter.shapes_seen
     devices.synchronize(job.device)
-    with Patches() as patches, torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
-        # Our look at the gradients is rare, but in so few steps its kernels and waits would pass for the script's.
-        patches.set(job.scaling.headroom, "paused", True)
+    with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
         if detailed:
             lines.start()
         for number in range(order["steps"]):

@@ -1,4 +1,4 @@
-"""Variants for a model whose weights the script has cast, with `.half()`, `.to(dtype)` or `.double()`."""
+"""Another dtype for a model whose weights the script has cast, with `.half()`, `.to(dtype)` or `.double()`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from . import private
+from .outputs import cast_outputs
 from .patching import Function, Patches
 from .tensors import HALF, map_tensors, state_tensors
 
@@ -41,9 +42,8 @@ class Recasting:
         self._original.clear()
         self._inputs.clear()
 
-    def call(
-        self, model: torch.nn.Module, source: torch.dtype, target: torch.dtype, trains: bool, call: Function
-    ) -> Function:
+    def cast_in_place(self, model: torch.nn.Module, source: torch.dtype, target: torch.dtype, trains: bool) -> None:
+        """For a variant alone. It replaces the nodes that accumulate gradients, and so would lose hooks on those."""
         if id(model) not in self._original:
             # In training the script's targets must keep their dtype, so only casts inside the model change.
             self.redirect_casts(source, target, everywhere=not trains)
@@ -51,11 +51,17 @@ class Recasting:
             casts = self._cast(model, source, target)
             self._patches.callback(self._cast, model, target, source, casts)
 
+    def with_inputs_cast(
+        self, call: Function, source: torch.dtype, target: torch.dtype, casts_back: bool, caches: bool
+    ) -> Function:
+        def cast(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor if tensor.dtype != source else self._input(tensor, target) if caches else tensor.type(target)
+
         def recast(*args: Any, **kwargs: Any) -> Any:
-            args, kwargs = map_tensors(lambda t: self._input(t, target) if t.dtype == source else t, (args, kwargs))
+            args, kwargs = map_tensors(cast, (args, kwargs))
             output = call(*args, **kwargs)
             # A loss needs the dtype of its targets, which are the script's own.
-            return map_tensors(lambda t: t.type(source) if t.dtype == target else t, output) if trains else output
+            return cast_outputs(output, (target,), source) if casts_back else output
 
         return recast
 

@@ -1,94 +1,107 @@
-"""Loss scaling: turns the script's GradScaler off where a variant needs none, and adds one where it does."""
+"""Loss scaling: turns the script's GradScaler off where a policy needs none, and adds a scale where it does."""
 
 from __future__ import annotations
 
-import contextlib
-import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from . import private
-from .headroom import Headroom
+from .added_scale import AddedScale, Unscalable
 from .patching import Function, Patches
-from .tensors import map_tensors, tensors_in, weights_of
+from .policy import Policy
+from .tensors import tensors_in
 
-# Lower than torch's 65536, so that few of the first updates are skipped.
-_INITIAL_SCALE = 1024.0
+# One overflow is ordinary. So many in a row mean that fp16 cannot hold this model's values.
+_MOST_OVERFLOWS_IN_A_ROW = 2
 
 
 class Scaling:
-    def __init__(self, patches: Patches) -> None:
+    def __init__(self, patches: Patches, give_up: Callable[[str], None]) -> None:
+        """`give_up` is told why fp16 cannot go on safely."""
         self.skipped = 0
-        self._wanted: bool | None = None  # None leaves everything as written
+        self.is_needed = False  # the latest model call ran in fp16, with weights in fp32
+        self._policy, self._give_up = Policy(), give_up
         self._scripts: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._ours: Any = None
-        self._scaled = self._stepped = False
-        self.headroom = Headroom(_INITIAL_SCALE)
+        self._added = AddedScale(torch.autograd.grad, self._overflowed)
+        self._passes = self._overflows = self._last_overflow = 0
         patches.wrap(private.scaler_class(), "scale", self._note_scaler)
         for name in ("state_dict", "load_state_dict"):
             patches.wrap(private.scaler_class(), name, self._as_if_enabled)
-        for name in ("clip_grad_norm_", "clip_grad_value_"):
-            # The script may have imported the name before it called `ampdoctor.apply`.
-            clip = getattr(torch.nn.utils, name)
-            for owner in (torch.nn.utils, torch.nn.utils.clip_grad, sys.modules.get("__main__")):
-                if getattr(owner, name, None) is clip:
-                    patches.wrap(owner, name, self._before_clipping)
-        self.optimizers: Function = list
 
     @property
     def script_scales(self) -> bool:
         return len(self._scripts) > 0
 
-    def switch(self, precision: str) -> None:
-        self._wanted = None if precision == "as-written" else precision == "fp16"
-        self._scaled = False
-        self.headroom.look_soon()
+    def switch(self, policy: Policy, undo: Patches) -> None:
+        self._policy = policy
         for scaler in self._scripts:
-            private.enable_scaler(scaler, self._wanted is not False)
+            private.enable_scaler(scaler, policy.loss_scale != "off")
+        if policy.loss_scale == "on":
+            self._added.notice_hooks(undo)
 
     def scale(self) -> float | None:
-        """The loss scale in force. Reading it synchronises."""
-        scalers = [scaler for scaler in self._scripts if scaler.is_enabled()]
-        if not scalers and self._wanted and self._ours is not None:
-            scalers = [self._ours]
-        return float(scalers[0].get_scale()) if scalers else None
+        """The scale of the script's own GradScaler. Reading it synchronises."""
+        return next((float(scaler.get_scale()) for scaler in self._scripts if scaler.is_enabled()), None)
 
-    def scale_loss(self, losses: Any, device: str) -> Any:
-        """Only for fp32 weights with an optimizer: GradScaler refuses fp16 gradients."""
-        if not self._wanted or self.script_scales:
-            return losses
-        if self._ours is None:
-            self._ours = private.new_scaler(device, _INITIAL_SCALE)
-            if self._ours is None:
-                return losses
-        # Updated here and not after a step, since several optimizers may share one backward pass.
-        if self._stepped:
-            self._ours.update(self.headroom.take_new_scale())
-        if any(loss.dtype is torch.float16 for loss in tensors_in(losses)):
-            self.headroom.note_half_loss()
-        self._scaled, self._stepped = True, False
-        return map_tensors(self._ours.scale, losses)
+    def backward(
+        self,
+        backward: Function,
+        tensors: Any,
+        grad_tensors: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        grad_variables: Any = None,
+        inputs: Any = None,
+    ) -> None:
+        """Stands in for `torch.autograd.backward`."""
+        if self._adds_scale():
+            try:
+                seeds = grad_variables if grad_tensors is None else grad_tensors
+                losses, seeds, only = _as_lists(tensors, seeds, inputs, create_graph)
+                return self._added.backward(backward, losses, seeds, bool(retain_graph), only)
+            except Unscalable as reason:
+                self._give_up(f"{reason}, which rules out a hidden loss scale")
+        backward(tensors, grad_tensors, retain_graph, create_graph, grad_variables, inputs)
 
-    @property
-    def owns_update(self) -> bool:
-        return self._scaled
+    def grad(self, grad: Function, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for `torch.autograd.grad`."""
+        if self._adds_scale():
+            options = dict(zip(("grad_outputs", "retain_graph", "create_graph"), args), **kwargs)
+            seeds, retain = options.pop("grad_outputs", None), options.pop("retain_graph", None)
+            allows_unused = options.pop("allow_unused", False)
+            try:
+                losses, seeds, only = _as_lists(outputs, seeds, inputs, any(options.values()) or len(args) > 3)
+                found = self._added.grad(losses, seeds, bool(retain), only)
+            except Unscalable as reason:
+                self._give_up(f"{reason}, which rules out a hidden loss scale")
+            else:
+                if not allows_unused and any(gradient is None for gradient in found):
+                    raise RuntimeError("A differentiated Tensor appears to not have been used in the graph.")
+                return tuple(found)
+        return grad(outputs, inputs, *args, **kwargs)
 
-    def step(self, optimizer: Any) -> Any:
-        self.headroom.look(self._ours, self.optimizers)
-        self.headroom.note_update()
-        self._stepped = True
-        return self._ours.step(optimizer)
+    def _adds_scale(self) -> bool:
+        self._passes += 1
+        return self.is_needed and self._policy.loss_scale == "on" and not self.script_scales
+
+    def _overflowed(self) -> None:
+        self.skipped += 1
+        self._overflows = self._overflows + 1 if self._last_overflow == self._passes - 1 else 1
+        self._last_overflow = self._passes
+        if self._overflows >= _MOST_OVERFLOWS_IN_A_ROW:
+            self._give_up("its gradients are not finite")
 
     def _note_scaler(self, scale: Function, scaler: Any, *args: Any, **kwargs: Any) -> Any:
-        if scaler is not self._ours and scaler.is_enabled() and scaler not in self._scripts:
+        if scaler.is_enabled() and scaler not in self._scripts:
             self._scripts.add(scaler)
-            private.enable_scaler(scaler, self._wanted is not False)
+            private.enable_scaler(scaler, self._policy.loss_scale != "off")
         return scale(scaler, *args, **kwargs)
 
     def _as_if_enabled(self, method: Function, scaler: Any, *args: Any, **kwargs: Any) -> Any:
-        """A disabled scaler saves an empty state, from which the script could not resume without ampdoctor."""
+        """A disabled scaler saves an empty state, and refuses to load one."""
         if scaler not in self._scripts or scaler.is_enabled():
             return method(scaler, *args, **kwargs)
         private.enable_scaler(scaler, True)
@@ -97,13 +110,18 @@ class Scaling:
         finally:
             private.enable_scaler(scaler, False)
 
-    def _before_clipping(self, clip: Function, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._scaled:
-            self.headroom.look(self._ours, self.optimizers)
-            parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-            clipped = set(map(id, parameters))
-            for optimizer in self.optimizers():
-                if any(id(weight) in clipped for weight in weights_of(optimizer)):
-                    with contextlib.suppress(RuntimeError):  # already unscaled
-                        self._ours.unscale_(optimizer)
-        return clip(parameters, *args, **kwargs)
+
+def _as_lists(outputs: Any, seeds: Any, inputs: Any, is_unusual: bool) -> tuple[list[Any], list[Any], list[Any]]:
+    if is_unusual:
+        raise Unscalable("the script takes a gradient of a gradient, or batches of gradients")
+    losses, only = _listed(outputs), [] if inputs is None else _listed(inputs)
+    seeds = [None] * len(losses) if seeds is None else _listed(seeds)
+    if len(tensors_in(losses + only)) != len(losses + only) or len(seeds) != len(losses):
+        raise Unscalable("the script differentiates something other than tensors")
+    if any(seed is None and loss.numel() != 1 for loss, seed in zip(losses, seeds)):
+        raise Unscalable("a loss is no single number")
+    return losses, seeds, only
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, (list, tuple)) else [value]

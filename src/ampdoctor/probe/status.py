@@ -55,7 +55,7 @@ def summary_of(error: BaseException) -> str:
 def _without_probe(trace: TracebackType | None) -> TracebackType | None:
     entries = []
     while trace is not None:
-        if not trace.tb_frame.f_globals.get("__name__", "").startswith("_ampdoctor_probe") or trace.tb_next is None:
+        if not trace.tb_frame.f_globals.get("__name__", "").startswith("_ampdoctor.") or trace.tb_next is None:
             entries.append(trace)
         trace = trace.tb_next
     for entry in reversed(entries):

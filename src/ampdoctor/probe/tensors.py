@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 _LEAVES = (type(None), bool, int, float, str)
+# Other tensor classes, such as sharded tensors and attention biases, give operators a meaning of their own.
+ORDINARY: set[type] = {torch.Tensor, torch.nn.Parameter}
 HALF = (torch.float16, torch.bfloat16)
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

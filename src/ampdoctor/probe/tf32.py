@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from . import private
+from .policy import Policy
 
 Flags = tuple[bool, bool]  # matmul, convolution
 
-_FORCED = {"ieee": (False, False), "tf32": (True, True)}
 _backends: Any = torch.backends
 _HAS_NEW_API = hasattr(_backends.cudnn, "conv")
 
@@ -28,14 +28,21 @@ def read() -> Flags:
     return _backends.cuda.matmul.allow_tf32, _backends.cudnn.allow_tf32
 
 
-def write(flags: Flags) -> None:
+def is_medium() -> bool:
+    try:
+        return torch.get_float32_matmul_precision() == "medium"
+    except RuntimeError:  # the script has used the new API
+        return False
+
+
+def write(flags: Flags, medium: bool = False) -> None:
     (matmul, convolution), current = flags, read()
     if matmul != current[0]:
         if not _old_api_works(_backends.cuda.matmul):
             _backends.cuda.matmul.fp32_precision = "tf32" if matmul else "ieee"
-        elif _HAS_NEW_API and _backends.mkldnn.matmul.fp32_precision != "none":
+        elif medium or (_HAS_NEW_API and _backends.mkldnn.matmul.fp32_precision != "none"):
             # The script called this one, and mixing it with allow_tf32 also makes reads raise.
-            torch.set_float32_matmul_precision("high" if matmul else "highest")
+            torch.set_float32_matmul_precision(("medium" if medium else "high") if matmul else "highest")
         else:
             _backends.cuda.matmul.allow_tf32 = matmul
     if convolution != current[1]:
@@ -53,13 +60,15 @@ def _old_api_works(backend: Any) -> bool:
 
 
 class Switch:
-    """Holds the flags at a variant's values, and keeps track of what the script itself last chose."""
+    """Holds the flags at a policy's values, and keeps track of what the script itself last chose."""
 
     def __init__(self) -> None:
         self.scripts = self._written = read()
         self._first: Flags | None = None
+        self._was_medium = False
+        self._cpu_before: str | None = None
 
-    def hold(self, precision: str) -> None:
+    def hold(self, policy: Policy) -> None:
         current = read()
         if current != self._written:
             matmul, convolution = (
@@ -68,7 +77,19 @@ class Switch:
             self.scripts = (matmul, convolution)
         # Variants keep the first phase's flags, so that a later phase of the script cannot change them midway.
         self._first = self._first or self.scripts
-        wanted = self.scripts if precision == "as-written" else _FORCED.get(precision, self._first)
+        wanted = self.scripts if policy.compute is None or policy.masters else self._first
+        wanted = wanted if policy.tf32 is None else (policy.tf32, policy.tf32)
         if wanted != current:
-            write(wanted)
+            self._was_medium = self._was_medium or is_medium()
+            write(wanted, self._was_medium)
         self._written = wanted
+
+    def hold_cpu(self, policy: Policy) -> None:
+        """After `set_float32_matmul_precision("medium")` a CPU multiplies fp32 matrices in bf16, where it can."""
+        if not _HAS_NEW_API:
+            return
+        matmul = _backends.mkldnn.matmul
+        if policy.compute == "fp32" and matmul.fp32_precision == "bf16":
+            self._cpu_before, matmul.fp32_precision = "bf16", "ieee"
+        elif policy.compute != "fp32" and self._cpu_before:
+            self._cpu_before, matmul.fp32_precision = None, self._cpu_before

@@ -36,6 +36,12 @@ class Meter:
         self._shapes: set[Any] = set()
         self._recent_shapes: set[Any] = set()
         self._shapes_by_setting: dict[str, set[Any]] = {}
+        self._loader_sites: dict[int, Site | None] = {}  # by the id of the data set
+        job.patches.wrap(torch.utils.data.DataLoader, "__init__", self._loader_made)
+
+    def _loader_made(self, construct: Function, loader: Any, *args: Any, **kwargs: Any) -> None:
+        construct(loader, *args, **kwargs)
+        self._loader_sites.setdefault(id(loader.dataset), user_site())
 
     @property
     def interruptions(self) -> int:
@@ -75,11 +81,12 @@ class Meter:
 
     def fetch(self, fetch: Function, iterator: Any) -> Any:
         if self._iterator is None or self._iterator() is not iterator:
-            self._iterator = weakref.ref(iterator)
+            self.job.registry.latest_iterator = self._iterator = weakref.ref(iterator)
             self._passes += iterator not in self._iterators
             self._iterators.add(iterator)
             site: Site | None = user_site()
-            self.loader = self.loader or {"workers": private.loader_workers(iterator), "site": site}
+            made_at = self._loader_sites.get(id(private.dataset_of(iterator)))
+            self.loader = self.loader or {"workers": private.loader_workers(iterator), "site": site, "made_at": made_at}
         begin, self.in_loader = now(), True
         try:
             return fetch(iterator)
@@ -91,7 +98,7 @@ class Meter:
     def time_block(self, steps: int) -> Generator[None, None, dict[str, Any]]:
         job = self.job
         devices.synchronize(job.device)
-        scale, skipped, shapes = job.scaling.scale(), job.scaling.skipped, self.shapes_seen
+        scale, skipped, shapes = job.precision.scaling.scale(), job.precision.scaling.skipped, self.shapes_seen
         queued, memory = self._ready_batches(), devices.memory_in_use(job.device)
         devices.reset_peak_memory(job.device)
         self._loader_s = self._paused_s = 0.0
@@ -105,19 +112,22 @@ class Meter:
         seconds = now() - begin - self._paused_s
         self._timing = False
         disturbed, self.disturbed = self._met_rare_shape() or self.disturbed, False
-        shadowed = job.recasting.shadowed_bytes() + sum(remedy.shadowed_bytes() for remedy in job.remedies)
+        shadowed = job.precision.recasting.shadowed_bytes()
         return {
             "seconds": seconds,
             "loader_seconds": self._loader_s,
             "peak_bytes": devices.peak_memory(job.device) - shadowed,
             "bytes_in_use": [memory, devices.memory_in_use(job.device)],
             "queued": [queued, self._ready_batches()],
-            "skipped": max(job.scaling.skipped - skipped, _halvings(scale, job.scaling.scale(), steps)),
+            "skipped": max(
+                job.precision.scaling.skipped - skipped, _halvings(scale, job.precision.scaling.scale(), steps)
+            ),
             "new_shapes": self.new_shapes_since(shapes),
             "disturbed": disturbed,
             "profiling": private.is_profiling(),
             "weights_finite": self._weights_finite(),
-            "problem": next((remedy.problem for remedy in job.remedies if remedy.problem), None),
+            "problem": job.problem,
+            "edit_obstacles": {each.name: each.edit_obstacle for each in job.remedies if each.edit_obstacle},
         }
 
     def _met_rare_shape(self) -> bool:

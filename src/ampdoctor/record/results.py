@@ -137,11 +137,16 @@ class Ceiling(Struct):
 
 
 class Check(Struct, omit_defaults=True):
-    """A setting's numbers against fp32's. Each entry is the largest relative error, and its bound."""
+    """What twin runs showed. Each entry of `errors` is a relative difference, and its bound."""
 
     passed: bool
     errors: dict[str, tuple[float | None, float]] = {}
     reason: str | None = None
+    steps: int = 0  # 0 in a record from before twin runs, where `errors` are of single passes against fp32
+    curve_steps: int = 0
+    equal: list[str] = []  # what had to be equal, and was
+    not_checked: dict[str, str] = {}  # with the reason
+    against: str = "the script as written"
 
 
 class Ingredient(Struct):
@@ -184,3 +189,4 @@ class Tuning(Struct):
     check: Check | None = None
     curve: Curve | None = None
     patch: str | None = None
+    allowed: list[str] = []  # changes of results that the user allowed, and the recipe makes

@@ -15,6 +15,7 @@ class Optimizer(Struct):
 class Loader(Struct):
     workers: int
     site: Site | None
+    made_at: Site | None = None
 
 
 class Phase(Struct):
@@ -70,6 +71,7 @@ class Script(Struct, omit_defaults=True):
     optimizers: list[Optimizer] = []
     scaler: bool = False
     autocast: list[tuple[str, str, Site | None]] = []  # device, dtype, place
+    turns_autocast_off: bool = False  # around a model call
     loader: Loader | None = None
     framework: str | None = None
     apex: bool = False
@@ -84,6 +86,9 @@ class Script(Struct, omit_defaults=True):
     holders: list[Holder] = []
     sets_variables: dict[str, Site] = {}  # the recorded environment variables that its own lines set
     fixed_half: str | None = None  # a half dtype that it reaches by means which no variant can switch off
+    # By remedy: why this job cannot have it, and why it cannot have its source edit.
+    obstacles: dict[str, str] = {}
+    edit_obstacles: dict[str, str] = {}
 
     @property
     def half(self) -> str | None:

@@ -26,6 +26,7 @@ class Setting(Struct, frozen=True):
     precision: str = AS_WRITTEN
     remedies: list[RemedyUse] = []
     env: dict[str, str | None] = {}
+    in_recipe: bool = False  # it must be safe for a real job, and not only for timing
 
     def changed(self, change: Change) -> "Setting":
         names = {remedy.name for remedy in change.remedies}
@@ -35,7 +36,7 @@ class Setting(Struct, frozen=True):
     @property
     def key(self) -> str:
         remedies = sorted((remedy.name, sorted(remedy.options.items())) for remedy in self.remedies)
-        return repr((self.precision, remedies, sorted(self.env.items())))
+        return repr((self.precision, remedies, sorted(self.env.items()), self.in_recipe))
 
 
 def use(name: str, **options: Any) -> Change:

@@ -51,20 +51,20 @@ def _facts(recipe: Tuning) -> Iterator[str]:
         if recipe.curve.chance_gap is not None:
             yield f"Two fp32 runs with other random draws differ by {recipe.curve.chance_gap:.1%}."
     else:
-        yield (
-            "A check of a few steps is no proof of convergence. --curve 300 compares 300 steps of the loss with fp32's."
-        )
+        yield ("A short run is no proof of convergence. --curve STEPS compares more of the loss with fp32's.")
     if recipe.patch:
         yield recipe.patch
 
 
 def _check_text(check: Check) -> str:
-    if not check.errors:
-        return f"The numbers were not compared with fp32's: {check.reason}."
     parts = [
         f"{name} {error:.1e} (bound {bound:.1e})" for name, (error, bound) in check.errors.items() if error is not None
     ]
-    text = f"Relative error against fp32: {', '.join(parts)}."
-    if any(bound >= 1 for _, bound in check.errors.values()):
-        text += " A bound above 1 says little: in this model, rounding alone changes that quantity wholly."
-    return text
+    if not check.steps:
+        return f"Single passes were compared with fp32, with no twin run: {', '.join(parts) or check.reason}."
+    curve = f", and {check.curve_steps} for the loss curve" if check.curve_steps else ""
+    sentences = [f"Twin runs of {check.steps} steps{curve}, against {check.against}."]
+    sentences += [f"The {' and the '.join(check.equal)} are the same."] if check.equal else []
+    sentences += [f"Relative differences: {', '.join(parts)}."] if parts else []
+    sentences += [f"Not checked: {name}, since {reason}." for name, reason in check.not_checked.items()]
+    return " ".join(sentences)

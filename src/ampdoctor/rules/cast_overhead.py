@@ -47,7 +47,8 @@ def check(evidence: Evidence) -> Claim | None:
     return RULE.claim(
         total_ms(frozen),
         f"Autocast casts weights that never change to {evidence.dtype} again on every step.",
-        f"Store those weights in half precision once: model.to({torch_dtype(evidence.dtype)}), for the frozen part.",
+        f"Store those weights in half precision once, with layer.to({torch_dtype(evidence.dtype)}) on the frozen "
+        "linear and convolution layers. Leave norms, buffers and weights that are averaged or trained later in fp32.",
         operators=casts,
         where=[operator.place for operator in frozen],
         evidence=[

@@ -58,6 +58,14 @@ class Evidence:
         """Those that no earlier rule has claimed."""
         return [op for op in self.profile.operators if id(op) not in self.claimed and (not kinds or op.kind in kinds)]
 
+    def obstacle(self, remedy: str) -> str | None:
+        """Why this job cannot have the remedy."""
+        return self.script.obstacles.get(remedy) if self.script else None
+
+    def edit_obstacle(self, remedy: str) -> str | None:
+        """Why the remedy must not be written into this job's source, and so must not be advised."""
+        return self.script.edit_obstacles.get(remedy) if self.script else None
+
     def matters(self, cost_ms: float) -> bool:
         return cost_ms > 0 and cost_ms >= LISTED_SHARE * self.profile.step_ms
 

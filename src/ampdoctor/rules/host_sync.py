@@ -4,7 +4,7 @@
 without the profiler. The difference is the cost. Time inside such a call is no cost, since the device is busy.
 
 **Remedy.** Keep running totals on the device and read them every 100 steps. For GradScaler, use bf16 or a fused
-optimizer.
+Adam.
 
 **False alarms.** A synchronisation that the algorithm needs, as in decoding until a stop token.
 """
@@ -37,8 +37,11 @@ def check(evidence: Evidence) -> Claim | None:
     operator = first.place.op or ""
     trials = []
     if operator == "GradScaler.step":
-        advice = f"Use {fused_optimizer(script)}, which checks on the device, or bf16, which needs no scaler."
-        trials = [Trial(use("fused-optimizer"))] if can_fuse(script) else []
+        # Only Adam can safely leave the check to its fused kernel.
+        fuses = script is None or (can_fuse(script) and all(each.name != "SGD" for each in script.optimizers))
+        fused = f"{fused_optimizer(script)}, which checks on the device, or " if fuses else ""
+        advice = f"Use {fused}bf16, which needs no scaler."
+        trials = [Trial(use("fused-optimizer"))] if fuses and script else []
     elif operator == "aten::copy_":
         advice = "Upload from pinned memory with non_blocking=True, and fetch results only every 100 steps or so."
     elif operator == "aten::nonzero":

@@ -48,7 +48,10 @@ def check(evidence: Evidence) -> Claim | None:
                 f"Its {loader.workers} workers cannot keep up. Make samples cheaper to read, or augment on the GPU."
             )
         else:
-            trials.append(Trial(use("loader-workers", workers=workers)))
+            if obstacle := evidence.edit_obstacle("loader-workers"):
+                advice = f"Make samples cheaper to read. More workers are not safe until you change this: {obstacle}."
+            if not evidence.obstacle("loader-workers"):
+                trials.append(Trial(use("loader-workers", workers=workers)))
         trials.append(Trial(use("replay-batch"), decisive=True))
         where = (place_of(loader.site) if loader else []) or where
     else:

@@ -85,7 +85,9 @@ def check(evidence: Evidence) -> Claim | None:
 
 def _trials(evidence: Evidence) -> list[Trial]:
     script = evidence.script
-    graphs = [] if script and script.is_distributed else [RemedyUse("cuda-graphs")]
+    graphs = (
+        [] if (script and script.is_distributed) or evidence.obstacle("cuda-graphs") else [RemedyUse("cuda-graphs")]
+    )
     if not can_fuse(script):
         return [Trial(Change(remedies=graphs))] if graphs else []
     fused, optimizer_ms = [RemedyUse("fused-optimizer")], evidence.profile.time_in("optimizer")

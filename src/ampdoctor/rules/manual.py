@@ -1,5 +1,6 @@
 """The rules' and remedies' pages, made from their own files. Run it with the docs folder to write them."""
 
+import dataclasses
 import sys
 from pathlib import Path
 
@@ -8,6 +9,13 @@ from ampdoctor.rules import RULES
 from ampdoctor.rules.evidence import Rule
 
 _GENERATED = "<!-- Written by `make docs` from {}. -->\n\n"
+_REMEDIES_HEAD = """\
+# Remedies
+
+A remedy acts from outside the script. It checks its preconditions for as long as the job runs. Where they fail it steps
+aside: that call, update or batch runs as written, and `apply` says so once. A remedy whose scope is the source is only
+measured, to prove a finding. [Recipes](recipes.md) covers precisions and what every recipe keeps.
+"""
 
 
 def summary(rule: Rule) -> str:
@@ -33,17 +41,25 @@ def pages() -> dict[str, str]:
         "has explained, so a root cause wins over its symptoms.\n\n| Rule | Fires when |\n|---|---|\n"
         + "".join(f"| [{name}]({name}.md) | {summary(rule)} |\n" for name, rule in RULES.items())
     )
-    found["remedies.md"] = _GENERATED.format("probe/remedies/") + (
-        "# Remedies\n\nEach acts from outside the script. Besides these, a setting has a precision and may "
-        "set or unset "
-        "environment variables.\n"
-    )
-    for name, about in catalog().items():
-        options = "".join(f"\n- **Option** `{option}`: {kind}" for option, kind in about.options.items())
-        found["remedies.md"] += (
-            f"\n## {name}\n\n{about.does}\n\n- **Applies:** {about.applies}\n- **Numbers:** {about.numbers}{options}\n"
-        )
+    found["remedies.md"] = _GENERATED.format("remedies/") + _REMEDIES_HEAD + "".join(map(_remedy, catalog()))
     return found
+
+
+def _remedy(name: str) -> str:
+    spec = catalog()[name]
+    allowing = f", and is tried only under `--allow {spec.allowance}`" if spec.allowance else ""
+    lines = [
+        f"**Applies:** {spec.applies}",
+        f"**Scope:** {spec.scope.value}",
+        f"**Numbers:** {spec.fidelity.value}{allowing}. {spec.numbers}",
+        f"**Steps aside:** {spec.steps_aside}",
+        *(f"**Option** `{each.name}`: {_type_name(each.type)}" for each in dataclasses.fields(spec.options)),
+    ]
+    return f"\n## {name}\n\n{spec.does}\n\n" + "".join(f"- {line}\n" for line in lines)
+
+
+def _type_name(annotation: object) -> str:
+    return str(annotation).removesuffix(" | None").removeprefix("Literal[").replace("']", "'").replace("'", "`")
 
 
 if __name__ == "__main__":

@@ -35,11 +35,15 @@ def check(evidence: Evidence) -> Claim | None:
         return None
     updates = total_ms(operator for operator in operators if operator.kind == "optimizer")
     mostly_updates = updates > total_ms(operators) / 2
+    advice = f"Fuse those kernels with {compiled(script)}."
+    if mostly_updates:
+        fuses = script is None or can_fuse(script)
+        advice = f"Use {fused_optimizer(script)}." if fuses else "Use a larger batch, so that fewer updates are needed."
     return RULE.claim(
         total_ms(operators) / 2,
         f"Only {profile.time_in(*HEAVY) / profile.step_ms:.0%} of the step is matmuls and convolutions. "
         "Most of it moves memory, where half precision gains little.",
-        f"Use {fused_optimizer(script)}." if mostly_updates else f"Fuse those kernels with {compiled(script)}.",
+        advice,
         operators=operators,
         evidence=[
             f"Elementwise, norm and optimizer kernels take {ms(total_ms(operators))}; fusing saves an estimated half."

@@ -43,7 +43,7 @@ def check(evidence: Evidence) -> Claim | None:
     if holder:
         summary += f", because `{holder.name}` keeps each result{' with its autograd graph' if keeps_graph else ''}"
     trials = []
-    if keeps_graph and not script.trains:
+    if keeps_graph and not script.trains and not evidence.edit_obstacle("no-grad"):
         advice = "Run the loop under torch.no_grad()."
         trials.append(Trial(use("no-grad")))
     elif keeps_graph:

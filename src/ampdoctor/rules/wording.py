@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from ampdoctor.record.profile import Operator
 from ampdoctor.record.script import Script
+from ampdoctor.remedies.fused_optimizer.spec import FUSABLE
 from ampdoctor.traces.kernels import short_name
 
 _TORCH_DTYPES = {"fp16": "torch.float16", "bf16": "torch.bfloat16"}
@@ -68,9 +69,12 @@ def switch_to(precision: str, script: Script | None) -> str:
 
 
 def fused_optimizer(script: Script | None) -> str:
+    if script and "fused-optimizer" in script.edit_obstacles:
+        return "the fused update that `ampdoctor tune` offers"
     if script and script.framework == "transformers":
         return 'TrainingArguments(optim="adamw_torch_fused")'
-    return f"{script.optimizers[0].name if script and script.optimizers else 'AdamW'}(..., fused=True)"
+    names = [optimizer.name for optimizer in script.optimizers if optimizer.name in FUSABLE] if script else []
+    return f"{names[0] if names else 'AdamW'}(..., fused=True)"
 
 
 def compiled(script: Script | None, mode: str | None = None) -> str:
@@ -80,5 +84,6 @@ def compiled(script: Script | None, mode: str | None = None) -> str:
 
 
 def can_fuse(script: Script | None) -> bool:
-    optimizers = script.optimizers if script else []
-    return any(optimizer.name in ("Adam", "AdamW", "SGD") and not optimizer.fused for optimizer in optimizers)
+    if script is None or "fused-optimizer" in script.obstacles:
+        return False
+    return any(optimizer.name in FUSABLE and not optimizer.fused for optimizer in script.optimizers)

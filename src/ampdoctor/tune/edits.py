@@ -1,6 +1,5 @@
 """Turns the ingredients of a recipe into edits of the user's source, where they are plain ones."""
 
-from collections.abc import Callable
 from typing import Any
 
 import libcst as cst
@@ -8,9 +7,12 @@ from libcst import matchers
 from libcst.helpers import get_full_name_for_node
 from libcst.metadata import MetadataWrapper, PositionProvider
 
+from ampdoctor.changes import options_of
 from ampdoctor.record.profile import HALF
 from ampdoctor.record.script import Script
 from ampdoctor.record.setting import Change, RemedyUse
+from ampdoctor.remedies import catalog
+from ampdoctor.remedies.spec import BeforeLoop, Edit, SetKeywords, Workload
 
 _DTYPES = {"fp16": "torch.float16", "bf16": "torch.bfloat16"}
 _EQUALS = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
@@ -25,15 +27,18 @@ class Editor(cst.CSTTransformer):
 
     METADATA_DEPENDENCIES = (PositionProvider,)
 
-    def __init__(self, source: bytes, script: Script, device: str) -> None:
+    def __init__(self, source: bytes, script: Script, workload: Workload, device: str) -> None:
         super().__init__()
         self._wrapper = MetadataWrapper(cst.parse_module(source))
-        self._script, self._device = script, device
+        self._script, self._workload, self._device = script, workload, device
         self._line = script.site[1] if script.site else 0
-        self._called = {_callee(call) for call in matchers.findall(self._wrapper.module, matchers.Call())}
-        self._keywords: dict[str, dict[str, str]] = {}
+        self._calls = [
+            call for call in matchers.findall(self._wrapper.module, matchers.Call()) if isinstance(call, cst.Call)
+        ]
+        self._keywords: dict[cst.Call, dict[str, str]] = {}
         self._first: list[str] = []
         self._before_loop: list[str] = []
+        self._around_loop: list[str] = []
         self._autocast: str | None = None
         self._depth = 0
 
@@ -67,17 +72,25 @@ class Editor(cst.CSTTransformer):
         body[start:start] = map(cst.parse_statement, lines)
         return module.with_changes(body=body).bytes
 
-    def _set(self, callee: str, **keywords: str) -> bool:
-        if callee in self._called:
-            self._keywords.setdefault(callee, {}).update(keywords)
-        return callee in self._called
+    def _set(self, callee: str, line: int | None = None, /, **keywords: str) -> bool:
+        positions = self._wrapper.resolve(PositionProvider)
+        calls = [
+            call
+            for call in self._calls
+            if _callee(call) == callee
+            and (line is None or positions[call].start.line <= line <= positions[call].end.line)
+        ]
+        for call in calls:
+            if not (callee == "autocast" and _is_turned_off(call)):
+                self._keywords.setdefault(call, {}).update(keywords)
+        return any(call in self._keywords for call in calls)
 
     def _set_precision(self, precision: str) -> bool:
         script = self._script
-        if precision == "tf32":
-            self._before_loop.append('torch.set_float32_matmul_precision("high")')
         if script.casts_weights or precision == "ieee":
             return False
+        if precision == "tf32":
+            self._before_loop.append('torch.set_float32_matmul_precision("high")')
         if script.framework in ("lightning", "fabric"):
             value = {"fp16": "16-mixed", "bf16": "bf16-mixed"}.get(precision, "32-true")
             return self._set("Trainer" if script.framework == "lightning" else "Fabric", precision=f'"{value}"')
@@ -87,41 +100,34 @@ class Editor(cst.CSTTransformer):
             return self._set("Accelerator", mixed_precision=f'"{precision if precision in HALF else "no"}"')
         if precision == "fp16" and script.trains and not script.scaler:
             return False  # adding a GradScaler rewrites the loop
-        if precision != "fp16":
-            self._set("GradScaler", enabled="False")
+        # A GradScaler stays: it also skips the update after a bad batch.
         if precision not in HALF:
             return not script.autocast or self._set("autocast", enabled="False")
-        self._set("autocast", dtype=_DTYPES[precision])
+        if not self._set("autocast", dtype=_DTYPES[precision]) and script.autocast:
+            return False
         if not all(around or inside for phase in script.phases for _, around, inside in phase.models):
             self._autocast = f'torch.autocast("{self._device}", {_DTYPES[precision]})'
         return True
 
     def _add_remedy(self, remedy: RemedyUse) -> bool:
-        options, script = remedy.options, self._script
-        if remedy.name == "fused-optimizer":
-            return sum(self._set(optimizer.name, fused="True") for optimizer in script.optimizers) > 0
-        if remedy.name == "loader-workers":
-            pinning = {"pin_memory": "True"} if self._device == "cuda" else {}
-            return self._set("DataLoader", num_workers=str(options["workers"]), **pinning)
-        lines = _statements(remedy.name, options, script)
-        self._before_loop += lines
-        return bool(lines)
+        if remedy.name in self._script.edit_obstacles:
+            return False
+        edits = catalog()[remedy.name].edit(options_of(remedy), self._workload)
+        return bool(edits) and all(map(self._add_edit, edits))
+
+    def _add_edit(self, edit: Edit) -> bool:
+        if isinstance(edit, SetKeywords):
+            return self._set(edit.callee, edit.line, **edit.keywords)
+        if isinstance(edit, BeforeLoop):
+            self._before_loop.append(edit.statement)
+        else:
+            self._around_loop.append(edit.context)
+        return True
 
     def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
-        name = _callee(original_node)
         arguments = list(updated_node.args)
-        if name == "autocast" and any(
-            argument.keyword and matchers.matches(argument.value, matchers.Name("False")) for argument in arguments
-        ):
-            return updated_node  # an island of fp32
-        order = _PARAMETERS.get(name, [])
-        if (
-            name == "autocast"
-            and ".amp.autocast" in (full := get_full_name_for_node(original_node.func) or "")
-            and full != "torch.amp.autocast"
-        ):
-            order = ["enabled", "dtype"]
-        for keyword, value in self._keywords.get(name, {}).items():
+        order = _positional_names(original_node)
+        for keyword, value in self._keywords.get(original_node, {}).items():
             names = [
                 argument.keyword.value if argument.keyword else (order[at:] or [""])[0]
                 for at, argument in enumerate(arguments)
@@ -147,10 +153,9 @@ class Editor(cst.CSTTransformer):
         if not position.start.line <= self._line <= position.end.line:
             return result
         if self._autocast and not is_loop:
-            block = cst.IndentedBlock([result.with_changes(leading_lines=[])])
-            result = cst.With(
-                [cst.WithItem(cst.parse_expression(self._autocast))], block, leading_lines=result.leading_lines
-            )
+            result = _inside(self._autocast, result)
+        for context in () if self._depth else self._around_loop:
+            result = _inside(context, result)
         if self._depth or not self._before_loop:
             return result
         return cst.FlattenSentinel([*map(cst.parse_statement, self._before_loop), result])
@@ -160,24 +165,28 @@ def _callee(call: Any) -> str:
     return (get_full_name_for_node(call.func) or "").rpartition(".")[2]
 
 
-def _statements(name: str, options: dict[str, Any], script: Script) -> list[str]:
-    model = script.variable
-    makers: dict[str, Callable[[], list[str]]] = {
-        "cudnn": lambda: [f"torch.backends.cudnn.{option} = {value}" for option, value in options.items()],
-        "attention-backend": lambda: [
-            f"torch.backends.cuda.enable_{option}_sdp({value})" for option, value in options.items()
-        ],
-        "no-grad": lambda: ["torch.set_grad_enabled(False)"],
-        "debug-off": lambda: [
-            "torch.autograd.set_detect_anomaly(False)",
-            "torch.use_deterministic_algorithms(False)",
-            "torch.backends.cudnn.deterministic = False",
-        ],
-    }
-    if model:
-        mode = f"mode={options['mode']!r}" if "mode" in options else ""
-        makers["compile"] = lambda: [f"{model}.compile({mode})"]
-        makers["channels-last"] = lambda: [f"{model}.to(memory_format=torch.channels_last)"]
-        if script.half and not script.trains:
-            makers["half-weights"] = lambda: [f"{model}.to({_DTYPES[str(script.half)]})"]
-    return makers[name]() if name in makers else []
+def _inside(context: str, statement: Any) -> cst.With:
+    block = cst.IndentedBlock([statement.with_changes(leading_lines=[])])
+    return cst.With([cst.WithItem(cst.parse_expression(context))], block, leading_lines=statement.leading_lines)
+
+
+def _positional_names(call: cst.Call) -> list[str]:
+    full = get_full_name_for_node(call.func) or ""
+    first = call.args[0] if call.args and not call.args[0].keyword else None
+    # torch.cuda.amp.autocast, however it was imported, takes no device first.
+    takes_no_device = full.endswith((".cuda.amp.autocast", ".cpu.amp.autocast")) or (
+        first is not None and matchers.matches(first.value, matchers.Name("True") | matchers.Name("False"))
+    )
+    return (
+        ["enabled", "dtype"] if takes_no_device and _callee(call) == "autocast" else _PARAMETERS.get(_callee(call), [])
+    )
+
+
+def _is_turned_off(autocast: cst.Call) -> bool:
+    """An island of fp32, which every edit leaves alone."""
+    names = _positional_names(autocast)
+    return any(
+        (argument.keyword.value if argument.keyword else (names[at:] or [""])[0]) == "enabled"
+        and matchers.matches(argument.value, matchers.Name("False"))
+        for at, argument in enumerate(autocast.args)
+    )

@@ -1,5 +1,6 @@
 """The recipe file: a setting in TOML."""
 
+import dataclasses
 import json
 from difflib import get_close_matches
 from pathlib import Path
@@ -8,14 +9,16 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from ampdoctor.changes import options_of, specs_of
 from ampdoctor.errors import BadInput
 from ampdoctor.record.environment import Environment
+from ampdoctor.record.results import Tuning
 from ampdoctor.record.setting import Precision, RemedyUse, Setting
-from ampdoctor.remedies import catalog, moves_to_gpu
+from ampdoctor.remedies import catalog
+from ampdoctor.remedies.spec import Scope
 
 FORMAT = 1
 _LARGEST_BYTES = 1 << 20
-_TYPES: dict[str, Any] = {"bool": bool, "int": int, "str": str, "list": list[str]}
 _HEADER = "# A recipe from `ampdoctor tune`. Run your job with it: ampdoctor apply THIS_FILE train.py\n"
 
 
@@ -29,6 +32,7 @@ class TunedOn(Struct, forbid_unknown_fields=True):
 class Recipe(Struct, forbid_unknown_fields=True, omit_defaults=True):
     format: int
     precision: Precision
+    allow: list[str] = []
     unset: list[str] = []
     env: dict[str, str] = {}
     remedies: dict[str, dict[str, Any]] = {}
@@ -38,19 +42,36 @@ class Recipe(Struct, forbid_unknown_fields=True, omit_defaults=True):
         remedies = [RemedyUse(name, options) for name, options in self.remedies.items()]
         return Setting(self.precision, remedies, {**dict.fromkeys(self.unset), **self.env})
 
+    def left_out(self) -> dict[str, str]:
+        """The remedies that are unsafe in any real job, each with a sentence for the user."""
+        reasons = {}
+        for name, spec in zip(self.remedies, specs_of(self.setting()), strict=True):
+            if spec.scope is Scope.SOURCE:
+                reasons[name] = (
+                    f"{name} is left out of the recipe: it is only safe as an edit. `ampdoctor run` shows it."
+                )
+            # In a recipe written by hand, the choice is the user's own.
+            elif spec.allowance and self.tuned_on and spec.allowance not in self.allow:
+                reasons[name] = (
+                    f"{name} is left out of the recipe, since it changes results. To use it, add the line "
+                    f'allow = ["{spec.allowance}"] at the top.'
+                )
+        return reasons
+
     def for_probe(self) -> dict[str, Any]:
-        setting = {"precision": self.precision, "remedies": self.setting().remedies}
+        remedies = [use for use in self.setting().remedies if use.name not in self.left_out()]
+        setting = {"precision": self.precision, "remedies": remedies, "in_recipe": True}
         unset = [name for name in self.unset if name not in self.env]
         return dict(msgspec.to_builtins({"setting": setting, "unset": unset, "device": self.tuned_on or TunedOn()}))
 
 
-def recipe_text(setting: Setting, environment: Environment, speedup: float) -> bytes:
-    device = environment.device
-    moved = moves_to_gpu(setting)
-    kind, name = ("", "") if device is None or moved else (device.kind, device.name)
+def recipe_text(tuning: Tuning, environment: Environment) -> bytes:
+    setting, device = tuning.setting, environment.device
+    kind, name = ("", "") if device is None else (device.kind, device.name)
     fields = {
         "format": FORMAT,
         "precision": setting.precision,
+        "allow": tuning.allowed,
         "unset": [name for name, value in setting.env.items() if value is None],
         "env": {name: value for name, value in setting.env.items() if value is not None},
         "remedies": {use.name: use.options for use in setting.remedies},
@@ -58,7 +79,7 @@ def recipe_text(setting: Setting, environment: Environment, speedup: float) -> b
             "kind": kind,
             "name": name,
             "torch": environment.versions.get("torch", ""),
-            "speedup": round(speedup, 2),
+            "speedup": round(tuning.speedup, 2),
         },
     }
     return _HEADER.encode() + msgspec.toml.encode(msgspec.convert(fields, Recipe))
@@ -85,18 +106,17 @@ def read_recipe(path: Path) -> Recipe:
 
 
 def _check_remedy(path: Path, name: str, options: dict[str, Any]) -> None:
-    known = {known: about for known, about in catalog().items() if not about.proof_only}
-    if name not in known:
-        raise BadInput(f"{path}: there is no remedy {name!r}. {_suggest(name, list(known))}")
+    if name not in catalog():
+        usable = [known for known, spec in catalog().items() if spec.scope is not Scope.SOURCE]
+        raise BadInput(f"{path}: there is no remedy {name!r}. {_suggest(name, usable)}")
+    known = [field.name for field in dataclasses.fields(catalog()[name].options)]
     for option, value in options.items():
-        if option not in known[name].options:
-            raise BadInput(
-                f"{path}: remedies.{name} has no option {option!r}. {_suggest(option, list(known[name].options))}"
-            )
+        if option not in known:
+            raise BadInput(f"{path}: remedies.{name} has no option {option!r}. {_suggest(option, known)}")
         try:
-            msgspec.convert(value, _TYPES[known[name].options[option]])
+            options_of(RemedyUse(name, {option: value}))
         except msgspec.ValidationError as error:
-            raise BadInput(f"{path}: remedies.{name}.{option} has the wrong type. {error}.") from None
+            raise BadInput(f"{path}: remedies.{name}.{option} has the wrong type or value. {error}.") from None
 
 
 def _suggest(word: str, choices: list[str]) -> str:

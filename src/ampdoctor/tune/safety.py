@@ -1,111 +1,207 @@
-"""Decides whether a setting keeps the numbers: a check of a few steps, and a longer comparison of the loss."""
+"""Decides by twin runs whether a recipe or a patch leaves what the job learns alone.
 
-from itertools import product
-from statistics import fmean, median_high
+A change of precision is judged loosely, and followed along its loss curve. What is exact in real arithmetic is judged
+apart and tightly, since the rounding of half precision would hide its faults.
+"""
 
-from ampdoctor.measure.arms import Arm
-from ampdoctor.measure.bench import Bench, Interrupted
-from ampdoctor.measure.launch import Ended, Message
-from ampdoctor.record.results import Check, Curve
+import shutil
+from dataclasses import dataclass, replace
+from functools import cache
+
+from msgspec import structs
+
+from ampdoctor.changes import specs_of
+from ampdoctor.measure.session import Session
+from ampdoctor.measure.twin import agreement
+from ampdoctor.measure.twin.agreement import CURVE, LOOSE, OUTPUTS, TIGHT, UPDATES, Bounds, Control, failed
+from ampdoctor.measure.twin.runs import Conditions, Runs, TwinRun
+from ampdoctor.record.results import Check
 from ampdoctor.record.setting import Setting
 from ampdoctor.remedies import catalog
+from ampdoctor.remedies.spec import Fidelity
 
-_CHECKED_STEPS = 3
-_MANTISSA_BITS = {"bf16": 7, "fp16": 10, "tf32": 10, "fp32": 10, "ieee": 23}
-# Each bound is the larger of so many unit roundoffs, and so many times the error that rounding alone causes.
-_ROUNDOFFS = {"outputs": 8, "loss": 8, "gradients": 16}
-_TIMES_ROUNDING = 6
-# Another order of summation moves fp32 results by this much.
-_SMALLEST_BOUND = 1e-4
-_LARGEST_CURVE_GAP = 0.1
+_STEPS, _STEPS_IF_SLOW, _SLOW_STEP_S = 20, 12, 0.5
+_LONGEST_CURVE = 300
+_EPOCH_BATCHES = 8
+_FP32, _STRICT = Setting("fp32", in_recipe=True), "ieee"
 
 
-def mantissa_bits(setting: Setting, scripts_half: str | None, on_gpu: bool) -> int:
-    """Plain fp32 on a GPU keeps the script's TF32 flags, and so gets TF32's bounds."""
-    precision = scripts_half or "fp32" if setting.precision == "as-written" else setting.precision
-    bits = 23 if precision == "fp32" and not on_gpu else _MANTISSA_BITS[precision]
-    return min([bits, *(catalog()[use.name].mantissa_bits for use in setting.remedies)])
+@dataclass(frozen=True)
+class Side:
+    runs: Runs
+    setting: Setting
+
+    def run(self, conditions: Conditions) -> TwinRun:
+        return self.runs.get(self.setting, conditions)
 
 
-def check_numbers(bench: Bench, arm: Arm, bits: int) -> Check:
-    if not arm.finite:
-        return Check(False, reason="its outputs are not finite")
-    replies = bench.ask(arm, {"do": "check", "steps": _CHECKED_STEPS, "mantissa_bits": bits}, _CHECKED_STEPS)
-    if replies is None:
-        return Check(False, reason=f"the check did not finish: {arm.error or 'the script ended'}")
-    return judge_numbers(replies[0], bits)
+@dataclass(frozen=True)
+class Pair:
+    reference: TwinRun
+    candidate: TwinRun
+    check: Check
+    control: Control
 
 
-def judge_numbers(reply: Message, bits: int) -> Check:
-    if reply["updated"] is False:
-        return Check(False, reason="the optimizer no longer changes the weights")
-    comparisons = reply["comparisons"]
-    if mismatch := next((each["mismatch"] for each in comparisons if "mismatch" in each), None):
-        return Check(False, reason=mismatch)
-    errors: dict[str, tuple[float, float]] = {}  # of the model that is nearest to its bound
-    for name, model in product(_ROUNDOFFS, dict.fromkeys(each.get("model") for each in comparisons)):
-        steps = [each for each in comparisons if each.get("model") == model and name in each]
-        if not steps:
-            continue
-        rounding = max(each.get("rounding", {}).get(name) or 0.0 for each in steps)
-        bound = max(_SMALLEST_BOUND, _ROUNDOFFS[name] * 2.0 ** -(bits + 1), _TIMES_ROUNDING * rounding)
-        plural = "losses" if name == "loss" else name
-        if any(each[name] is None for each in steps):
-            return Check(False, {name: (None, bound)}, f"its {plural} are not finite")
-        # A unit that sits on its kink can flip a whole gradient in a single step, and leave the outputs alone.
-        error = (median_high if name == "gradients" else max)([each[name] for each in steps])
-        if name == "gradients" and median_high([each["vanished"] for each in steps]):
-            return Check(False, reason="its gradients vanish")
-        if error > bound:
-            reason = f"its {plural} differ from fp32's by {error:.1e}, over the bound of {bound:.1e}"
-            return Check(False, {name: (error, bound)}, reason)
-        errors[name] = max(errors.get(name, (error, bound)), (error, bound), key=lambda pair: pair[0] / pair[1])
-    if not errors:
-        why = reply["unchecked"] or "no model output reached the loss"
-        return Check(False, reason=f"it could not be compared with fp32: {why}")
-    return Check(True, dict(errors))
+class Judge:
+    def __init__(self, session: Session, step_s: float, curve_s: float, is_broken: bool, has_scaler: bool) -> None:
+        """`is_broken`: as written, the script's numbers are not finite. A loss curve may take `curve_s`."""
+        self.runs = Runs(session)
+        self._is_broken, self._has_scaler = is_broken, has_scaler
+        most = (session.lifetime or 1 << 30) - 1
+        is_slow = step_s > _SLOW_STEP_S
+        curve = max(0 if is_slow else agreement.SHORTEST_CURVE + 10, min(_LONGEST_CURVE, int(curve_s / step_s)))
+        self._conditions = Conditions(min(most, _STEPS_IF_SLOW if is_slow else _STEPS), min(most, curve))
+
+    def precision(self, setting: Setting) -> Check:
+        """Of the setting's precision, with those remedies that are a matter of precision."""
+        written, candidate = Side(self.runs, Setting()), Side(self.runs, _precision_of(setting))
+        if candidate.setting == written.setting:
+            return Check(not self._is_broken, reason="its outputs are not finite" if self._is_broken else None)
+        changes_results = any(spec.fidelity is Fidelity.CHANGES for spec in specs_of(candidate.setting))
+        # A GradScaler skips its first updates, which a run in another precision makes.
+        if not (self._is_broken or self._has_scaler) or changes_results:
+            return self._loosely(written, candidate, steady=True, curve_decides=changes_results)
+        if candidate.setting != _FP32:
+            return structs.replace(self._loosely(Side(self.runs, _FP32), candidate, steady=True), against="fp32")
+        if not self._is_broken:
+            return self._loosely(written, candidate, steady=True, curve_decides=True)
+        check = self._pair(written, candidate, replace(self._conditions, steady=True), LOOSE).check
+        check.not_checked[UPDATES] = "as written, the script's numbers are not finite"
+        return check
+
+    def recipe(self, setting: Setting) -> Check:
+        precision = self.precision(setting)
+        base = _precision_of(setting)
+        if not precision.passed or base.key == setting.key:
+            return precision
+        remedies = [use for use in setting.remedies if not catalog()[use.name].half_only]
+        strict = Setting(_STRICT, remedies, setting.env, in_recipe=True)
+        return _merged(precision, self._exactly(Side(self.runs, base), Side(self.runs, setting), strict, setting))
+
+    def patch(self, patched: Session, setting: Setting) -> Check:
+        """`setting` is the part of the recipe that the patch holds."""
+        precision = self.precision(setting)
+        base, candidate = Side(self.runs, _precision_of(setting)), Side(Runs(patched), Setting())
+        if not precision.passed:
+            return precision
+        return _merged(precision, self._exactly(base, candidate, Setting(_STRICT, in_recipe=True), setting))
+
+    def _exactly(self, base: Side, candidate: Side, strict: Setting, setting: Setting) -> Check:
+        cuts_epochs = any(spec.changes_loading for spec in specs_of(setting))
+        conditions = replace(self._conditions, epoch_batches=_EPOCH_BATCHES if cuts_epochs else None)
+        pair = self._pair(base, candidate, replace(conditions, curve_steps=0), TIGHT)
+        warm_up = max([0, *(spec.warm_up_steps for spec in specs_of(setting))])
+        if pair.check.passed and pair.check.steps <= warm_up:
+            return failed(pair.check, f"not checked: the script ends within the {warm_up} steps that it needs to start")
+        if not pair.check.passed:
+            return pair.check
+        if cuts_epochs and "batches" in pair.check.not_checked:
+            return failed(pair.check, "not checked: the script's batches cannot be seeded")
+        if cuts_epochs and not pair.candidate.ranks[0].epochs:
+            pair.check.not_checked["an epoch's end"] = "the run did not reach one"
+        check = agreement.short_run(pair.check, pair.reference, pair.candidate, TIGHT, lambda: None)
+        if check.passed:
+            return _needing_evidence(check)
+        # Other kernels round differently. In strict fp32 that is too little to hide a fault behind.
+        held = replace(conditions, curve_steps=0, steady=True, hold=True)
+        pair = self._pair(Side(base.runs, Setting(_STRICT, in_recipe=True)), Side(candidate.runs, strict), held, TIGHT)
+        if pair.check.passed:
+            agreement.short_run(pair.check, pair.reference, pair.candidate, TIGHT, pair.control)
+        if not _needing_evidence(pair.check).passed:
+            return pair.check
+        # What is left to show is that the whole job, with its own dropout and precision, follows too.
+        whole = self._loosely(base, candidate, steady=False, is_vouched_for=True)
+        return _merged(pair.check, whole) if whole.passed else whole
+
+    def _loosely(
+        self, reference: Side, candidate: Side, steady: bool, curve_decides: bool = False, is_vouched_for: bool = False
+    ) -> Check:
+        pair = self._pair(reference, candidate, replace(self._conditions, steady=steady), LOOSE)
+        check = pair.check
+        if check.passed and not ((curve_decides or is_vouched_for) and pair.reference.losses):
+            agreement.short_run(check, pair.reference, pair.candidate, LOOSE, pair.control)
+        if check.passed:
+            agreement.loss_curve(check, pair.reference, pair.candidate, pair.control)
+        return check if is_vouched_for else _needing_evidence(check)
+
+    def _pair(self, reference: Side, candidate: Side, conditions: Conditions, bounds: Bounds) -> Pair:
+        conditions = self._reachable(reference, conditions)
+        ours = reference.run(conditions)
+        theirs = ours if ours.failure else candidate.run(conditions)
+        if not (ours.failure or theirs.failure) and agreement.first_other_batch(ours, theirs, conditions.steps):
+            again = reference.runs.make(reference.setting, replace(conditions, curve_steps=0))
+            if not again.failure and agreement.first_other_batch(ours, again, conditions.steps):
+                return self._unseeded_pair(reference, candidate, conditions, bounds)
+
+        @cache
+        def control() -> TwinRun | None:
+            run = reference.run(replace(conditions, nudge=bounds.nudge))
+            return None if run.failure else run
+
+        if ours.failure:
+            check = Check(False, reason=f"not checked: the run to compare with failed ({ours.failure})")
+        elif theirs.failure:
+            check = Check(False, reason=theirs.failure)
+        else:
+            check = agreement.same_job(ours, theirs, conditions.steps, control)
+        if check.passed and conditions.batches is not None and any(step.batches for step in ours.ranks[0].steps):
+            check.equal = [name for name in check.equal if name != "batches"]
+            check.not_checked["batches"] = "they cannot be seeded, so both runs were given the same recorded ones"
+        return Pair(ours, theirs, check, control)
+
+    def _unseeded_pair(self, reference: Side, candidate: Side, conditions: Conditions, bounds: Bounds) -> Pair:
+        if conditions.batches is not None:
+            reason = "not checked: the script reads other data in each run, and not through a DataLoader"
+            return Pair(TwinRun(), TwinRun(), Check(False, reason=reason), lambda: None)
+        folder = self.runs.session.folder / "batches"
+        folder.mkdir(exist_ok=True)
+        self._conditions = replace(self._conditions, batches=str(folder))
+        return self._pair(reference, candidate, replace(conditions, batches=str(folder)), bounds)
+
+    def _reachable(self, reference: Side, conditions: Conditions) -> Conditions:
+        """A script may not survive a short epoch, or may end before it has been seen to."""
+        if conditions.epoch_batches and reference.run(conditions).failure:
+            conditions = replace(conditions, epoch_batches=None)
+        reached = reference.run(conditions).reached
+        return replace(conditions, steps=reached - 1, curve_steps=0) if reached and reached > 2 else conditions
+
+    def close(self) -> None:
+        shutil.rmtree(self.runs.session.folder / "batches", ignore_errors=True)
 
 
-def compare_curves(bench: Bench, setting: Setting, steps: int) -> Curve | None:
-    """Both runs start from the same seed. None for a script that has no loss."""
-    steps = min(steps, (bench.session.lifetime or 1 << 60) - 1)
-    fp32 = Setting("fp32", env=setting.env)
-    reference = _losses(bench, Arm("fp32", fp32, alone=True), steps)
-    curve = curve_of(reference, _losses(bench, Arm("the recipe", setting, alone=True), steps))
-    if curve and not curve.follows and curve.largest_gap is not None:
-        # Other kernels draw other dropout masks, and in some jobs that alone moves the curve.
-        control = curve_of(reference, _losses(bench, Arm("fp32 again", fp32, alone=True), steps, reseed=True))
-        curve.chance_gap = control.largest_gap if control else None
-    return curve
+def _precision_of(setting: Setting) -> Setting:
+    uses = zip(setting.remedies, specs_of(setting), strict=True)
+    remedies = [use for use, spec in uses if spec.half_only and spec.fidelity is not Fidelity.EXACT]
+    is_as_written = setting.precision == Setting().precision and not remedies
+    return Setting() if is_as_written else Setting(setting.precision, remedies, in_recipe=True)
 
 
-def _losses(bench: Bench, arm: Arm, steps: int, reseed: bool = False) -> list[float | None]:
-    session = bench.session
-    losses: list[float | None] = []
-    try:
-        session.launch_for(arm, fresh=True, seed=0)
-        for done in range(0, steps, 10):
-            session.options.progress(f"Following the loss of {arm.name}, step {done} of {steps}")
-            order = {"do": "losses", "steps": min(10, steps - done), "reseed": reseed and not done}
-            with bench.turn_for(arm):
-                losses += bench.send(arm, order, 10)[0]["losses"]
-    except (Ended, Interrupted):
-        session.stop()
-    return losses
+def _needing_evidence(check: Check) -> Check:
+    """A check that could not have failed is no pass."""
+    if check.errors.keys() & {UPDATES, OUTPUTS, CURVE}:
+        return check
+    reasons = [check.not_checked[name] for name in (UPDATES, OUTPUTS, CURVE) if name in check.not_checked]
+    return failed(check, f"not checked: {', and '.join(reasons) or 'nothing could be compared'}")
 
 
-def curve_of(fp32: list[float | None], recipe: list[float | None]) -> Curve | None:
-    length = min(len(fp32), len(recipe))
-    if not length:
-        return None
-    finite = [[loss for loss in curve[:length] if loss is not None] for curve in (fp32, recipe)]
-    if any(len(curve) < length for curve in finite):
-        return Curve(length, fp32, recipe, None, False)
-    width = max(1, length // 10)
-    ours, theirs = (
-        [fmean(curve[start : start + width]) for start in range(0, length - width + 1, width)] for curve in finite
+def _merged(first: Check, second: Check) -> Check:
+    """Where both have a figure, the larger difference stands."""
+    if not second.passed:
+        return second
+    errors = dict(second.errors)
+    for name, (error, bound) in first.errors.items():
+        errors[name] = max((error, bound), errors.get(name, (0.0, 0.0)), key=lambda pair: pair[0] or 0.0)
+    return Check(
+        True,
+        errors,
+        steps=second.steps,
+        curve_steps=max(first.curve_steps, second.curve_steps),
+        equal=[name for name in second.equal if name in first.equal or not first.steps],
+        not_checked={
+            name: why
+            for name, why in (second.not_checked | first.not_checked).items()
+            if name in first.not_checked or name not in errors
+        },
+        against=first.against,
     )
-    # A flat curve has no range to speak of, and is judged against its level.
-    span = max(max(ours) - min(ours), 0.1 * abs(fmean(ours)), 1e-12)
-    gap = max(abs(first - second) for first, second in zip(ours, theirs, strict=True)) / span
-    return Curve(length, fp32, recipe, gap, gap <= _LARGEST_CURVE_GAP)

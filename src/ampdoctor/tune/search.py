@@ -1,19 +1,22 @@
-"""A greedy search: each change is timed beside the best setting so far, and kept if it is faster and safe."""
+"""A greedy search: each change is timed beside the best setting so far, and kept if it is faster.
 
-from collections.abc import Iterator
+A precision must pass its twin run before anything is built on it. The remedies have theirs at the end, together.
+"""
+
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from ampdoctor.changes import describe
 from ampdoctor.diagnosis.live import Examination
 from ampdoctor.measure import stats
 from ampdoctor.measure.arms import Arm
 from ampdoctor.record.results import Candidate, Check, Comparison, Ingredient
 from ampdoctor.record.setting import AS_WRITTEN, Change, Setting
-from ampdoctor.remedies import describe, moves_to_gpu
 from ampdoctor.rules.wording import times
 from ampdoctor.tune import moves
-from ampdoctor.tune.safety import check_numbers, mantissa_bits
+from ampdoctor.tune.safety import Judge
 
 # A small budget is spread over this many tries, which stay within these lengths.
 _TRIES, _SHORTEST_TRY_S, _LONGEST_TRY_S = 30, 1.5, 3.0
@@ -21,7 +24,6 @@ _TRIES, _SHORTEST_TRY_S, _LONGEST_TRY_S = 30, 1.5, 3.0
 _SECOND_LOOK_SHARE, _LONGEST_LOOK_S = 0.15, 15.0
 # Compiling is started only with this much budget left, and is cut off at the budget's end.
 _SECONDS_TO_COMPILE = 45.0
-_NOTHING = Change()
 _SLIGHT_GAIN, _SURE_GAIN, _CLEAR_GAIN = 1.01, 1.015, 1.1
 # These ask for more than fp32 and bf16 do: loss scaling, or a change of flags.
 _HANDICAPS = {"fp16": 1.1, "tf32": 1.08, "ieee": 1.2}
@@ -30,39 +32,45 @@ _HANDICAPS = {"fp16": 1.1, "tf32": 1.08, "ieee": 1.2}
 @dataclass
 class Best:
     arm: Arm
-    check: Check | None
     ingredients: list[Ingredient]
+    check: Check | None = None
 
 
 class Search:
-    def __init__(self, examined: Examination, deadline: float) -> None:
-        self._examined, self._deadline = examined, deadline
+    def __init__(self, examined: Examination, judge: Judge, deadline: float, allowed: Collection[str] = ()) -> None:
+        self._examined, self._judge, self._deadline, self._allowed = examined, judge, deadline, allowed
         self._record, self._bench, self._session = examined.record, examined.bench, examined.session
         self.tried: list[Candidate] = []
-        self.best = Best(examined.arms[AS_WRITTEN], None, [])
+        self.best = Best(examined.arms[AS_WRITTEN], [])
         self.left_open: set[str] = set()  # untried or undecided changes, which may be faster
         self._timed: list[Arm] = []
         self._rejected: list[Arm] = []
         self._try_s = max(_SHORTEST_TRY_S, min(_LONGEST_TRY_S, deadline / _TRIES))
         self._slight: list[tuple[Arm, Change]] = []  # a best setting, and a change that gained too little on it
         self._failed: list[Change] = []
-        self._strayed: list[Change] = []  # those of the failed that changed the numbers
+        self._own_precision = examined.arms[AS_WRITTEN].setting.precision
         self._raced: set[str] = set()
 
     def run(self) -> None:
         self._choose_precision()
         self._mend_half_precision()
-        cheap = moves.moves_for(self._record, self.best.arm.setting.precision)
+        found = moves.moves_for(self._record, self.best.arm.setting.precision, self._allowed)
+        cheap = [move for move in found if not moves.compiles(move)]
         # One remedy can hide another's gain: kernels do not matter while the host is the limit.
         for move in cheap * 2:
             self._try(move)
         if self._try_other_precisions():
-            self._failed = [move for move in self._failed if move not in self._strayed]
             for move in cheap:
                 self._try(move)
         self._try_slight_gains_together()
         self._prune()
-        self._compile([move for move in cheap if move in moves.AROUND_COMPILED])
+        self._compile(list(filter(moves.compiles, found)), list(filter(moves.keeps_compiled_code, cheap)))
+        self._verify()
+
+    def for_recipe(self, setting: Setting) -> Setting:
+        """A named precision would also reach the parts of the real job that were not measured, such as evaluation."""
+        is_own = setting.precision == self._own_precision and len(self._examined.script.phases) < 2
+        return replace(setting, precision=AS_WRITTEN if is_own else setting.precision, in_recipe=True)
 
     def measured(self) -> list[Arm]:
         """For the proofs. A setting that changes the numbers stands first, as a failure, since it proves nothing."""
@@ -81,20 +89,58 @@ class Search:
                 self._try(move)
         return self.best.arm is not before
 
-    def _compile(self, afterwards: list[Change]) -> None:
-        for move in moves.slow_moves(self._record):
-            if move == moves.COMPILED_GRAPHS and moves.has_graphs(self.best.arm.setting):
-                continue
+    def _compile(self, slow: list[Change], afterwards: list[Change]) -> None:
+        for move in slow:
             if self._seconds_left() <= _SECONDS_TO_COMPILE:
                 self._leave_open(describe(move), "not tried: too little budget was left to compile")
             elif self._try(move):
                 # Shorter kernels can leave the host or the optimizer as the limit.
-                for later in afterwards if move == moves.COMPILE else ():
+                for later in afterwards:
                     self._try(later)
                 self._try_slight_gains_together()
-            elif move == moves.COMPILE and move in self._failed and moves.has_graphs(self.best.arm.setting):
-                # The compiler's own graphs can take the place of ours.
-                self._try(moves.COMPILED_GRAPHS, instead_of=moves.GRAPHS)
+
+    def _verify(self) -> None:
+        """Where the twin run fails, the ingredient that broke it goes, and those after it are tried again."""
+        while self.best.ingredients:
+            ingredients = sorted(self.best.ingredients, key=lambda each: not each.change.precision)
+            kept, failure = len(ingredients), None
+            while (
+                kept and not (check := self._judge.recipe(self.for_recipe(self._setting_of(ingredients[:kept])))).passed
+            ):
+                kept, failure = kept - 1, check
+            if failure is None:
+                self.best.check = check
+                return
+            culprit = ingredients[kept]
+            self._failed.append(culprit.change)
+            self._reject(Arm(culprit.summary, self._setting_of(ingredients[: kept + 1])), failure)
+            self._rejected.append(
+                Arm(culprit.summary, self._examined.subject.setting.changed(culprit.change), error=failure.reason)
+            )
+            self.best = Best(Arm("the best so far", self._setting_of(ingredients[:kept])), ingredients[:kept])
+            self._bench.measure([self.best.arm], self.best.arm, self._try_s)
+            for later in ingredients[kept + 1 :] if self.best.arm.blocks else ():
+                self._raced.discard(self._marked(self.best.arm.setting.changed(later.change)).key)
+                self._try(later.change, past_budget=True)
+            self._prune()
+
+    def _setting_of(self, ingredients: list[Ingredient]) -> Setting:
+        setting = Setting(self._own_precision)
+        for ingredient in ingredients:
+            setting = setting.changed(ingredient.change)
+        return self._marked(setting)
+
+    def _marked(self, setting: Setting) -> Setting:
+        return moves.as_in_recipe(setting, self._examined.script, self._own_precision)
+
+    def _as_in_recipe(self, arm: Arm) -> Arm:
+        """A variant's timing does not hold for a recipe that has to keep the script's weights or GradScaler."""
+        setting = self._marked(arm.setting)
+        if setting == arm.setting:
+            return arm
+        again, written = Arm(arm.name, setting), self._examined.arms[AS_WRITTEN]
+        self._bench.measure([again], written, self._try_s)
+        return again
 
     def _leave_open(self, summary: str, outcome: str, step_ms: float | None = None) -> None:
         self.left_open.add(summary)
@@ -118,16 +164,18 @@ class Search:
         for arm in sorted(arms, key=handicapped_ms):
             if arm is written and arm.finite:
                 return
+            if not written.finite or stats.compare(written.blocks, arm.blocks).verdict == "faster":
+                arm = self._as_in_recipe(arm)
+            if arm.error or not arm.blocks:
+                self.tried.append(Candidate(arm.name, f"failed: {arm.error}"))
+                continue
             comparison = stats.compare(written.blocks, arm.blocks)
             if written.finite and comparison.verdict != "faster":
                 self._note_no_gain(arm, comparison)
-                continue
-            check = self._check(arm)
-            outcome = "kept" if check.passed else f"rejected: {check.reason}"
-            self.tried.append(Candidate(arm.name, outcome, stats.mean_ms(arm.blocks)))
-            if check.passed:
+            elif self._keeps_precision(arm):
+                self.tried.append(Candidate(arm.name, "kept", stats.mean_ms(arm.blocks)))
                 gain = comparison.speedup if written.finite else None
-                self.best = Best(arm, check, [Ingredient(arm.name, Change(precision=arm.name), gain, 0.0)])
+                self.best = Best(arm, [Ingredient(arm.name, Change(precision=arm.name), gain, 0.0)])
                 return
 
     def _mend_half_precision(self) -> None:
@@ -141,12 +189,15 @@ class Search:
             return
         gain = stats.compare(written.blocks, subject.blocks).speedup
         own = [] if subject is written else [Ingredient(subject.name, Change(precision=subject.name), gain, 0.0)]
-        self.best, first = Best(subject, None, own), len(self.tried)
-        for move in moves.finding_moves(self._record):
+        mends = [move for move in moves.finding_moves(self._record, self._allowed) if not moves.compiles(move)]
+        if not mends or not (subject := self._as_in_recipe(subject)).blocks:
+            return
+        self.best, first = Best(subject, own), len(self.tried)
+        for move in mends:
             self._try(move)
         for candidate in self.tried[first:]:
             candidate.summary += f", in {dtype}"
-        if self.best.arm is not subject:
+        if self.best.ingredients != own:
             comparison = self._race(leader.arm.untimed())
             if comparison is None or comparison.speedup < 1:
                 self.tried.append(Candidate(leader.arm.name, f"dropped: slower than the mended {dtype}"))
@@ -154,15 +205,15 @@ class Search:
         # What failed in half precision may yet work in the leader's.
         self.best, self._failed = leader, []
 
-    def _try(self, move: Change, instead_of: Change = _NOTHING) -> bool:
+    def _try(self, move: Change, past_budget: bool = False) -> bool:
         best = self.best
-        setting = _without(best.arm.setting, instead_of).changed(move)
+        setting = self._marked(best.arm.setting.changed(move))
         is_known = setting.key == best.arm.setting.key or setting.key in self._raced or move in self._failed
         if is_known or not moves.suits(move, setting.precision):
             return False
         self._raced.add(setting.key)
         arm = Arm(describe(move), setting)
-        if self._seconds_left() <= 0:
+        if self._seconds_left() <= 0 and not past_budget:
             self._leave_open(arm.name, "not tried: the budget ran out")
             return False
         self.left_open.discard(arm.name)
@@ -186,23 +237,18 @@ class Search:
             if comparison.speedup > _SLIGHT_GAIN and moves.is_light(move):
                 self._slight.append((best.arm, move))
             return False
-        check = self._check(arm)
-        if not check.passed:
+        if not self._keeps_precision(arm):
             self._failed.append(move)
-            self._strayed.append(move)
-            self.tried.append(Candidate(arm.name, f"rejected: {check.reason}", stats.mean_ms(arm.blocks)))
             return False
         self.tried.append(Candidate(arm.name, f"kept: {times(comparison.speedup)}", stats.mean_ms(arm.blocks)))
-        names = {use.name for use in move.remedies + instead_of.remedies}
+        names = {use.name for use in move.remedies}
         others = [
             each
             for each in best.ingredients
             if not (move.precision and each.change.precision) and not names & {use.name for use in each.change.remedies}
         ]
         start_up_s = max(0.0, (arm.warm_up_ms or 0) - (best.arm.warm_up_ms or 0) * (not best.ingredients)) / 1000
-        self.best = Best(
-            arm, check, [*others, Ingredient(arm.name, move, None if cures else comparison.speedup, start_up_s)]
-        )
+        self.best = Best(arm, [*others, Ingredient(arm.name, move, None if cures else comparison.speedup, start_up_s)])
         return True
 
     def _note_no_gain(self, arm: Arm, comparison: Comparison) -> None:
@@ -216,30 +262,22 @@ class Search:
 
     def _prune(self) -> None:
         """A later ingredient may have made an earlier one idle."""
-        for ingredient in self.best.ingredients[:-1]:
-            if ingredient.speedup is None:
-                continue
+        for ingredient in self.best.ingredients[:]:
             # A precision that came in for the sake of its findings has yet to earn its place, even past the budget.
-            on_trial = bool(ingredient.change.precision) and ingredient.speedup < _CLEAR_GAIN
+            on_trial = bool(ingredient.change.precision) and (ingredient.speedup or _CLEAR_GAIN) < _CLEAR_GAIN
+            is_last = ingredient is self.best.ingredients[-1]
+            if ingredient.speedup is None or (is_last and ingredient.speedup > 1):
+                continue
             if self._seconds_left() <= 0 and not on_trial:
                 continue
-            setting = _without(self.best.arm.setting, ingredient.change)
-            if on_trial:
-                setting = replace(setting, precision=self._examined.arms[AS_WRITTEN].setting.precision)
-            if setting.key == self.best.arm.setting.key:
-                continue
-            arm = Arm(f"without {ingredient.summary}", setting)
+            others = [each for each in self.best.ingredients if each is not ingredient]
+            arm = Arm(f"without {ingredient.summary}", self._setting_of(others))
             comparison = self._race(arm)
-            if comparison is None:
-                continue
-            is_close = comparison.verdict == "undecided" and comparison.speedup > 1 / _CLEAR_GAIN
-            is_idle = comparison.verdict in ("same", "faster") or (on_trial and is_close)
-            is_missed = comparison.interval is not None and comparison.interval[1] < 1 / _SURE_GAIN
-            if is_idle and (on_trial or not is_missed) and (check := self._check(arm)).passed:
-                self.tried.append(Candidate(arm.name, "as fast, so it was dropped", stats.mean_ms(arm.blocks)))
-                self.best = Best(arm, check, [each for each in self.best.ingredients if each is not ingredient])
-            elif comparison.verdict == "slower":
+            if comparison is not None and comparison.verdict == "slower":
                 ingredient.speedup = 1 / comparison.speedup
+            elif (ingredient.speedup <= 1 or _is_idle(comparison, on_trial)) and arm.blocks and arm.finite:
+                self.tried.append(Candidate(arm.name, "as fast, so it was dropped", stats.mean_ms(arm.blocks)))
+                self.best = Best(arm, others)
 
     def _race(self, arm: Arm) -> Comparison | None:
         best = self.best.arm
@@ -261,16 +299,26 @@ class Search:
             if self._seconds_left() > 0:
                 yield min(_LONGEST_LOOK_S, _SECOND_LOOK_SHARE * self._seconds_left())
 
-    def _check(self, arm: Arm) -> Check:
-        self._session.options.progress(f"Checking the numbers of {arm.name}")
-        device = self._examined.environment.device
-        on_gpu = (device is not None and device.kind != "cpu") or moves_to_gpu(arm.setting)
-        check = check_numbers(self._bench, arm, mantissa_bits(arm.setting, self._examined.script.half, on_gpu))
+    def _keeps_precision(self, arm: Arm) -> bool:
+        check = self._judge.precision(self.for_recipe(arm.setting)) if arm.finite else None
+        if check is None or not check.passed:
+            self._reject(arm, check or Check(False, reason="its outputs are not finite"))
+        return check is not None and check.passed
+
+    def _reject(self, arm: Arm, check: Check) -> None:
+        self.tried = [each for each in self.tried if not (each.summary == arm.name and each.outcome.startswith("kept"))]
+        self.tried.append(
+            Candidate(arm.name, f"rejected: {check.reason}", stats.mean_ms(arm.blocks) if arm.blocks else None)
+        )
         # The script's own overflow is no reason to doubt the cure for something else.
-        if not check.passed and arm.finite:
+        if arm.finite:
             self._rejected.append(Arm(arm.name, arm.setting, error=check.reason))
-        return check
 
 
-def _without(setting: Setting, change: Change) -> Setting:
-    return replace(setting, remedies=[use for use in setting.remedies if use not in change.remedies])
+def _is_idle(without: Comparison | None, on_trial: bool) -> bool:
+    if without is None:
+        return False
+    if on_trial:
+        return without.verdict != "undecided" or without.speedup > 1 / _CLEAR_GAIN
+    is_missed = without.interval is not None and without.interval[1] < 1 / _SURE_GAIN
+    return without.verdict in ("same", "faster") and not is_missed

@@ -1,9 +1,11 @@
 """The whole of `tune`: diagnose, search, confirm in a fresh process, and write the result down."""
 
+import contextlib
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ampdoctor.changes import describe, specs_of
 from ampdoctor.diagnosis.live import DEFAULT_BUDGET_S, Examination, examination
 from ampdoctor.errors import BadInput, ScriptFailed
 from ampdoctor.measure import stats
@@ -12,34 +14,39 @@ from ampdoctor.measure.launch import Follower
 from ampdoctor.measure.proof import prove
 from ampdoctor.measure.session import Options
 from ampdoctor.measure.target import Target
+from ampdoctor.measure.twin.agreement import UPDATES
 from ampdoctor.record.results import Finding, Note, Tuning
 from ampdoctor.record.run import Record, write_file
-from ampdoctor.record.setting import AS_WRITTEN, Setting
-from ampdoctor.remedies import catalog, describe
+from ampdoctor.record.setting import AS_WRITTEN
+from ampdoctor.remedies.spec import Scope
 from ampdoctor.rules.wording import times
+from ampdoctor.tune.curve import compare_curves
 from ampdoctor.tune.patch import write_patch
 from ampdoctor.tune.recipe import recipe_text
-from ampdoctor.tune.safety import compare_curves
-from ampdoctor.tune.search import Best, Search
+from ampdoctor.tune.safety import Judge
+from ampdoctor.tune.search import Search
 
 _CONFIRMING_S = _PROVING_S = 8.0
 _CONFIRMED_WITHIN = 0.05
+# One run of a loss curve may take this share of the budget.
+_CURVE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
-class Wishes:
+class TuneOptions:
     budget: float
     recipe: Path
     patch: Path | None
     curve_steps: int
+    allowed: tuple[str, ...] = ()
 
 
-def tune_script(target: Target, folder: Path, options: Options, wishes: Wishes) -> Record | None:
+def tune_script(target: Target, folder: Path, options: Options, wishes: TuneOptions) -> Record | None:
     """None on a node that only follows another's lead."""
     short = wishes.budget < 4 * DEFAULT_BUDGET_S
     # The findings are proven afterwards, mostly with the search's own timings.
     options = replace(options, budget=wishes.budget / 3 if short else None, prove=False)
-    search, tuning, interrupted = None, None, False
+    search, judge, tuning, interrupted = None, None, None, False
     with examination(target, folder, options) as examined:
         try:
             examined.run()
@@ -48,22 +55,25 @@ def tune_script(target: Target, folder: Path, options: Options, wishes: Wishes) 
                     f"The script failed as written before it could be timed: {written.error}\n"
                     f"Make it run for longer on its own first. Its whole output is in {examined.record.log}."
                 )
-            search = Search(examined, wishes.budget - min(_CONFIRMING_S, wishes.budget / 8))
+            step_s, curve_s = stats.mean_ms(written.blocks) / 1000, _CURVE_SHARE * wishes.budget
+            judge = Judge(examined.session, step_s, curve_s, not written.finite, examined.script.scaler)
+            search = Search(examined, judge, wishes.budget - min(_CONFIRMING_S, wishes.budget / 8), wishes.allowed)
             search.run()
-            tuning = _confirm(examined, search.best)
+            tuning = _confirm(examined, search)
             seconds = min(_PROVING_S, wishes.budget - examined.session.clock())
             prove(examined.record.findings, examined.bench, examined.subject, search.measured(), seconds)
             if tuning and wishes.curve_steps:
-                tuning.curve = compare_curves(examined.bench, tuning.setting, wishes.curve_steps)
+                tuning.curve = compare_curves(judge.runs, tuning.setting, wishes.curve_steps)
         except KeyboardInterrupt:
             interrupted = True
         except Follower:
             examined.session.follow()
             return None
         record = examined.finish(interrupted)
-    record.command, record.candidates, record.recipe = "tune", search.tried if search else [], tuning
-    if tuning is not None:
-        _write(record, tuning, target, folder, options, wishes)
+        record.command, record.candidates, record.recipe = "tune", search.tried if search else [], tuning
+        if judge is not None:
+            with contextlib.closing(judge):
+                _write(record, judge, wishes)
     if tuning is None:
         record.verdict = f"{_why_no_recipe(record, search)} {record.verdict}"
     else:
@@ -71,7 +81,8 @@ def tune_script(target: Target, folder: Path, options: Options, wishes: Wishes) 
     return record
 
 
-def _confirm(examined: Examination, best: Best) -> Tuning | None:
+def _confirm(examined: Examination, search: Search) -> Tuning | None:
+    best = search.best
     if not best.ingredients:
         return None
     examined.session.options.progress("Confirming in a fresh process")
@@ -79,12 +90,7 @@ def _confirm(examined: Examination, best: Best) -> Tuning | None:
         examined.session.stop()
     original = examined.arms[AS_WRITTEN]
     written = Arm(AS_WRITTEN, original.setting, is_as_written=True)
-    setting = best.arm.setting
-    stores_half = any(use.name == "half-weights" for use in setting.remedies)
-    # A named precision would also reach the parts of the real job that were not measured, such as its evaluation.
-    if setting.precision == original.setting.precision and len(examined.script.phases) < 2 and not stores_half:
-        setting = Setting(AS_WRITTEN, setting.remedies, setting.env)
-    winner = Arm("the recipe", setting)
+    winner = Arm("the recipe", search.for_recipe(best.arm.setting))
     examined.bench.race(winner, written, [_CONFIRMING_S] * 3, widest=_CONFIRMED_WITHIN)
     if winner.error or not winner.blocks or not winner.finite:
         examined.record.notes.append(
@@ -117,20 +123,23 @@ def _confirm(examined: Examination, best: Best) -> Tuning | None:
         start_up_s,
         pays_back,
         best.check,
+        allowed=[spec.allowance for spec in specs_of(winner.setting) if spec.allowance],
     )
 
 
-def _write(record: Record, tuning: Tuning, target: Target, folder: Path, options: Options, wishes: Wishes) -> None:
-    assert record.environment is not None
-    text = recipe_text(tuning.setting, record.environment, tuning.speedup)
-    for path in (folder / "recipe.toml", wishes.recipe):
+def _write(record: Record, judge: Judge, wishes: TuneOptions) -> None:
+    tuning = record.recipe
+    if tuning is None or record.environment is None:
+        return
+    text = recipe_text(tuning, record.environment)
+    for path in (judge.runs.session.folder / "recipe.toml", wishes.recipe):
         try:
             write_file(path, text)
             tuning.path = str(path)
         except BadInput as error:
             record.notes.append(Note("unwritten", str(error)))
     if wishes.patch is not None and not record.interrupted:
-        tuning.patch = write_patch(record, tuning, wishes.patch, target, folder, options)
+        tuning.patch = write_patch(record, tuning, wishes.patch, judge)
 
 
 def _why_no_recipe(record: Record, search: Search | None) -> str:
@@ -138,13 +147,15 @@ def _why_no_recipe(record: Record, search: Search | None) -> str:
         return "The search was interrupted before a recipe was confirmed."
     if search.best.ingredients:
         return "No recipe: what the search found did not hold in a fresh process."
+    if any(each.outcome.startswith("rejected") for each in search.tried):
+        return "No recipe: what was faster did not pass its twin run."
     if search.left_open:
         return "Nothing beats the script as written so far; a larger --budget may find more."
     return "Nothing beats the script as written."
 
 
 def needs_edit(finding: Finding) -> bool:
-    return not finding.trials or any(catalog()[use.name].proof_only for use in finding.trials[0].change.remedies)
+    return not finding.trials or any(spec.scope is Scope.SOURCE for spec in specs_of(finding.trials[0].change))
 
 
 def larger_edit(findings: list[Finding], saved_ms: float) -> str:
@@ -166,7 +177,9 @@ def recipe_verdict(tuning: Tuning) -> str:
         return f"{describe(tuning.setting)} makes the numbers right, with no clear change in the step time."
     if tuning.speedup < 1:
         return f"{describe(tuning.setting)} makes the numbers right, at {times(1 / tuning.speedup)} the step time."
-    return (
-        f"{describe(tuning.setting)} is {times(tuning.speedup)} faster than the script as written, and keeps "
-        "the numbers."
-    )
+    gain = f"{describe(tuning.setting)} is {times(tuning.speedup)} faster than the script as written"
+    if tuning.allowed:
+        return f"{gain}. It changes results, as you allowed, and its loss curve follows the script's."
+    if tuning.check and UPDATES in tuning.check.not_checked:
+        return f"{gain}. Its weight updates were not checked: {tuning.check.not_checked[UPDATES]}."
+    return f"{gain}, and keeps the numbers."

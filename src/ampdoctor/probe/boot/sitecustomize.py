@@ -4,14 +4,14 @@ import importlib
 import importlib.util
 import os
 import sys
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 
 
-def _start_probe(folder: str, plan: str) -> None:
-    spec = importlib.util.spec_from_file_location("_ampdoctor_probe", os.path.join(folder, "__init__.py"))
-    assert spec is not None and spec.loader is not None
+def _start_probe(package: str, plan: str) -> None:
+    spec = ModuleSpec("_ampdoctor", None, is_package=True)
+    spec.submodule_search_locations = [package]
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    importlib.import_module("_ampdoctor_probe.start").start(plan)
+    importlib.import_module("_ampdoctor.probe.start").start(plan)
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -27,7 +27,7 @@ def _main() -> None:
     plan = os.environ.get("AMPDOCTOR_PLAN")
     if plan:
         try:
-            _start_probe(os.path.dirname(here), plan)
+            _start_probe(os.path.dirname(os.path.dirname(here)), plan)
         except Exception as error:
             # Python would print a note and go on, and the script would then run with no file guard.
             print("ampdoctor could not start in " + sys.executable + ": " + repr(error), file=sys.stderr, flush=True)

@@ -1,0 +1,32 @@
+"""Settings and changes, as the remedies' specifications see them."""
+
+from typing import Any
+
+import msgspec
+
+from ampdoctor.record.setting import AS_WRITTEN, Change, RemedyUse, Setting
+from ampdoctor.remedies import catalog
+from ampdoctor.remedies.spec import Spec
+
+
+def specs_of(change: Change | Setting) -> list[Spec[Any]]:
+    return [catalog()[use.name] for use in change.remedies]
+
+
+def options_of(use: RemedyUse) -> Any:
+    return msgspec.convert(use.options, catalog()[use.name].options)
+
+
+def describe(change: Change | Setting) -> str:
+    parts = [change.precision] if change.precision and change.precision != AS_WRITTEN else []
+    parts += [_describe_use(use) for use in change.remedies]
+    parts += [f"{name} unset" if value is None else f"{name}={value}" for name, value in change.env.items()]
+    return " + ".join(parts) or AS_WRITTEN
+
+
+def _describe_use(use: RemedyUse) -> str:
+    title = catalog()[use.name].title if use.name in catalog() else use.name
+    options = [
+        ", ".join(value) if isinstance(value, list) else f"{name}={value}" for name, value in use.options.items()
+    ]
+    return f"{title} ({', '.join(options)})" if options else title

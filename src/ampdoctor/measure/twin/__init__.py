@@ -1,0 +1,1 @@
+"""The twin run: the user's command starts twice from one seed, and the two jobs are compared."""

@@ -1,0 +1,104 @@
+"""How far two runs are apart. Every figure is relative to the reference."""
+
+import math
+from collections.abc import Collection, Iterable
+from statistics import fmean
+
+from ampdoctor.measure.twin.runs import Movement, TwinRun, Vector
+
+# Masked scores hold minus infinity or a dtype's lowest value.
+_MASKED = -6e4
+_WINDOWS, _SHORTEST_WINDOW = 10, 5
+# A loss that has all but vanished is judged against this share of the range that it fell through.
+_FLOOR_OF_RANGE = 0.02
+_SAME_ON_ALL_RANKS = 1e-6
+
+
+def norm(values: Iterable[float | None]) -> float:
+    return math.hypot(*(math.inf if value is None else value for value in values))
+
+
+def distance(reference: Vector, other: Vector) -> float:
+    if len(reference) != len(other):
+        return math.inf
+    pairs = [pair for pair in zip(reference, other, strict=True) if pair[0] is not None]
+    return norm(None if theirs is None or ours is None else theirs - ours for ours, theirs in pairs)
+
+
+def ratio(error: float, size: float) -> float:
+    return 0.0 if error == 0 else error / size if 0 < size < math.inf else math.inf
+
+
+def relative(reference: Vector, other: Vector) -> float:
+    return ratio(distance(reference, other), norm(filter(None, reference)))
+
+
+def first_other_step(reference: TwinRun, other: TwinRun, field: str, steps: int, tolerance: float) -> int | None:
+    """The first step, from 1, in which some rank's `batches` or `inputs` differ."""
+    for number in range(steps):
+        for ours, theirs in zip(reference.ranks, other.ranks, strict=True):
+            first, second = (getattr(rank.steps[number], field) for rank in (ours, theirs))
+            if len(first) != len(second) or any(
+                relative(*pair) > tolerance for pair in zip(first, second, strict=True)
+            ):
+                return number + 1
+    return None
+
+
+def movements(run: TwinRun, learns: bool) -> dict[str, Vector]:
+    """Those of all ranks, end to end."""
+    names = [name for name, tensor in run.ranks[0].tensors.items() if tensor.learns == learns]
+    empty = Movement([], learns, "")
+    return {name: [value for rank in run.ranks for value in rank.tensors.get(name, empty).moved] for name in names}
+
+
+def joined(vectors: dict[str, Vector], names: Collection[str]) -> Vector:
+    return [value for name in names for value in vectors[name]]
+
+
+def parted_ranks(reference: TwinRun, other: TwinRun) -> str | None:
+    """A tensor that all ranks share in the reference, and not in the other run."""
+
+    def is_shared(run: TwinRun, name: str) -> bool:
+        moved = [rank.tensors[name].moved for rank in run.ranks if name in rank.tensors]
+        return all(relative(moved[0], each) <= _SAME_ON_ALL_RANKS for each in moved[1:])
+
+    learning = (name for name, tensor in reference.ranks[0].tensors.items() if tensor.learns)
+    return next((name for name in learning if is_shared(reference, name) and not is_shared(other, name)), None)
+
+
+def output_error(reference: TwinRun, other: TwinRun, steps: int) -> float | None:
+    """Against each output's spread, since an offset says nothing of how well predictions are told apart."""
+    slots: dict[int, list[tuple[float, float | None]]] = {}
+    for ours, theirs in zip(reference.ranks[0].steps[:steps], other.ranks[0].steps, strict=False):
+        if list(map(len, ours.outputs)) != list(map(len, theirs.outputs)):
+            return math.inf
+        for slot, vectors in enumerate(zip(ours.outputs, theirs.outputs, strict=True)):
+            pairs = zip(*vectors, strict=True)
+            slots.setdefault(slot, []).extend((a, b) for a, b in pairs if a is not None and a > _MASKED)
+    errors = []
+    for pairs_in_slot in filter(None, slots.values()):
+        values = [value for value, _ in pairs_in_slot]
+        mean = fmean(values)
+        spread, size = norm(value - mean for value in values), norm(values)
+        error = distance([*values], [value for _, value in pairs_in_slot])
+        errors.append(ratio(error, spread if spread > 1e-6 * size else size))
+    return max(errors, default=None)
+
+
+def smoothed(losses: Vector, length: int) -> list[float]:
+    width = min(length, max(_SHORTEST_WINDOW, length // _WINDOWS))
+    windows = (losses[start : start + width] for start in range(0, length - width + 1, width))
+    return [fmean(math.inf if loss is None else loss for loss in window) for window in windows]
+
+
+def curve_gap(reference: Vector, other: Vector) -> float:
+    """The root mean square of the smoothed curves' gap, each against the loss at that time."""
+    length = min(len(reference), len(other))
+    pairs = zip(smoothed(reference, length), smoothed(other, length), strict=True)
+    finite = [(ours, theirs) for ours, theirs in pairs if ours < math.inf]
+    if not finite:
+        return math.inf
+    levels = [ours for ours, _ in finite]
+    floor = _FLOOR_OF_RANGE * (max(levels) - min(levels))
+    return norm(ratio(abs(theirs - ours), max(ours, floor)) for ours, theirs in finite) / math.sqrt(len(finite))

@@ -1,0 +1,59 @@
+"""The ways in which a traced graph can be run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..gradients import differentiate
+from ..patching import Function
+
+
+class Refused(Exception):
+    """This graph cannot be run in that way, and so runs as it is."""
+
+
+class Run:
+    """One forward pass. Its outputs belong to the script, and have no autograd history yet."""
+
+    outputs: list[Any]
+
+    def backward(self, cotangents: Sequence[Any], keep: bool) -> list[Any]:
+        """A gradient or None for each input that requires one. With `keep`, it may be called again."""
+        raise NotImplementedError
+
+
+class Runner:
+    """The base runs nothing itself. Remedies put theirs around it."""
+
+    def __init__(self, function: Function, compilable: Function) -> None:
+        self.function = function  # takes the graph's inputs, and gives a sequence
+        self.compilable = compilable  # the same, with only those replaced operators that a compiler may trace
+
+    def start(self, inputs: Sequence[Any]) -> Run | None:
+        """None leaves this call to the graph itself. It may raise `Refused`, before it has changed anything."""
+        return None
+
+
+class Direct(Run):
+    """Calls a function on detached inputs, so that its own autograd graph stays out of the script's reach."""
+
+    def __init__(self, function: Function, inputs: Sequence[Any]) -> None:
+        stand_ins = [value.detach().requires_grad_() if learns(value) else value for value in inputs]
+        self._sources = list(filter(learns, stand_ins))
+        self._inner = list(function(*stand_ins))
+        self.outputs = [value.detach() if needs_gradient(value) else value for value in self._inner]
+
+    def backward(self, cotangents: Sequence[Any], keep: bool) -> list[Any]:
+        return differentiate(self._inner, self._sources, cotangents, retain_graph=keep)
+
+
+def needs_gradient(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def learns(value: Any) -> bool:
+    """For an input, which may require a gradient even while none is recorded."""
+    return isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()

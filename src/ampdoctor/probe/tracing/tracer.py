@@ -1,0 +1,158 @@
+"""Calls models through Dynamo, on behalf of the remedies that work on graphs."""
+
+from __future__ import annotations
+
+import logging
+import types
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .. import private
+from ..models import Model, is_sharded
+from ..patching import ByIdentity, Function
+from .piece import Piece
+from .runs import Runner
+
+if TYPE_CHECKING:
+    from ..job import Job
+
+# The first calls run as written: they initialise lazy layers, fill caches and show what the model does.
+_PLAIN_CALLS = 2
+# In training, a call without gradients is traced only once it has followed this many backward passes in a row.
+_REGULAR_CALLS = 3
+_MOST_SLOW_CALLS = 24
+# Dynamo traces a function anew for each change that its guards see, and then gives up. Measuring adds changes.
+_MOST_TRACES, _MOST_TRACES_WHILE_MEASURING = 8, 24
+
+
+def _invoke(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    return module(*args, **kwargs)
+
+
+class _History:
+    def __init__(self) -> None:
+        self.calls = self.regular = 0
+        self.last_pass = -1
+        self.obstacle: str | None = None
+
+
+class Tracer:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.script_compiles = False
+        self._histories: ByIdentity[_History] = ByIdentity()
+        self._compiled: dict[Any, Function] = {}
+        self._backend = self._take_graph  # Dynamo tells backends apart by identity
+        self._slow_calls = 0
+        self._ran_fast, self._refusal = False, ""
+
+    def obstacle(self, module: torch.nn.Module) -> str | None:
+        if not private.can_trace():
+            return "it needs torch 2.5"
+        if self.script_compiles:
+            return "the script compiles by itself"
+        if is_sharded(module) or any(isinstance(part, _UNTRACEABLE) for part in module.modules()):
+            return "FSDP, DataParallel and TorchScript models are not traced"
+        return self._passing_obstacle(module)
+
+    def _passing_obstacle(self, module: torch.nn.Module) -> str | None:
+        if private.has_global_module_hooks():
+            return "the script has hooks on every module"
+        if self._job.precision.uses_copies(module) or self._job.precision.autocasting.widened:
+            return "the recipe's precision needs casts that a traced graph would not hold"
+        return None
+
+    def traced(self, model: Model, module: torch.nn.Module) -> Function | None:
+        """None where this call should run as it is."""
+        job = self._job
+        if not any(remedy.traces for remedy in job.remedies):
+            return None
+        history = self._histories.get(module)
+        if history is None:
+            history = self._histories[module] = _History()
+            history.obstacle = self.obstacle(module)
+        history.calls += 1
+        if reason := history.obstacle or self._passing_obstacle(module):
+            self._step_aside(reason)
+            return None
+        if history.calls <= _PLAIN_CALLS or not self._is_regular(history, module):
+            return None
+        return partial(self._call, self._compiled_for(module), module)
+
+    def runner(self, piece: Piece) -> tuple[Function, Runner]:
+        job = self._job
+        if piece not in job.prepared.runners:
+            plain = _finishing(job, job.operators.in_graph(piece.graph))
+            runner = Runner(plain, job.operators.compilable().in_graph(piece.graph))
+            for remedy in job.remedies:
+                runner = remedy.runner(runner)
+            job.prepared.runners[piece] = plain, runner
+        found: tuple[Function, Runner] = job.prepared.runners[piece]
+        return found
+
+    def note_run(self, refusal: str | None) -> None:
+        self._ran_fast = self._ran_fast or refusal is None
+        self._refusal = refusal or self._refusal
+
+    def _is_regular(self, history: _History, module: torch.nn.Module) -> bool:
+        """A teacher is called in every step. Validation and sampling would rarely repay their tracing."""
+        passes = self._job.backward_passes
+        if torch.is_grad_enabled() or module.training or not passes:
+            return True
+        if passes != history.last_pass:
+            history.regular = history.regular + 1 if passes - history.last_pass <= _REGULAR_CALLS else 0
+            history.last_pass = passes
+        return history.regular >= _REGULAR_CALLS
+
+    def _compiled_for(self, module: torch.nn.Module) -> Function:
+        fixed_shapes = any(remedy.needs_fixed_shapes for remedy in self._job.remedies)
+        key = (type(module), module.training, torch.is_grad_enabled(), fixed_shapes)
+        if key not in self._compiled:
+            # Dynamo counts its traces by code object.
+            own = types.FunctionType(_invoke.__code__.replace(), globals())
+            self._compiled[key] = compile_own(own, backend=self._backend, dynamic=False if fixed_shapes else None)
+        return self._compiled[key]
+
+    def _call(self, compiled: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        self._ran_fast, self._refusal = False, ""
+        log = logging.getLogger("torch._dynamo")
+        level, log.level = log.level, logging.CRITICAL
+        try:
+            with private.cautious_dynamo(_MOST_TRACES_WHILE_MEASURING if self._job.measuring else _MOST_TRACES):
+                output = compiled(module, args, kwargs)
+        finally:
+            log.level = level
+        self._slow_calls = 0 if self._ran_fast else self._slow_calls + 1 + _MOST_SLOW_CALLS // 3 * bool(self._refusal)
+        if self._slow_calls >= _MOST_SLOW_CALLS:
+            self._slow_calls = 0
+            self._step_aside(self._refusal or "the model cannot be traced, or what it reads keeps changing")
+        return output
+
+    def _take_graph(self, graph: torch.fx.GraphModule, _: Any) -> Function:
+        from .splitting import in_pieces, unknown_operation
+
+        private.make_code(graph)
+        if name := unknown_operation(graph):
+            self._step_aside(f"the model uses {name}, which is not known to be safe in a traced graph")
+            return graph.forward
+        return in_pieces(graph, partial(Piece, self))
+
+    def _step_aside(self, reason: str) -> None:
+        for remedy in self._job.remedies:
+            if remedy.traces:
+                remedy.step_aside(reason)
+
+
+_UNTRACEABLE = (torch.nn.DataParallel, torch.jit.ScriptModule)
+
+
+def compile_own(function: Function, **options: Any) -> Function:
+    """`torch.compile`, without the hook that takes its result for the script's."""
+    compiled: Function = getattr(torch.compile, "__wrapped__", torch.compile)(function, **options)
+    return compiled
+
+
+def _finishing(job: Job, function: Function) -> Function:
+    return lambda *inputs: job.finished(function(*inputs))

@@ -1,0 +1,1 @@
+"""One run of a twin pair: it starts from a seed, and reports its batches, its losses and how its state moved."""

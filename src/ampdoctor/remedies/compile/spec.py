@@ -1,0 +1,42 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..spec import BeforeLoop, Edit, Fidelity, Scope, Spec, Start, Workload
+
+
+@dataclass(frozen=True)
+class Options:
+    mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
+
+    @property
+    def has_graphs(self) -> bool:
+        return self.mode in ("reduce-overhead", "max-autotune")
+
+
+def _edit(options: Options, workload: Workload) -> list[Edit]:
+    """The compiler's own CUDA graphs overwrite outputs that the script still holds."""
+    if workload.model_variable is None or options.has_graphs:
+        return []
+    mode = "" if options.mode == "default" else f"mode={options.mode!r}"
+    return [BeforeLoop(f"{workload.model_variable}.compile({mode})")]
+
+
+SPEC = Spec(
+    title="torch.compile",
+    does="Compiles the graphs that Dynamo finds in the model. The model object, and so its checkpoints, stay as they "
+    "are. A mode with CUDA graphs gets those of `cuda-graphs`.",
+    applies="Much of the step is small or memory-bound kernels that can be fused.",
+    numbers="Fused kernels keep intermediate values in fp32. Random numbers are drawn as without it.",
+    steps_aside="Where the script compiles by itself, uses FSDP or activation checkpointing, or keeps changing a value "
+    "that the model reads. A gradient of a gradient is computed without it.",
+    options=Options,
+    scope=Scope.MODEL,
+    fidelity=Fidelity.ROUNDS,
+    suggest=lambda workload: Options() if workload.has_model else None,
+    edit=_edit,
+    implies=lambda options: ["cuda-graphs"] if options.has_graphs else [],
+    start=Start.COMPILES,
+    warm_up_steps=6,
+)

@@ -1,0 +1,45 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...probe import private
+from ...probe.job import Job
+from ...probe.patching import Function
+from ...probe.remedy import Obstacles, Remedy
+from ...probe.status import summary_of
+from ...probe.tracing.runs import Direct, Refused, Run, Runner
+from ...probe.tracing.tracer import compile_own
+from .spec import Options
+
+
+class Implementation(Remedy[Options]):
+    order, traces = 10, True
+
+    @classmethod
+    def obstacles(cls, job: Job) -> Obstacles:
+        """torch.compile in the source does not need our tracer."""
+        return Obstacles(next(filter(None, map(job.tracer.obstacle, job.registry.modules())), None))
+
+    def runner(self, inner: Runner) -> Runner:
+        mode = "max-autotune-no-cudagraphs" if self.options.mode.startswith("max-autotune") else "default"
+        return _Compiled(compile_own(inner.compilable, mode=mode))
+
+
+class _Compiled(Runner):
+    def __init__(self, compiled: Function) -> None:
+        super().__init__(self._call, self._call)
+        self._compiled = compiled
+        self._failure: str | None = None
+
+    def start(self, inputs: Sequence[Any]) -> Run:
+        return Direct(self._call, inputs)
+
+    def _call(self, *inputs: Any) -> Any:
+        if self._failure is None:
+            try:
+                with private.cautious_compiler():
+                    return self._compiled(*inputs)
+            except private.compiler_errors() as error:
+                self._failure = f"the compiler failed: {summary_of(error).splitlines()[0][:200]}"
+        raise Refused(self._failure)

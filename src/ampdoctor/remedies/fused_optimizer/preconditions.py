@@ -1,0 +1,76 @@
+"""What torch's fused optimizers need, and do not check."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from ...probe import private
+from ...probe.frames import all_frames
+from ...probe.tensors import ORDINARY
+
+ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+_DTYPES = {"cpu": (torch.float32, torch.float64), "cuda": (torch.float32, torch.float64, torch.float16, torch.bfloat16)}
+_KIND, _IS_SPARSE = attrgetter("dtype", "device"), attrgetter("is_sparse")
+_stride, _is_contiguous = torch.Tensor.stride, torch.Tensor.is_contiguous
+
+
+def update_obstacle(optimizer: Any, group: dict[str, Any], weights: list[torch.Tensor]) -> str | None:
+    """For an update of these weights of one group."""
+    if type(optimizer) not in (*ADAMS, torch.optim.SGD) or "fused" not in optimizer.defaults:
+        return f"{type(optimizer).__name__} has no fused form in this torch"
+    numbers = (group["lr"], *group.get("betas", ()))
+    if group.get("differentiable") or group.get("capturable") or any(map(torch.is_tensor, numbers)):
+        return "the optimizer is differentiable or capturable, or has tensors for its settings"
+    if not set(map(type, weights)) <= ORDINARY:
+        return "the weights are sharded, or tensors of another class"
+    for dtype, device in set(map(_KIND, weights)):
+        if dtype not in _DTYPES.get(device.type, ()) or not private.can_fuse_updates(device.type):
+            return f"there is no dependable fused update for {dtype} on {device.type}"
+    states = [optimizer.state.get(weight) or {} for weight in weights]
+    if group.get("momentum") and len({state.get("momentum_buffer") is None for state in states}) > 1:
+        return "only some of the weights have a momentum buffer"
+    companions = [[weight.grad for weight in weights]]
+    companions += [[state.get(name) for state in states] for name in _state_names(optimizer, group)]
+    if not all(_match(weights, tensors) for tensors in companions) or not all(map(_is_dense, weights)):
+        return "a weight, its gradient and its state differ in layout, dtype or device, or have gaps in memory"
+    return None
+
+
+def edit_obstacle(optimizer: Any) -> str | None:
+    """`fused=True` in the source holds for every later update, and the script's trainer sees it."""
+    if any(group.get("momentum") for group in optimizer.param_groups):
+        return "fused SGD with momentum gives NaN after a skipped first step, and fails when a layer is unfrozen"
+    if any(group.get("foreach") for group in optimizer.param_groups):
+        return "the optimizer has foreach=True, which excludes fused=True"
+    for frame in all_frames():
+        trainer = frame.f_locals.get("self") if "lightning" in str(frame.f_globals.get("__name__")) else None
+        if getattr(trainer, "__dict__", {}).get("gradient_clip_val"):
+            return "Lightning refuses a fused optimizer together with gradient_clip_val"
+    return None
+
+
+def _state_names(optimizer: Any, group: dict[str, Any]) -> tuple[str, ...]:
+    if type(optimizer) in ADAMS:
+        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + bool(group["amsgrad"])]
+    return ("momentum_buffer",) if group["momentum"] else ()
+
+
+def _match(weights: list[torch.Tensor], tensors: list[Any]) -> bool:
+    if set(map(type, tensors)) != {torch.Tensor}:
+        weights = [weight for weight, tensor in zip(weights, tensors) if tensor is not None]
+        tensors = [tensor for tensor in tensors if tensor is not None]
+        if not set(map(type, tensors)) <= ORDINARY:
+            return False
+    if any(map(_IS_SPARSE, tensors)) or list(map(_KIND, tensors)) != list(map(_KIND, weights)):
+        return False
+    return list(map(_stride, tensors)) == list(map(_stride, weights))
+
+
+def _is_dense(weight: torch.Tensor) -> bool:
+    return (
+        _is_contiguous(weight)
+        or weight.permute(sorted(range(weight.dim()), key=weight.stride, reverse=True)).is_contiguous()
+    )

@@ -1,0 +1,86 @@
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from ...probe import private
+from ...probe.copies import Cached
+from ...probe.job import Job
+from ...probe.operators import Replacement
+from ...probe.patching import ByIdentity, Function, Patches
+from ...probe.remedy import Obstacles, Remedy
+from ...probe.tensors import HALF
+from ..spec import NoOptions
+
+_OPERATORS = ("linear", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+# The copies stop where a GPU would have less than this share of its memory to spare.
+_SPARE_MEMORY = 0.25
+
+
+class Implementation(Remedy[NoOptions]):
+    order = 15
+
+    @classmethod
+    def obstacles(cls, job: Job) -> Obstacles:
+        return Obstacles(None if private.watch_for_writes(torch.ones(1)) else "it needs torch 2.3")
+
+    def set_up(self) -> None:
+        self._copies: ByIdentity[Cached] = ByIdentity()
+        self._left_alone: ByIdentity[bool] = ByIdentity()
+
+    def activate(self, undo: Patches) -> None:
+        if reason := self.obstacles(self.job).remedy:
+            self.step_aside(reason)
+
+    def replacements(self) -> list[Replacement]:
+        return [Replacement(functional, name, self._with_copies, compiles=False) for name in _OPERATORS]
+
+    def before_call(self, model: torch.nn.Module, undo: Patches) -> None:
+        # A recorded graph reads the copies without asking.
+        if self.job.prepared.runners:
+            for weight, cached in self._copies.items():
+                self._still_holds(weight, cached)
+
+    def _with_copies(self, operator: Function, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        dtype = private.autocast_dtype(input.device.type)
+        if dtype in HALF:
+            args = (*[self._in_half(value, dtype) for value in args[:2]], *args[2:])
+        return operator(input, *args, **kwargs)
+
+    def _in_half(self, weight: Any, dtype: torch.dtype) -> Any:
+        if type(weight) is not torch.nn.Parameter or weight.dtype is not torch.float32 or weight in self._left_alone:
+            return weight
+        if weight.requires_grad and (torch.is_grad_enabled() or self.job.trains):
+            return weight
+        cached = self._copies.get(weight)
+        if cached is None:
+            if _is_memory_short(weight):
+                self._leave_alone(weight, "too little GPU memory is left for more copies")
+                return weight
+            cached = self._copies[weight] = Cached(weight, dtype)
+        if cached.tensor.dtype is not dtype or not self._still_holds(weight, cached):
+            return weight
+        return cached.tensor
+
+    def _still_holds(self, weight: torch.Tensor, cached: Cached) -> bool:
+        if cached.is_current(weight) or cached.revalidate(weight):
+            return True
+        self._copies.discard(weight)
+        self.job.prepared.runners.clear()
+        self._leave_alone(weight, "some weights change, or lie in memory whose changes it cannot see")
+        return False
+
+    def _leave_alone(self, weight: torch.Tensor, reason: str) -> None:
+        self._left_alone[weight] = True
+        self.pass_over(reason)
+
+
+def _is_memory_short(weight: torch.Tensor) -> bool:
+    if not weight.is_cuda:
+        return False
+    if torch.cuda.is_current_stream_capturing():
+        return True
+    total = torch.cuda.get_device_properties(weight.device).total_memory
+    return bool(torch.cuda.memory_reserved(weight.device) + 2 * weight.numel() > (1 - _SPARE_MEMORY) * total)

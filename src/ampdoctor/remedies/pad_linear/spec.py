@@ -1,0 +1,15 @@
+from __future__ import annotations
+
+from ..spec import Fidelity, NoOptions, Scope, Spec
+
+SPEC = Spec(
+    title="linear layers padded",
+    does="Pads a large linear layer's sizes with zeros to a multiple of 64 on each call, and cuts the output back. "
+    "Parameters and checkpoints keep their shapes.",
+    applies="A layer's input or output size is not a multiple of 8.",
+    numbers="The same products and sums, in another order.",
+    steps_aside="For small layers, and for sparse, nested or sharded tensors.",
+    options=NoOptions,
+    scope=Scope.OPERATOR,
+    fidelity=Fidelity.ROUNDS,
+)

@@ -1,0 +1,41 @@
+"""Sums a diagnosis up for the remedies, which know nothing of records."""
+
+from ampdoctor.record.profile import Profile
+from ampdoctor.record.results import shapes_vary
+from ampdoctor.record.run import Record
+from ampdoctor.record.script import Script
+from ampdoctor.remedies.spec import Workload
+from ampdoctor.traces.operators import convolution_shapes, matmul_sizes
+
+# What the host takes to launch one kernel from eager PyTorch.
+_LAUNCH_MS = 0.015
+_WIDE = 2048
+
+
+def workload_of(record: Record, profile: Profile | None) -> Workload:
+    script, environment = record.script or Script(), record.environment
+    operators = profile.operators if profile else []
+    busy_ms = (profile.busy_ms if profile else 0.0) or 1.0
+    images = [op for op in operators if op.kind == "convolution" and op.shapes and len(op.shapes[0]) > 3]
+    wide = [op for op in operators if (sizes := matmul_sizes(op)) and min(sizes[1:]) >= _WIDE]
+    made_at = script.loader.made_at if script.loader else None
+    return Workload(
+        trains=script.trains,
+        optimizers=[optimizer.name for optimizer in script.optimizers],
+        unfused_optimizers=[optimizer.name for optimizer in script.optimizers if not optimizer.fused],
+        gradients_off=script.gradients_off,
+        casts_weights=script.casts_weights,
+        has_model=bool(script.models),
+        model_variable=script.variable,
+        framework=script.framework,
+        loader_line=made_at[1] if made_at and script.site and made_at[0] == script.site[0] else None,
+        on_gpu=bool(profile and profile.on_gpu),
+        packages=list(environment.versions) if environment else [],
+        cudnn_benchmark=environment.settings.get("cudnn_benchmark") if environment else None,
+        fixed_shapes=not shapes_vary([block for each in record.variants if not each.same_as for block in each.blocks]),
+        image_ranks=sorted({len(shapes[0]) for op in images if (shapes := convolution_shapes(op))}),
+        image_share=sum(op.ms for op in images) / busy_ms,
+        wide_matmul_share=sum(op.ms for op in wide) / busy_ms,
+        launch_share=_LAUNCH_MS * sum(op.launches for op in operators) / busy_ms,
+        busy_share=busy_ms / profile.step_ms if profile and profile.step_ms else 1.0,
+    )

@@ -1,0 +1,52 @@
+"""Stands in for CUDA graphs on the CPU: it records operators with their tensors, and replays them into the same memory."""
+
+import contextlib
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ampdoctor.probe.autocasting import own_autocast
+
+_WRITES_STATISTICS = ("native_batch_norm", "_native_batch_norm_legit")
+
+
+class _Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.overwritten = [], []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator._schema.is_mutable or operator.overloadpacket.__name__ in _WRITES_STATISTICS:
+            self.overwritten += [(each, each.clone()) for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
+        result = operator(*args, **kwargs or {})
+        self.calls.append((operator, args, kwargs or {}, result))
+        return result
+
+
+class PretendRecorder:
+    def __init__(self, device):
+        pass
+
+    suits = staticmethod(lambda device_type: True)
+    rehearsing = refusing_to_wait = staticmethod(contextlib.nullcontext)
+
+    def record(self, work):
+        state = torch.get_rng_state()
+        with _Recording() as recording:
+            result = work()
+        # A real capture runs no kernel.
+        torch.set_rng_state(state)
+        for tensor, before in reversed(recording.overwritten):
+            if 0 not in tensor.stride():
+                tensor.data.copy_(before)
+
+        def replay():
+            with torch.no_grad(), own_autocast("cpu", None), torch.profiler.record_function("cudaGraphLaunch"):
+                for operator, args, kwargs, recorded in recording.calls:
+                    plain = [each.data if isinstance(each, torch.Tensor) else each for each in args]
+                    for old, new in zip(tree_leaves(recorded), tree_leaves(operator(*plain, **kwargs)), strict=True):
+                        if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                            old.data.copy_(new)
+
+        return replay, result

@@ -1,0 +1,151 @@
+"""Every precision and remedy that a recipe can hold: the jobs that it suits, and how to see that it acts."""
+
+import contextlib
+import io
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+from generated import STEPS, Job, Plan, differences
+from pretend_graphs import PretendRecorder
+
+from ampdoctor.probe import tf32
+from ampdoctor.probe.applying import apply_recipe, withdraw_recipe
+from ampdoctor.remedies.cuda_graphs import graph
+from ampdoctor.remedies.cuda_graphs import torch as cuda_graphs
+from ampdoctor.remedies.pad_linear import torch as pad_linear
+
+EXACT, FP16, BF16 = 2e-5, 0.005, 0.05
+NO_DROPOUT = {"dropout": 0.0}  # a GPU draws other masks in another dtype
+
+
+def ran(name, *, shape=None, dtype=None):
+    def matches(event):
+        given = event.structured_input_shapes if shape else ()
+        return name in event.name and (not shape or shape in given) and (not dtype or event.input_dtypes[0] == dtype)
+
+    return lambda events: any(map(matches, events))
+
+
+def never(happened):
+    return lambda events: not happened(events)
+
+
+def _in_channels_last(events):
+    return any(event.name == "aten::conv2d" and event.structured_input_strides[0][1] == 1 for event in events)
+
+
+@dataclass(frozen=True)
+class Subject:
+    acts: Callable  # is given the profiler's events of one step
+    options: dict = field(default_factory=dict)
+    jobs: dict = field(default_factory=dict)  # fields of the plan that it needs
+    tolerance: float = EXACT
+    setup: Callable = lambda: None  # the script's own first lines
+    partners: tuple = ("channels-last", "fused-optimizer", "pad-linear", "loader-workers", "reshape-attention")
+
+
+HALF_JOBS = {"autocast": True, **NO_DROPOUT}
+REMEDIES = {
+    "attention-backend": Subject(lambda _: not torch.backends.cuda.flash_sdp_enabled(), {"flash": False}),
+    "channels-last": Subject(_in_channels_last),
+    "compile": Subject(ran("CompiledFxGraph")),
+    "cuda-graphs": Subject(ran("cudaGraphLaunch")),
+    "cudnn": Subject(lambda _: torch.backends.cudnn.benchmark, {"benchmark": True}),
+    "debug-off": Subject(lambda _: not torch.is_anomaly_enabled(), setup=lambda: torch.set_anomaly_enabled(True)),
+    "fp32-modules": Subject(ran("aten::convolution", dtype="float"), {"modules": ["stem"]}, HALF_JOBS, BF16),
+    "fp32-operators": Subject(ran("aten::gather", dtype="float"), {"operators": ["gather"]}, HALF_JOBS, BF16),
+    "fused-optimizer": Subject(lambda events: ran("_fused_adam")(events) or ran("_fused_sgd")(events)),
+    "half-weights": Subject(never(ran("aten::_to_copy", shape=[8, 8])), jobs={"autocast": True}, partners=("cuda-graphs",)),
+    "loader-workers": Subject(never(ran("aten::stack")), {"workers": 2}),
+    "no-grad": Subject(ran("_Deferred"), jobs={"trains": False}, partners=("channels-last", "cuda-graphs")),
+    "pad-linear": Subject(ran("aten::constant_pad_nd", shape=[15, 8])),
+    "reshape-attention": Subject(ran("scaled_dot_product", shape=[1, 4, 16, 8])),
+}
+PRECISIONS = {
+    "bf16": Subject(ran("aten::convolution", dtype="c10::BFloat16"), jobs=NO_DROPOUT, tolerance=BF16),
+    "fp16": Subject(ran("aten::convolution", dtype="c10::Half"), jobs=NO_DROPOUT, tolerance=FP16),
+    "fp32": Subject(ran("aten::convolution", dtype="float"), jobs={"weights": torch.bfloat16, **NO_DROPOUT}, tolerance=0.15),
+}
+SUBJECTS = REMEDIES | PRECISIONS
+# Its results differ by design, so it has a test of its own.
+CHANGES_RESULTS = ("fp8-linear",)
+
+
+@contextlib.contextmanager
+def under(names, device="cpu"):
+    """Runs the block as `ampdoctor apply` would. Gives what ampdoctor has said."""
+    remedies = [{"name": name, "options": REMEDIES[name].options} for name in names if name in REMEDIES]
+    precision = next((name for name in names if name in PRECISIONS), "as-written")
+    with contextlib.ExitStack() as stack:
+        said = stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        stack.enter_context(mock.patch.object(pad_linear, "_SMALLEST_PRODUCT", 0))
+        for module in (graph, cuda_graphs) if device == "cpu" else ():
+            stack.enter_context(mock.patch.object(module, "Recorder", PretendRecorder))
+        stack.callback(torch.set_anomaly_enabled, False)
+        stack.callback(tf32.write, tf32.read())
+        stack.callback(withdraw_recipe)
+        tf32.write((False, False))
+        if names:
+            setting = {"precision": precision, "remedies": remedies, "in_recipe": True}
+            apply_recipe({"setting": setting, "device": {"kind": "", "name": ""}})
+        yield said
+
+
+def is_acting(name, device, applied):
+    subject, seen = SUBJECTS[name], []
+    profiler = torch.profiler.profile(record_shapes=True)
+
+    def each_step(step):
+        if step == STEPS - 2:
+            profiler.start()
+        elif step == STEPS - 1:
+            profiler.stop()
+            seen.append(subject.acts(profiler.events()))
+
+    with under([name] if applied else [], device):
+        subject.setup()
+        Job(Plan(0, {}, device=device, **subject.jobs)).run(each_step)
+    return bool(seen[0])
+
+
+@dataclass
+class Outcome:
+    plan: Plan
+    names: list
+    worst: tuple  # the result that differs most, and by how much
+    tolerance: float
+    said: str
+
+    @property
+    def agrees(self):
+        return self.worst[1] <= self.tolerance
+
+
+def trial(name, seed, device="cpu", ranks=1, rank=0):
+    """Runs one generated job as written, and under a recipe of the subject and some partners."""
+    subject, draw = SUBJECTS[name], random.Random(seed)
+    plan = Plan.drawn(seed, device=device, ranks=ranks, **subject.jobs)
+    names = list(dict.fromkeys([name, *(other for other in subject.partners if draw.random() < 0.3)]))
+    results = []
+    for recipe in ([], names):
+        with under(recipe, device) as said:
+            results.append(Job(plan, rank).run())
+    worst = max(differences(*results).items(), key=lambda pair: pair[1])
+    return Outcome(plan, names, worst, subject.tolerance, said.getvalue())
+
+
+def trials_on_two_ranks(cases, folder):
+    """`cases` are pairs of a subject's name and a seed. Gives the outcomes of both ranks."""
+    torch.multiprocessing.spawn(_rank_main, (cases, str(folder)), 2)
+    return [outcome for rank in range(2) for outcome in torch.load(folder / f"{rank}.pt", weights_only=False)]
+
+
+def _rank_main(rank, cases, folder):
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    torch.save([trial(name, seed, ranks=2, rank=rank) for name, seed in cases], f"{folder}/{rank}.pt")
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,41 @@
+"""Every remedy and precision really acts, and leaves a whole job as the plain one ends."""
+
+import zlib
+
+import pytest
+from conftest import IS_RECENT
+from subjects import CHANGES_RESULTS, REMEDIES, SUBJECTS, is_acting, trial, trials_on_two_ranks
+
+from ampdoctor.remedies import catalog
+from ampdoctor.remedies.spec import Fidelity, Scope
+
+pytestmark = pytest.mark.skipif(not IS_RECENT, reason="needs torch 2.5")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def seeds_for(name, count):
+    return range(zlib.crc32(name.encode()) % 10_000, 20_000)[:count]
+
+
+def test_every_remedy_that_a_recipe_can_hold_is_under_contract():
+    usable = {name for name, spec in catalog().items() if spec.scope is not Scope.SOURCE}
+    assert usable == {*REMEDIES, *CHANGES_RESULTS}
+    assert {name for name in usable if catalog()[name].fidelity is Fidelity.CHANGES} == set(CHANGES_RESULTS)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_it_acts(name, device):
+    assert (is_acting(name, device, applied=False), is_acting(name, device, applied=True)) == (False, True)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_generated_jobs_end_as_their_plain_twins(name, device):
+    outcomes = [trial(name, seed, device) for seed in seeds_for(name, 1 if name == "compile" else 4)]
+    assert [outcome for outcome in outcomes if not outcome.agrees] == []
+
+
+def test_generated_jobs_on_two_ranks_end_as_their_plain_twins(tmp_path):
+    cases = [(name, seeds_for(name, 1)[0]) for name in SUBJECTS if name not in ("compile", "no-grad")]
+    assert [outcome for outcome in trials_on_two_ranks(cases, tmp_path) if not outcome.agrees] == []
