@@ -35,7 +35,9 @@ def main():
     recipe, *job = sys.argv[1:]
     plain = printed_losses([sys.executable, *job])
     applied = printed_losses([sys.executable, "-m", "ampdoctor", "apply", recipe, *job])
-    means = [[fmean(run[0][at : at + _WINDOW]) for at in range(0, len(run[0]) - 4, _WINDOW)] for run in (plain, applied)]
+    means = [
+        [fmean(run[0][at : at + _WINDOW]) for at in range(0, len(run[0]) - 4, _WINDOW)] for run in (plain, applied)
+    ]
     for name, run, curve in zip(("as written", "applied"), (plain, applied), means, strict=True):
         print(f"{name:>10}: steady part {run[1]:.3f} s, whole job {run[2]:.1f} s, loss", *(f"{x:.4f}" for x in curve))
     gap = max(abs(theirs / ours - 1) for ours, theirs in zip(*means, strict=True))

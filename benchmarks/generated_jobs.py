@@ -51,9 +51,21 @@ def main():
         worst[name] = max(worst[name], outcome.worst[1])
         if not outcome.agrees:
             print(outcome, flush=True)
-    print("| Recipe | Jobs | Ended alike | Stepped aside | Largest difference | Tolerance |\n|---|---:|---:|---:|---:|---:|")
+    print(
+        "| Recipe | Jobs | Ended alike | Stepped aside | Largest difference | Tolerance |", "|---" * 6 + "|", sep="\n"
+    )
     for name in jobs:
-        print(f"| {name} | {jobs[name]} | {alike[name]} | {aside[name]} | {worst[name]:.1e} | {SUBJECTS[name].tolerance:g} |")
+        print(
+            "",
+            name,
+            jobs[name],
+            alike[name],
+            aside[name],
+            f"{worst[name]:.1e}",
+            SUBJECTS[name].tolerance,
+            "",
+            sep=" | ",
+        )
     print(f"{alike.total()} of {len(cases)} ended alike.")
     sys.exit(alike.total() != len(cases))
 

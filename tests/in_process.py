@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 from ampdoctor.probe.local import LocalLoop
-from ampdoctor.tune.safety import judge_numbers
 
-PLAN = {"relaxed": False, "cycle": None, "lowest_level": 0, "seed": None, "setting": None}
+PLAN = {"relaxed": False, "cycle": None, "lowest_level": 0, "twin": None, "setting": None}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -37,13 +36,6 @@ def running(step, precision, *names, **options):
         loop.close()
 
 
-def checked(step, precision, *names, **options):
-    bits = {"bf16": 7, "fp16": 10, "ieee": 23}[precision]
-    with running(step, precision, *names, **options) as order:
-        problem = order("block", settle=0, steps=6)["problem"]
-        return problem or judge_numbers(order("check", steps=3, mantissa_bits=bits), bits)
-
-
 def mlp(*between):
     return nn.Sequential(nn.Linear(32, 64), nn.GELU(), *between, nn.Linear(64, 8))
 
@@ -55,11 +47,3 @@ class Images(nn.Module):
 
     def forward(self, x):
         return self.head(self.features(x).view(len(x), -1))
-
-
-class Alternating(nn.Linear):
-    calls = 0
-
-    def forward(self, x):
-        self.calls += 1
-        return super().forward(x) * (1 + self.calls % 2)

@@ -11,14 +11,14 @@ from ampdoctor.measure.bench import Bench
 from ampdoctor.measure.proof import prove
 from ampdoctor.record.environment import Environment, GpuState
 from ampdoctor.record.profile import Device, Operator, Profile
-from ampdoctor.record.results import Block, Comparison, Finding, Proof, Trial, Variant
+from ampdoctor.record.results import Block, Check, Comparison, Finding, Proof, Trial, Variant
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Loader, Optimizer, Script
 from ampdoctor.record.setting import Change, Setting, use
 from ampdoctor.rules import input_bound, launch_bound, ranked
 from ampdoctor.rules.evidence import Evidence
 from ampdoctor.traces.ledger import HOST, INPUT
-from ampdoctor.tune.moves import GRAPHS, moves_for
+from ampdoctor.tune.moves import moves_for
 from ampdoctor.tune.search import Search
 
 GPU = Device("cuda", "NVIDIA H100", (9, 0))
@@ -37,12 +37,22 @@ class FormulaBench(Bench):
             arm.blocks += [Block(launch, number, 1, step_ms * (1 + number % 2 / 1000)) for number in range(6)]
         self.timed.append(arms[-1].setting.key)
 
-    def ask(self, arm, order, steps):
-        strays = arm.setting.precision == "fp16" and arm.setting.remedies
-        return [{"updated": None, "comparisons": [{"outputs": float(bool(strays))}]}]
+
+class FormulaJudge:
+    """By default, any remedy in fp16 fails its twin run."""
+
+    def __init__(self, strays=lambda precision, remedies: precision == "fp16" and remedies):
+        self.strays, self.own = strays, None
+
+    def precision(self, setting):
+        return self.recipe(Setting(setting.precision))
+
+    def recipe(self, setting):
+        precision = self.own if setting.precision == "as-written" else setting.precision
+        return Check(not self.strays(precision, {remedy.name for remedy in setting.remedies}), reason="it strays")
 
 
-def searched(written, price, *trials, rule="cast-overhead", first_noise=0.0, proving=False, races=math.inf):
+def searched(written, price, *trials, rule="cast-overhead", first_noise=0.0, proving=False, races=math.inf, judge=None):
     bench = FormulaBench(price)
     arms = {name: Arm(name, Setting(name)) for name in ("fp32", "fp16", "bf16")}
     arms[written].finite = rule != "overflow"
@@ -59,7 +69,9 @@ def searched(written, price, *trials, rule="cast-overhead", first_noise=0.0, pro
     examined.arms, examined.script = arms | {"as-written": arms[written]}, record.script
     examined.environment, bench.timed = record.environment, []
     bench.session.clock = lambda: 100.0 * (len(bench.timed) >= races)
-    search = Search(examined, 100)
+    judge = judge or FormulaJudge()
+    judge.own = written
+    search = Search(examined, judge, 100)
     search.run()
     best = search.best.arm.setting
     if proving:
@@ -197,18 +209,47 @@ def test_a_remedy_that_half_precision_rejects_is_still_tried_in_the_leading_one(
     assert searched("fp16", price, use("fused-optimizer"))[:2] == ("fp32", ["fused-optimizer"])
 
 
-def test_a_rejected_remedy_is_checked_again_in_a_new_precision(monkeypatch):
+def test_an_ingredient_that_fails_the_twin_run_goes_and_later_ones_stay():
     def price(precision, remedies):
-        mended = {"bf16": 10, "fp16": 7, "fp32": 90}[precision] if "channels-last" in remedies else 20
-        return mended * (0.8 if "fused-optimizer" in remedies else 1)
+        return (10 if precision == "bf16" else 90) * 0.5 ** len(remedies)
 
-    def ask(self, arm, order, steps):
-        strays = arm.setting.precision == "bf16" and use("fused-optimizer").remedies[0] in arm.setting.remedies
-        return [{"updated": None, "comparisons": [{"outputs": float(strays)}]}]
+    judge = FormulaJudge(lambda _, remedies: "pad-linear" in remedies)
+    found = searched("bf16", price, use("channels-last"), use("pad-linear"), use("fused-optimizer"), judge=judge)
+    assert found[:2] == ("bf16", ["channels-last", "fused-optimizer"])
 
-    monkeypatch.setattr(FormulaBench, "ask", ask)
-    found = searched("bf16", price, use("channels-last"), use("fused-optimizer"))
-    assert found[:2] == ("fp16", ["channels-last", "fused-optimizer"])
+
+def test_nothing_is_built_on_a_precision_that_fails_its_twin_run():
+    def price(precision, remedies):
+        return {"bf16": 1, "fp16": 20, "fp32": 10}[precision] * 0.5 ** len(remedies)
+
+    judge = FormulaJudge(lambda precision, _: precision == "bf16")
+    assert searched("fp32", price, use("fused-optimizer"), judge=judge)[:2] == ("fp32", ["fused-optimizer"])
+
+
+@pytest.mark.parametrize("races", [1, 2, math.inf])
+def test_a_precision_that_loses_time_is_not_kept(races):
+    def price(precision, remedies):
+        return {"bf16": 10.6, "fp16": 50, "fp32": 10}[precision] * 0.5 ** len(remedies)
+
+    assert searched("fp32", price, use("fused-optimizer"), races=races)[:2] == ("fp32", ["fused-optimizer"])
+
+
+@pytest.mark.parametrize("allowed", [(), ("fp8",)])
+def test_a_remedy_that_changes_results_is_tried_only_if_allowed(allowed):
+    operator = Operator("aten::mm", "matmul", ms=9, shapes=[[4096, 4096], [4096, 4096]])
+    variants = [Variant("bf16", profile=Profile("", True, 10, 10, {}, [operator]))]
+    environment = Environment(versions={"torchao": "1"})
+    record = Record(command="run", subject="bf16", script=Script(), variants=variants, environment=environment)
+    assert (use("fp8-linear") in moves_for(record, "bf16", allowed)) == bool(allowed)
+
+
+def test_a_remedy_whose_preconditions_fail_is_not_tried():
+    finding = Finding(
+        "input-bound", 1, [], None, "", "", trials=[Trial(use("loader-workers")), Trial(use("replay-batch"))]
+    )
+    scripts = [Script(), Script(obstacles={"loader-workers": "it has state"})]
+    tried = [moves_for(Record(command="run", script=script, findings=[finding]), "bf16") for script in scripts]
+    assert tried == [[use("loader-workers")], []]
 
 
 def test_graphs_are_tried_where_only_the_leading_precision_waits_for_launches():
@@ -216,7 +257,7 @@ def test_graphs_are_tried_where_only_the_leading_precision_waits_for_launches():
         return Variant(name, profile=Profile("", True, busy_ms, busy_ms, {}, [Operator("mm", "matmul", launches=100)]))
 
     record = Record(command="run", subject="fp16", script=Script(), variants=[variant("fp16", 50), variant("fp32", 1)])
-    assert [GRAPHS in moves_for(record, leading) for leading in ("fp16", "fp32")] == [False, True]
+    assert [use("cuda-graphs") in moves_for(record, leading) for leading in ("fp16", "fp32")] == [False, True]
 
 
 @pytest.mark.parametrize(("share", "kept"), [(0.975, ["fused-optimizer"]), (0.99, [])])

@@ -10,6 +10,7 @@ from ampdoctor.errors import BadInput
 from ampdoctor.record.results import Finding, Trial, Tuning
 from ampdoctor.record.script import Optimizer, Phase, Script
 from ampdoctor.record.setting import Change, Setting, use
+from ampdoctor.remedies.spec import Workload
 from ampdoctor.tune.edits import Editor
 from ampdoctor.tune.recipe import read_recipe
 from ampdoctor.tune.tuning import larger_edit, recipe_verdict
@@ -112,7 +113,7 @@ def test_apply_runs_the_real_job(project, how):
         out = subprocess.run([sys.executable, "train.py"], cwd=project.folder, capture_output=True, text=True).stdout
     else:
         out = project.call("apply", "r.toml", "train.py", code=5).out
-    assert out == ("True torch.bfloat16 None yes\n" if tuned_on else "True torch.float16 True yes\n")
+    assert out == ("True torch.bfloat16 None yes\n" if tuned_on else "True torch.float16 None yes\n")
     assert b"ampdoctor" not in project.files()["last.pt"]
 
 
@@ -121,7 +122,7 @@ def test_apply_says_once_that_a_remedy_does_not_suit_the_job(project):
     project.write(MODEL, "model(x), model(x), print('done')")
     result = project.call("apply", "r.toml", "train.py")
     assert result.out == "done\n"
-    assert result.err.count("going on without one remedy of the recipe, since CUDA graphs") == 1
+    assert result.err.count("cuda-graphs steps aside, since CUDA graphs") == 1
 
 
 @recent
@@ -153,18 +154,33 @@ def test_a_late_apply_scales_the_loss_without_changing_the_update(project):
     assert 0 < error < 0.02
 
 
-@recent
-def test_a_checkpoint_keeps_the_state_of_a_scaler_that_the_recipe_turned_off(project):
-    project.write('format = 1\nprecision = "bf16"\n', name="r.toml")
-    project.write(
-        MODEL,
-        """
-        scaler = torch.amp.GradScaler("cpu")
-        scaler.scale(model(x).sum())
-        print(scaler.is_enabled(), scaler.state_dict()["scale"], scaler.is_enabled())
-        """,
-    )
-    assert project.call("apply", "r.toml", "train.py").out == "False 65536.0 False\n"
+@pytest.mark.parametrize(
+    ("text", "left_out"),
+    [
+        ("[remedies.move-to-gpu]", ["move-to-gpu"]),
+        ("[remedies.replay-batch]", ["replay-batch"]),
+        ("[remedies.fp8-linear]\n[tuned_on]", ["fp8-linear"]),
+        ('allow = ["fp8"]\n[remedies.fp8-linear]\n[tuned_on]', []),
+        ("[remedies.fp8-linear]", []),
+    ],
+)
+def test_a_stored_remedy_that_is_unsafe_is_left_out(tmp_path, text, left_out):
+    (tmp_path / "r.toml").write_text(HEAD + text)
+    recipe = read_recipe(tmp_path / "r.toml")
+    assert list(recipe.left_out()) == left_out
+    assert len(recipe.for_probe()["setting"]["remedies"]) == 1 - len(left_out)
+
+
+def test_apply_says_what_it_leaves_out(project):
+    project.write(HEAD, "[remedies.replay-batch]", name="r.toml")
+    project.write("print('done')")
+    result = project.call("apply", "r.toml", "train.py")
+    assert (result.out, "replay-batch is left out" in result.err) == ("done\n", True)
+
+
+def test_an_unknown_allowance_is_refused(project):
+    project.write(MODEL)
+    assert "Choose from: fp8" in project.call("tune", "--allow", "int4", "train.py", code=2).err
 
 
 @pytest.mark.parametrize(
@@ -203,7 +219,7 @@ def test_the_stored_recipe_opens():
     [
         (HEAD + "precison = 1", "precison"),
         (HEAD + "[remedies.cuda-graph]", "Did you mean 'cuda-graphs'"),
-        (HEAD + "[remedies.replay-batch]", "no remedy 'replay-batch'"),
+        (HEAD + "[remedies.compile]\nmode = 'fast'", "compile.mode has the wrong type or value"),
         (HEAD + "[remedies.loader-workers]\nworker = 2", "no option 'worker'"),
         (HEAD + "[remedies.loader-workers]\nworkers = 'two'", "loader-workers.workers has the wrong type"),
         ('format = 1\nprecision = "int8"', "precision"),
@@ -233,7 +249,9 @@ for epoch in range(3):
         (use("fused-optimizer"), "parameters())", "parameters(), fused=True)"),
         (use("loader-workers", workers=4), "num_workers=0", "num_workers=4, pin_memory=True"),
         (use("channels-last"), "for epoch", "net.to(memory_format=torch.channels_last)\nfor epoch"),
-        (use("compile", mode="reduce-overhead"), "for epoch", "net.compile(mode='reduce-overhead')\nfor epoch"),
+        (use("compile"), "for epoch", "net.compile()\nfor epoch"),
+        (use("compile", mode="reduce-overhead"), "", ""),
+        (use("half-weights"), "", ""),
         (Change(env={"X": None}), "import torch", "import os\nos.environ.pop('X', None)\nimport torch"),
         (Change(precision="bf16"), "loss =", 'with torch.autocast("cuda", torch.bfloat16):\n            loss ='),
         (use("cuda-graphs"), "", ""),
@@ -243,6 +261,48 @@ for epoch in range(3):
 def test_edits(change, old, new):
     phases = [Phase(0, (False, True), [("fp32", None, None)])]
     script = Script(("train.py", 6), variable="net", trains=True, optimizers=[Optimizer("AdamW", False)], phases=phases)
-    editor = Editor(SOURCE.encode(), script, "cuda")
+    workload = Workload(unfused_optimizers=["AdamW"], model_variable="net", loader_line=5, on_gpu=True, image_ranks=[4])
+    editor = Editor(SOURCE.encode(), script, workload, "cuda")
     assert editor.add(change) == bool(old)
     assert editor.edited().decode() == SOURCE.replace(old, new)
+
+
+def edited(source, change, **script):
+    script = Script(("train.py", source.count("\n")), autocast=[("cuda", "fp16", None)], **script)
+    editor = Editor(source.encode(), script, Workload(unfused_optimizers=["SGD"], loader_line=1), "cuda")
+    return editor.add(change), editor.edited().decode()
+
+
+@pytest.mark.parametrize(
+    ("call", "new"),
+    [
+        (
+            'torch.autocast("cuda", cache_enabled=False)',
+            'torch.autocast("cuda", cache_enabled=False, dtype=torch.bfloat16)',
+        ),
+        ('torch.autocast("cuda", torch.half)', 'torch.autocast("cuda", torch.bfloat16)'),
+        ('torch.autocast("cuda", enabled=False)', None),
+        ('torch.autocast("cuda", None, False)', None),
+        ("autocast(False)", None),
+    ],
+)
+def test_an_edit_of_autocast_leaves_only_islands_of_fp32_alone(call, new):
+    source = f"import torch\nwith {call}: net(x)\n"
+    assert edited(source, Change(precision="bf16")) == (bool(new), source.replace(call, new or call))
+
+
+def test_an_edit_obeys_the_preconditions_that_the_probe_found():
+    source = "import torch\noptimizer = torch.optim.SGD(weights, momentum=0.9)\n"
+    assert edited(source, use("fused-optimizer"), edit_obstacles={"fused-optimizer": "NaN"}) == (False, source)
+
+
+def test_workers_are_added_only_to_the_loader_that_was_checked():
+    source = "train = DataLoader(first)\ntest = DataLoader(second)\n"
+    assert edited(source, use("loader-workers", workers=2))[1] == source.replace("first", "first, num_workers=2")
+
+
+def test_gradients_are_turned_off_for_the_loop_alone():
+    source = "import torch\nfor x in data:\n    net(x)\n"
+    assert (
+        edited(source, use("no-grad"))[1] == "import torch\nwith torch.no_grad():\n    for x in data:\n        net(x)\n"
+    )

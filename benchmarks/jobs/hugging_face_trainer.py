@@ -1,4 +1,4 @@
-"""Trains a small BERT with the Hugging Face Trainer to tell which tokens a text mostly holds."""
+"""Trains a small BERT with the Hugging Face Trainer to tell two topics apart."""
 
 import sys
 
@@ -7,8 +7,12 @@ from transformers import BertConfig, BertForSequenceClassification, Trainer, Tra
 
 set_seed(0)
 steps = int(sys.argv[1]) if len(sys.argv) > 1 else 10**5
-config = BertConfig(vocab_size=1024, hidden_size=256, num_hidden_layers=6, num_attention_heads=4, intermediate_size=1024)
-data = [{"input_ids": ids, "labels": (ids < 512).sum().gt(32).long()} for ids in torch.randint(1024, (8192, 64))]
+config = BertConfig(
+    vocab_size=1024, hidden_size=256, num_hidden_layers=6, num_attention_heads=4, intermediate_size=1024
+)
+topics = torch.randint(2, (8192,))
+texts, mislabelled = torch.randint(896, (8192, 64)) + 128 * topics[:, None], torch.rand(8192) < 0.1
+data = [{"input_ids": text, "labels": label} for text, label in zip(texts, topics ^ mislabelled, strict=True)]
 arguments = TrainingArguments(
     "trained",
     bf16=True,

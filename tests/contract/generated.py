@@ -240,8 +240,12 @@ class Job:
 
     def _results(self):
         def moved(module, kind):
-            state = {name: value for name, value in module.state_dict().items() if ("running" in name) == (kind == "buffers")}
-            return [value.double() - self.start[name].double() for name, value in state.items() if value.is_floating_point()]
+            state = {
+                name: value for name, value in module.state_dict().items() if ("running" in name) == (kind == "buffers")
+            }
+            return [
+                value.double() - self.start[name].double() for name, value in state.items() if value.is_floating_point()
+            ]
 
         states = self.optimizer.state.values() if self.optimizer else ()
         return self.seen | {

@@ -1,4 +1,4 @@
-"""Stands in for CUDA graphs on the CPU: it records operators with their tensors, and replays them into the same memory."""
+"""Stands in for CUDA graphs on the CPU: it records operators, and replays them into the same memory."""
 
 import contextlib
 

@@ -1,21 +1,15 @@
 """Every precision and remedy that a recipe can hold: the jobs that it suits, and how to see that it acts."""
 
-import contextlib
-import io
+import json
 import random
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from unittest import mock
+from pathlib import Path
 
 import torch
 from generated import STEPS, Job, Plan, differences
-from pretend_graphs import PretendRecorder
-
-from ampdoctor.probe import tf32
-from ampdoctor.probe.applying import apply_recipe, withdraw_recipe
-from ampdoctor.remedies.cuda_graphs import graph
-from ampdoctor.remedies.cuda_graphs import torch as cuda_graphs
-from ampdoctor.remedies.pad_linear import torch as pad_linear
+from recipes import applied
 
 EXACT, FP16, BF16 = 2e-5, 0.005, 0.05
 NO_DROPOUT = {"dropout": 0.0}  # a GPU draws other masks in another dtype
@@ -23,8 +17,8 @@ NO_DROPOUT = {"dropout": 0.0}  # a GPU draws other masks in another dtype
 
 def ran(name, *, shape=None, dtype=None):
     def matches(event):
-        given = event.structured_input_shapes if shape else ()
-        return name in event.name and (not shape or shape in given) and (not dtype or event.input_dtypes[0] == dtype)
+        shapes, dtypes = (event.get("args", {}).get(key, [None]) for key in ("Input Dims", "Input type"))
+        return name in event["name"] and (not shape or shape in shapes) and (not dtype or dtypes[0] == dtype)
 
     return lambda events: any(map(matches, events))
 
@@ -34,7 +28,7 @@ def never(happened):
 
 
 def _in_channels_last(events):
-    return any(event.name == "aten::conv2d" and event.structured_input_strides[0][1] == 1 for event in events)
+    return any(event["name"] == "aten::conv2d" and event["args"]["Input Strides"][0][1] == 1 for event in events)
 
 
 @dataclass(frozen=True)
@@ -58,7 +52,9 @@ REMEDIES = {
     "fp32-modules": Subject(ran("aten::convolution", dtype="float"), {"modules": ["stem"]}, HALF_JOBS, BF16),
     "fp32-operators": Subject(ran("aten::gather", dtype="float"), {"operators": ["gather"]}, HALF_JOBS, BF16),
     "fused-optimizer": Subject(lambda events: ran("_fused_adam")(events) or ran("_fused_sgd")(events)),
-    "half-weights": Subject(never(ran("aten::_to_copy", shape=[8, 8])), jobs={"autocast": True}, partners=("cuda-graphs",)),
+    "half-weights": Subject(
+        never(ran("aten::_to_copy", shape=[8, 8])), jobs={"autocast": True}, partners=("cuda-graphs",)
+    ),
     "loader-workers": Subject(never(ran("aten::stack")), {"workers": 2}),
     "no-grad": Subject(ran("_Deferred"), jobs={"trains": False}, partners=("channels-last", "cuda-graphs")),
     "pad-linear": Subject(ran("aten::constant_pad_nd", shape=[15, 8])),
@@ -67,34 +63,22 @@ REMEDIES = {
 PRECISIONS = {
     "bf16": Subject(ran("aten::convolution", dtype="c10::BFloat16"), jobs=NO_DROPOUT, tolerance=BF16),
     "fp16": Subject(ran("aten::convolution", dtype="c10::Half"), jobs=NO_DROPOUT, tolerance=FP16),
-    "fp32": Subject(ran("aten::convolution", dtype="float"), jobs={"weights": torch.bfloat16, **NO_DROPOUT}, tolerance=0.15),
+    "fp32": Subject(
+        ran("aten::convolution", dtype="float"), jobs={"weights": torch.bfloat16, **NO_DROPOUT}, tolerance=0.15
+    ),
 }
 SUBJECTS = REMEDIES | PRECISIONS
 # Its results differ by design, so it has a test of its own.
 CHANGES_RESULTS = ("fp8-linear",)
 
 
-@contextlib.contextmanager
 def under(names, device="cpu"):
-    """Runs the block as `ampdoctor apply` would. Gives what ampdoctor has said."""
-    remedies = [{"name": name, "options": REMEDIES[name].options} for name in names if name in REMEDIES]
     precision = next((name for name in names if name in PRECISIONS), "as-written")
-    with contextlib.ExitStack() as stack:
-        said = stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
-        stack.enter_context(mock.patch.object(pad_linear, "_SMALLEST_PRODUCT", 0))
-        for module in (graph, cuda_graphs) if device == "cpu" else ():
-            stack.enter_context(mock.patch.object(module, "Recorder", PretendRecorder))
-        stack.callback(torch.set_anomaly_enabled, False)
-        stack.callback(tf32.write, tf32.read())
-        stack.callback(withdraw_recipe)
-        tf32.write((False, False))
-        if names:
-            setting = {"precision": precision, "remedies": remedies, "in_recipe": True}
-            apply_recipe({"setting": setting, "device": {"kind": "", "name": ""}})
-        yield said
+    remedies = {name: REMEDIES[name].options for name in names if name in REMEDIES}
+    return applied(precision, remedies, device) if names else applied(None, {}, device)
 
 
-def is_acting(name, device, applied):
+def is_acting(name, device, is_applied):
     subject, seen = SUBJECTS[name], []
     profiler = torch.profiler.profile(record_shapes=True)
 
@@ -103,9 +87,11 @@ def is_acting(name, device, applied):
             profiler.start()
         elif step == STEPS - 1:
             profiler.stop()
-            seen.append(subject.acts(profiler.events()))
+            with tempfile.NamedTemporaryFile(suffix=".json") as file:
+                profiler.export_chrome_trace(file.name)
+                seen.append(subject.acts(json.loads(Path(file.name).read_text())["traceEvents"]))
 
-    with under([name] if applied else [], device):
+    with under([name] if is_applied else [], device):
         subject.setup()
         Job(Plan(0, {}, device=device, **subject.jobs)).run(each_step)
     return bool(seen[0])

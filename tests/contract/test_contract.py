@@ -26,7 +26,7 @@ def test_every_remedy_that_a_recipe_can_hold_is_under_contract():
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_it_acts(name, device):
-    assert (is_acting(name, device, applied=False), is_acting(name, device, applied=True)) == (False, True)
+    assert (is_acting(name, device, is_applied=False), is_acting(name, device, is_applied=True)) == (False, True)
 
 
 @pytest.mark.parametrize("device", DEVICES)

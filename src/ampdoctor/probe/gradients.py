@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from .tensors import is_plain, laid_out_as
+
 
 def nodes_behind(tensors: Iterable[torch.Tensor], stop: Container[Any] = ()) -> list[Any]:
     """Every node that a backward pass from `tensors` would reach, without going past those in `stop`."""
@@ -57,3 +59,16 @@ def differentiate(
         return [None] * len(inputs)
     chosen, seeds = [outputs[at] for at in used], [cotangents[at] for at in used]
     return list(torch.autograd.grad(chosen, inputs, seeds, allow_unused=True, **options))
+
+
+def like_sources(sources: Sequence[torch.Tensor], gradients: Sequence[Any]) -> list[Any]:
+    """Other kernels give other layouts. In its source's, a gradient suits the script's views and needs no copy."""
+    return [
+        laid_out_as(source, gradient)
+        if gradient is not None
+        and is_plain(gradient)
+        and gradient.shape == source.shape
+        and gradient.stride() != source.stride()
+        else gradient
+        for source, gradient in zip(sources, gradients)
+    ]

@@ -15,6 +15,7 @@ from torch.utils.data import get_worker_info
 from . import private
 from .autocasting import own_autocast
 from .channel import is_distributed
+from .gradients import like_sources
 from .models import Model, Registry
 from .operators import Operators, Replacement
 from .outputs import grad_by_origins
@@ -23,7 +24,7 @@ from .policy import Policy, policy_for
 from .precision import Precision
 from .remedy import Remedy, create
 from .status import summary_of
-from .tensors import is_plain, laid_out_as, tensors_in
+from .tensors import tensors_in
 from .tracing.tracer import Tracer
 
 Setting = dict[str, Any]
@@ -279,11 +280,7 @@ class Job:
         sources = tensors_in(inputs)
         if not self.operators or not isinstance(found, tuple) or len(sources) != len(found):
             return found
-        # A replaced operator may give its gradient in another layout.
-        return tuple(
-            laid_out_as(source, each) if each is not None and is_plain(each) and each.shape == source.shape else each
-            for source, each in zip(sources, found)
-        )
+        return tuple(like_sources(sources, found))
 
     def _backward_scope(self) -> Patches:
         scope = Patches()

@@ -54,13 +54,14 @@ class Operators:
 
     def in_graph(self, traced: torch.fx.GraphModule) -> Function:
         """A traced graph holds the original functions, whatever is patched later."""
-        graph, changed = copy.deepcopy(traced.graph), False
+        graph = copy.deepcopy(traced.graph)
         for (owner, name), (original, wrapper) in self._wrappers.items():
             for node in graph.nodes:
                 is_method = node.op == "call_method" and owner is torch.Tensor and node.target == name
                 if is_method or (node.op == "call_function" and node.target is original):
-                    node.op, node.target, changed = "call_function", _named(original, wrapper), True
-        return torch.fx.GraphModule(traced, graph).forward if changed else traced.forward
+                    node.op, node.target = "call_function", _named(original, wrapper)
+        # Always a new module, since Dynamo refuses to compile code that was generated while it traced.
+        return torch.fx.GraphModule(traced, graph).forward
 
 
 def _has_own_class(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -80,4 +80,6 @@ def grad_by_origins(grad: Function, outputs: Any, inputs: Any, *args: Any, **kwa
     if edge is None or not any(origins):
         return grad(outputs, inputs, *args, **kwargs)
     found = grad(outputs, [edge(*origin) if origin else each for each, origin in zip(listed, origins)], *args, **kwargs)
-    return tuple(g.type(each.dtype) if origin and g is not None else g for g, each, origin in zip(found, listed, origins))
+    return tuple(
+        g.type(each.dtype) if origin and g is not None else g for g, each, origin in zip(found, listed, origins)
+    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -259,45 +258,6 @@ def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 def storage_id(tensor: torch.Tensor) -> int:
     """`_cdata`, which unlike an address does not count as a write."""
     return int(tensor.untyped_storage()._cdata)
-
-
-def can_trace() -> bool:
-    """From 2.5, Dynamo passes weights to a graph as inputs, and guards the modules that hold them."""
-    return bool(_torch.__version__ >= "2.5")
-
-
-def cautious_dynamo(most_traces: int) -> contextlib.AbstractContextManager[Any]:
-    """`torch._dynamo.config`: guards hooks and floats too, leaves NumPy alone, and runs what it cannot trace."""
-    config = sys.modules["torch._dynamo"].config
-    patch: contextlib.AbstractContextManager[Any] = config.patch(
-        skip_nnmodule_hook_guards=False,
-        specialize_float=True,
-        trace_numpy=False,
-        optimize_ddp=False,
-        suppress_errors=True,
-        cache_size_limit=most_traces,
-    )
-    return patch
-
-
-def make_code(graph: Any) -> None:
-    """`_LazyGraphModule`, whose `forward` is only made by its first call."""
-    getattr(graph, "real_recompile", bool)()
-
-
-def cautious_compiler() -> contextlib.ExitStack:
-    """Inductor draws eager's random numbers, and leaves saved tensors alone so that a backward pass can be repeated."""
-    stack = contextlib.ExitStack()
-    stack.enter_context(importlib.import_module("torch._inductor.config").patch(fallback_random=True))
-    stack.enter_context(importlib.import_module("torch._functorch.config").patch(donated_buffer=False))
-    stack.enter_context(sys.modules["torch._dynamo"].config.patch(suppress_errors=False))
-    return stack
-
-
-def compiler_errors() -> type[Exception]:
-    """`TorchDynamoException`, which is raised before any of the graph has run."""
-    found: type[Exception] = sys.modules["torch._dynamo.exc"].TorchDynamoException
-    return found
 
 
 def raw_bytes(tensor: torch.Tensor) -> bytes:

@@ -9,7 +9,7 @@ import torch
 
 from .. import private
 from ..autocasting import no_autocast_cache
-from ..gradients import differentiate, sources_of
+from ..gradients import differentiate, like_sources, sources_of
 from ..patching import Function
 from ..replaying import Moment
 from ..tensors import ORDINARY, is_plain
@@ -122,7 +122,8 @@ class _Pass:
         with self._moment.again():
             stand_ins = [_stand_in(value) for value in self._inputs]
             outputs = self._plain(*stand_ins)
-        return differentiate(outputs, list(filter(needs_gradient, stand_ins)), cotangents, create_graph=again)
+        sources = list(filter(needs_gradient, stand_ins))
+        return like_sources(sources, differentiate(outputs, sources, cotangents, create_graph=again))
 
 
 def _stand_in(value: Any) -> Any:

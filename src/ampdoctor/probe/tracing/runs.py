@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..gradients import differentiate
+from ..gradients import differentiate, like_sources
 from ..patching import Function
 
 
@@ -47,7 +47,7 @@ class Direct(Run):
         self.outputs = [value.detach() if needs_gradient(value) else value for value in self._inner]
 
     def backward(self, cotangents: Sequence[Any], keep: bool) -> list[Any]:
-        return differentiate(self._inner, self._sources, cotangents, retain_graph=keep)
+        return like_sources(self._sources, differentiate(self._inner, self._sources, cotangents, retain_graph=keep))
 
 
 def needs_gradient(value: Any) -> bool:

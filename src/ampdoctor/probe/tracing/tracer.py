@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import types
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ import torch
 from .. import private
 from ..models import Model, is_sharded
 from ..patching import ByIdentity, Function
+from . import dynamo
 from .piece import Piece
 from .runs import Runner
 
@@ -44,13 +44,13 @@ class Tracer:
         self.script_compiles = False
         self._histories: ByIdentity[_History] = ByIdentity()
         self._compiled: dict[Any, Function] = {}
-        self._backend = self._take_graph  # Dynamo tells backends apart by identity
+        self._backend = partial(self._take_graph)
+        self._environment: dict[Any, Any] | None = None
+        self._restarts = 0
         self._slow_calls = 0
         self._ran_fast, self._refusal = False, ""
 
     def obstacle(self, module: torch.nn.Module) -> str | None:
-        if not private.can_trace():
-            return "it needs torch 2.5"
         if self.script_compiles:
             return "the script compiles by itself"
         if is_sharded(module) or any(isinstance(part, _UNTRACEABLE) for part in module.modules()):
@@ -72,13 +72,15 @@ class Tracer:
         history = self._histories.get(module)
         if history is None:
             history = self._histories[module] = _History()
-            history.obstacle = self.obstacle(module)
+            history.obstacle = self.obstacle(module) or dynamo.obstacle()
         history.calls += 1
         if reason := history.obstacle or self._passing_obstacle(module):
             self._step_aside(reason)
             return None
         if history.calls <= _PLAIN_CALLS or not self._is_regular(history, module):
             return None
+        if self._environment not in (None, dynamo.environment()):
+            self._start_anew()
         return partial(self._call, self._compiled_for(module), module)
 
     def runner(self, piece: Piece) -> tuple[Function, Runner]:
@@ -96,6 +98,14 @@ class Tracer:
         self._ran_fast = self._ran_fast or refusal is None
         self._refusal = refusal or self._refusal
 
+    def _start_anew(self) -> None:
+        """Dynamo does not guard a variable that was unset. It tells its traces apart by their backend's identity."""
+        self._backend, self._restarts = partial(self._take_graph), self._restarts + 1
+        self._compiled.clear()
+        self._job.prepared.runners.clear()
+        if self._restarts > _MOST_TRACES:
+            self._step_aside("the script keeps changing its environment variables")
+
     def _is_regular(self, history: _History, module: torch.nn.Module) -> bool:
         """A teacher is called in every step. Validation and sampling would rarely repay their tracing."""
         passes = self._job.backward_passes
@@ -112,18 +122,17 @@ class Tracer:
         if key not in self._compiled:
             # Dynamo counts its traces by code object.
             own = types.FunctionType(_invoke.__code__.replace(), globals())
-            self._compiled[key] = compile_own(own, backend=self._backend, dynamic=False if fixed_shapes else None)
+            self._compiled[key] = dynamo.compile_own(
+                own, backend=self._backend, dynamic=False if fixed_shapes else None
+            )
         return self._compiled[key]
 
     def _call(self, compiled: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         self._ran_fast, self._refusal = False, ""
-        log = logging.getLogger("torch._dynamo")
-        level, log.level = log.level, logging.CRITICAL
-        try:
-            with private.cautious_dynamo(_MOST_TRACES_WHILE_MEASURING if self._job.measuring else _MOST_TRACES):
-                output = compiled(module, args, kwargs)
-        finally:
-            log.level = level
+        with dynamo.cautious(_MOST_TRACES_WHILE_MEASURING if self._job.measuring else _MOST_TRACES):
+            output = compiled(module, args, kwargs)
+        if self._environment != dynamo.environment():
+            self._environment = dict(dynamo.environment())
         self._slow_calls = 0 if self._ran_fast else self._slow_calls + 1 + _MOST_SLOW_CALLS // 3 * bool(self._refusal)
         if self._slow_calls >= _MOST_SLOW_CALLS:
             self._slow_calls = 0
@@ -133,7 +142,7 @@ class Tracer:
     def _take_graph(self, graph: torch.fx.GraphModule, _: Any) -> Function:
         from .splitting import in_pieces, unknown_operation
 
-        private.make_code(graph)
+        dynamo.make_code(graph)
         if name := unknown_operation(graph):
             self._step_aside(f"the model uses {name}, which is not known to be safe in a traced graph")
             return graph.forward
@@ -146,12 +155,6 @@ class Tracer:
 
 
 _UNTRACEABLE = (torch.nn.DataParallel, torch.jit.ScriptModule)
-
-
-def compile_own(function: Function, **options: Any) -> Function:
-    """`torch.compile`, without the hook that takes its result for the script's."""
-    compiled: Function = getattr(torch.compile, "__wrapped__", torch.compile)(function, **options)
-    return compiled
 
 
 def _finishing(job: Job, function: Function) -> Function:

@@ -3,13 +3,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ...probe import private
 from ...probe.job import Job
 from ...probe.patching import Function
 from ...probe.remedy import Obstacles, Remedy
 from ...probe.status import summary_of
+from ...probe.tracing import dynamo
 from ...probe.tracing.runs import Direct, Refused, Run, Runner
-from ...probe.tracing.tracer import compile_own
 from .spec import Options
 
 
@@ -23,7 +22,7 @@ class Implementation(Remedy[Options]):
 
     def runner(self, inner: Runner) -> Runner:
         mode = "max-autotune-no-cudagraphs" if self.options.mode.startswith("max-autotune") else "default"
-        return _Compiled(compile_own(inner.compilable, mode=mode))
+        return _Compiled(dynamo.compile_own(inner.compilable, mode=mode))
 
 
 class _Compiled(Runner):
@@ -38,8 +37,8 @@ class _Compiled(Runner):
     def _call(self, *inputs: Any) -> Any:
         if self._failure is None:
             try:
-                with private.cautious_compiler():
+                with dynamo.cautious_compiler():
                     return self._compiled(*inputs)
-            except private.compiler_errors() as error:
+            except dynamo.compiler_errors() as error:
                 self._failure = f"the compiler failed: {summary_of(error).splitlines()[0][:200]}"
         raise Refused(self._failure)

@@ -14,11 +14,10 @@ import torch
 
 from ...probe import private
 from ...probe.autocasting import own_autocast
-from ...probe.gradients import differentiate
+from ...probe.gradients import differentiate, like_sources
 from ...probe.patching import Function
 from ...probe.replaying import Moment
 from ...probe.status import summary_of
-from ...probe.tensors import laid_out_as
 from ...probe.tracing.runs import Refused, Run, learns, needs_gradient
 from .recorder import Recorder
 
@@ -105,9 +104,7 @@ class Graph:
             gradients = differentiate(outputs, sources, cotangents, retain_graph=True)
         if any(gradient is not None and gradient.is_sparse for gradient in gradients):
             raise Refused("the model has sparse gradients")
-        # In the weight's own layout, autograd takes a gradient over without copying it.
-        with torch.no_grad():
-            return [each if each is None else laid_out_as(source, each) for source, each in zip(sources, gradients)]
+        return like_sources(sources, gradients)
 
     def _rehearse(self, function: Function) -> None:
         """Runs twice on copies, so that the job stays as it was, and refuses what a replay would get wrong."""

@@ -80,7 +80,7 @@ class _Pickled:
         return ForkingPickler.loads, (self._content,)
 
 
-class _Checked(Dataset[Any]):
+class Checked(Dataset[Any]):
     def __init__(self, source: Source) -> None:
         self._source = source
 
@@ -103,7 +103,7 @@ def _workers(source: Source, tasks: Iterable[Any], count: int, pins: bool) -> It
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # workers that wait on storage may well outnumber the cores
         loader = DataLoader(
-            _Checked(source),
+            Checked(source),
             batch_size=None,
             sampler=tasks,
             num_workers=count,

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, dataloader, get_worker_info
 from ...probe.job import Job
 from ...probe.patching import Function, Patches
 from ...probe.remedy import Obstacles, Remedy
-from .prefetching import CHANGES, Prefetcher, Source, sampler_obstacle
+from .prefetching import CHANGES, Checked, Prefetcher, Source, sampler_obstacle
 from .spec import Options
 from .state import Unforkable
 
@@ -80,7 +80,7 @@ class Implementation(Remedy[Options]):
         return batch
 
     def _with_more_workers(self, iterate: Function, loader: Any) -> Any:
-        if not 0 < loader.num_workers < self.options.workers:
+        if not 0 < loader.num_workers < self.options.workers or isinstance(loader.dataset, Checked):
             return iterate(loader)
         source = Source(loader.dataset, loader.collate_fn, loader._auto_collation)
         reason = "the loader has a worker_init_fn" if _has_own_setup(loader) else None

@@ -1,0 +1,46 @@
+"""Runs a block of a test as `ampdoctor apply` would, in the test's own process."""
+
+import contextlib
+import io
+from unittest import mock
+
+import torch
+from pretend_graphs import PretendRecorder
+
+from ampdoctor.probe import tf32
+from ampdoctor.probe.applying import apply_recipe, withdraw_recipe
+from ampdoctor.remedies.cuda_graphs import graph
+from ampdoctor.remedies.cuda_graphs import torch as cuda_graphs
+from ampdoctor.remedies.pad_linear import torch as pad_linear
+
+
+@contextlib.contextmanager
+def applied(precision="as-written", remedies=(), device="cpu"):
+    """`remedies` are names, or options by name. With no precision there is no recipe. Gives what ampdoctor says."""
+    options = remedies if isinstance(remedies, dict) else {name: {} for name in remedies}
+    with contextlib.ExitStack() as stack:
+        said = stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        stack.enter_context(mock.patch.object(pad_linear, "_SMALLEST_PRODUCT", 0))
+        stack.enter_context(mock.patch("gc.get_objects", list))  # or another test's optimizer would pass for this job's
+        for module in (graph, cuda_graphs) if device == "cpu" else ():
+            stack.enter_context(mock.patch.object(module, "Recorder", PretendRecorder))
+        stack.callback(torch.set_anomaly_enabled, False)
+        stack.callback(tf32.write, tf32.read())
+        stack.callback(withdraw_recipe)
+        tf32.write((False, False))
+        if precision:
+            torch.compiler.reset()  # or the traces of earlier tests would count against this job
+            uses = [{"name": name, "options": each} for name, each in options.items()]
+            setting = {"precision": precision, "remedies": uses, "in_recipe": True}
+            apply_recipe({"setting": setting, "device": {"kind": "", "name": ""}})
+        yield said
+
+
+def twins(job, precision="as-written", remedies=(), device="cpu"):
+    """What `job` returns as written and under the recipe, from one seed, and what ampdoctor said."""
+    results = []
+    for chosen in (None, precision):
+        torch.manual_seed(0)
+        with applied(chosen, remedies, device) as said:
+            results.append(job())
+    return *results, said.getvalue()

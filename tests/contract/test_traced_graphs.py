@@ -1,0 +1,274 @@
+"""CUDA graphs and the compiler: a traced graph stands in for the model only while it gives the same."""
+
+import enum
+import os
+import random
+from types import ModuleType, SimpleNamespace
+
+import pytest
+import torch
+from conftest import recent
+from in_process import DEVICES, mlp
+from recipes import applied, twins
+from torch import nn
+
+from ampdoctor.remedies.cuda_graphs.graph import Graph
+
+pytestmark = recent
+GRAPHS = ["cuda-graphs"]
+TEMPERATURE, OPTIONS, LIBRARY = 1.0, SimpleNamespace(noise=SimpleNamespace(level=0.0)), ModuleType("settings")
+LIBRARY.gain = 1.0
+
+
+class Mode(enum.Enum):
+    ONE, TWO = 1, 2
+
+
+class Base:
+    inherited = 1.0
+
+
+class Settings(Base):
+    gain, mode, pair, gains, on, table = 1.0, Mode.ONE, (1, 1), [1], False, {"gain": 1}
+
+
+def from_settings(default=1.0):
+    simple = Settings.gain * Settings.inherited * Settings.mode.value * (1 + Settings.on) * SETTINGS.inherited
+    return (
+        default * simple * Settings.pair[1] * Settings.gains[0] * Settings.table["gain"] * getattr(OPTIONS, "late", 1)
+    )
+
+
+SETTINGS = Settings()
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    made = []
+    monkeypatch.setattr(Graph, "replay", lambda *args, real=Graph.replay: made.append(1) or real(*args))
+    return made
+
+
+def scaled(x):
+    return (
+        from_settings() * LIBRARY.gain * float(os.environ.get("TEST_GAIN", 1)) * x / TEMPERATURE + OPTIONS.noise.level
+    )
+
+
+def configurable(device="cpu"):
+    """A model, and each way in which a script may change what it computes."""
+    gain = 1.0
+
+    class Model(nn.Module):
+        shift = 0.0
+
+        def __init__(self):
+            super().__init__()
+            self.layer, self.mask, self.mode, self.weights, self.losses = nn.Linear(8, 8), None, "sum", [1.0], []
+            self.register_buffer("offset", torch.zeros(8))
+            self.on_host = torch.ones(())
+
+        def forward(self, x):
+            x = scaled(self.layer(x)) * self.weight_of(0) + self.shift + self.offset
+            return (x if self.mask is None else x * self.mask) * (1 + (self.mode == "mean") + self.training)
+
+        def weight_of(self, index):
+            return gain * self.weights[index] * self.on_host
+
+    def change_gain():
+        nonlocal gain
+        gain = 2.0
+
+    model, ones = Model().to(device), torch.ones(8, device=device)
+    return model, {
+        "global": lambda patch: patch.setitem(globals(), "TEMPERATURE", 2.0),
+        "option": lambda patch: patch.setattr(OPTIONS.noise, "level", 0.5),
+        "closure": lambda _: change_gain(),
+        "class attribute": lambda _: setattr(model, "shift", 1.0),
+        "mask": lambda _: setattr(model, "mask", 2 * ones),
+        "string": lambda _: setattr(model, "mode", "mean"),
+        "list": lambda _: model.weights.insert(0, 3.0),
+        "buffer": lambda _: setattr(model, "offset", ones),
+        "part": lambda _: setattr(model, "layer", nn.Linear(8, 8, bias=False).to(device)),
+        "class of settings": lambda patch: patch.setattr(Settings, "gain", 3.0),
+        "inherited setting": lambda patch: patch.setattr(Base, "inherited", 3.0),
+        "enum": lambda patch: patch.setattr(Settings, "mode", Mode.TWO),
+        "switch": lambda patch: patch.setattr(Settings, "on", True),
+        "tuple": lambda patch: patch.setattr(Settings, "pair", (1, 2)),
+        "class's list": lambda patch: patch.setattr(Settings, "gains", [2]),
+        "class's dict": lambda patch: patch.setitem(Settings.table, "gain", 2),
+        "new attribute": lambda patch: patch.setattr(OPTIONS, "late", 2, raising=False),
+        "default argument": lambda patch: patch.setattr(from_settings, "__defaults__", (2.0,)),
+        "model's class": lambda patch: patch.setattr(Model, "shift", 1.0),
+        "settings module": lambda patch: patch.setattr(LIBRARY, "gain", 3.0),
+        "environment": lambda patch: patch.setenv("TEST_GAIN", "3"),
+        "tensor on the host": lambda _: model.on_host.fill_(2),
+        "weight's data": lambda _: setattr(model.layer.weight, "data", 2 * model.layer.weight.data),
+        "method": lambda patch: patch.setattr(Model, "weight_of", lambda *_: 7.0),
+        "eval mode": lambda _: model.eval(),
+        "hook": lambda _: model.layer.register_forward_hook(lambda _, __, output: 2 * output),
+    }
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", list(configurable()[1]))
+def test_a_replay_gives_way_to_the_model_after_a_change(monkeypatch, replays, name, device):
+    (model, changes), x = configurable(device), torch.randn(4, 8, device=device)
+    with applied(remedies=GRAPHS, device=device):
+        before = [model(x).detach() for _ in range(8)][-1]
+        assert replays
+        changes[name](monkeypatch)
+        after = [model(x).detach() for _ in range(6)]
+    assert not torch.allclose(after[0], before)
+    torch.testing.assert_close(after, 6 * [model(x).detach()])
+
+
+class Layer(nn.Linear):
+    """Does `also(layer, input, output)` in its forward pass."""
+
+    def __init__(self, also):
+        super().__init__(8, 8)
+        self.also, self.history, self.calls, self.chance = also, [], 0, random.Random(0)
+        self.register_buffer("average", torch.zeros(8))
+
+    def forward(self, x):
+        output = super().forward(x.clone()).tanh()
+        gain = self.also(self, x, output)
+        return (output + self.average) * (gain if isinstance(gain, (int, float)) else 1)
+
+
+def count_calls(layer, *_):
+    layer.calls += 1
+    return 1 + layer.calls % 2
+
+
+HABITS = {
+    "an auxiliary loss": lambda layer, x, y: setattr(layer, "history", [y.square()]),
+    "a new buffer": lambda layer, x, y: setattr(layer, "average", y.detach()[0].clone()),
+    "a written buffer": lambda layer, x, y: layer.average.lerp_(y.detach()[0], 0.5),
+    "a written argument": lambda layer, x, y: x.add_(0.1),
+    "a counter": count_calls,
+    "its own generator": lambda layer, x, y: 1 + (layer.chance.random() > 0.5),
+    "the host's generator": lambda layer, x, y: 1 + int(torch.rand(()) > 0.5),
+    "a synchronisation": lambda layer, x, y: 1 + int(y.sum() > 0),
+    "a clamped weight": lambda layer, x, y: layer.bias.data.clamp_(-0.1, 0.1),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("habit", HABITS)
+def test_a_model_with_side_effects_trains_as_written(habit, device):
+    def job():
+        model, x = Layer(HABITS[habit]).to(device), torch.randn(4, 8, device=device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(14):
+            optimizer.zero_grad()
+            (model(x).square().mean() + sum(each.mean() for each in model.history)).backward()
+            optimizer.step()
+        return model.state_dict(), x, model.calls
+
+    torch.testing.assert_close(*twins(job, remedies=GRAPHS, device=device)[:2])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_what_the_script_keeps_is_never_overwritten(replays, device):
+    def job():
+        model, kept = mlp().to(device), []
+        for _ in range(12):
+            output = model(torch.randn(4, 32, device=device))
+            kept += [output.detach(), *torch.autograd.grad(output.square().sum(), list(model.parameters()))]
+        return kept
+
+    torch.testing.assert_close(*twins(job, remedies=GRAPHS, device=device)[:2])
+    assert replays
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_weight_that_is_unfrozen_or_lies_outside_the_model_gets_its_gradient(replays, device):
+    def job():
+        prompt = torch.ones(32, device=device, requires_grad=True)
+        model = mlp().to(device)
+        model.register_forward_pre_hook(lambda _, inputs: inputs[0] * prompt)
+        for step in range(16):
+            model[0].requires_grad_(step > 8)
+            model(torch.randn(4, 32, device=device)).square().sum().backward()
+        return prompt.grad, [weight.grad for weight in model.parameters()]
+
+    torch.testing.assert_close(*twins(job, remedies=GRAPHS, device=device)[:2])
+    assert replays
+
+
+class Views(nn.Linear):
+    def forward(self, x):
+        output = super().forward(x) * 2
+        return output, output[:, :2]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_outputs_that_are_views_stay_views(device):
+    def job():
+        model = Views(4, 4).to(device)
+        with torch.no_grad():
+            outputs = [model(torch.randn(2, 4, device=device)) for _ in range(12)]
+        return [(part.zero_(), whole)[1] for whole, part in outputs]
+
+    plain, graphed, said = twins(job, remedies=GRAPHS, device=device)
+    torch.testing.assert_close(plain, graphed)
+    assert said.count("returns a view") == 1
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.first(x).tanh(), self.second(x).tanh()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("remedies", [["compile"], ["compile", "cuda-graphs"]])
+def test_an_unused_output_gives_no_gradient_and_a_penalty_the_right_one(remedies, device):
+    def job():
+        model, unused = TwoHeads().to(device), []
+        for step in range(12):
+            x = torch.randn(2, 4, device=device, requires_grad=True)
+            loss = model(x)[0].square().sum()
+            if step > 9:
+                loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+            loss.backward()
+            unused.append(model.second.weight.grad is None)
+        return model.first.weight.grad, unused
+
+    plain, traced, said = twins(job, remedies=remedies, device=device)
+    torch.testing.assert_close(plain, traced)
+    assert said == ""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_a_recurrent_layer_trains_as_written(dropout):
+    def job():
+        model = nn.LSTM(16, 16, 2, dropout=dropout).cuda()
+        torch.cuda.manual_seed(1)
+        for _ in range(10):
+            model(torch.ones(5, 4, 16, device="cuda"))[0].sum().backward()
+        return [weight.grad for weight in model.parameters()]
+
+    torch.testing.assert_close(*twins(job, remedies=GRAPHS, device="cuda")[:2])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_library_model_is_replayed(replays, device):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+
+    def job():
+        model = transformers.BertForSequenceClassification(config).to(device)
+        for _ in range(9):
+            tokens = torch.randint(8, (2, 4), device=device)
+            model(tokens, labels=tokens[:, 0] % 2).loss.backward()
+        return [weight.grad for weight in model.parameters()]
+
+    torch.testing.assert_close(*twins(job, remedies=GRAPHS, device=device)[:2])
+    assert replays
