@@ -114,9 +114,9 @@ def configurable(device="cpu"):
 @pytest.mark.parametrize("name", list(configurable()[1]))
 def test_a_replay_gives_way_to_the_model_after_a_change(monkeypatch, replays, name, device):
     (model, changes), x = configurable(device), torch.randn(4, 8, device=device)
-    with applied(remedies=GRAPHS, device=device):
+    with applied(remedies=GRAPHS, device=device) as said:
         before = [model(x).detach() for _ in range(8)][-1]
-        assert replays
+        assert replays, said.getvalue()
         changes[name](monkeypatch)
         after = [model(x).detach() for _ in range(6)]
     assert not torch.allclose(after[0], before)
@@ -262,6 +262,7 @@ def test_a_recurrent_layer_trains_as_written(dropout):
 def test_a_library_model_is_replayed(replays, device):
     transformers = pytest.importorskip("transformers")
     config = transformers.BertConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+    config.attention_probs_dropout_prob = 0.0  # when traced, it makes its mask in a way that picks another kernel
 
     def job():
         model = transformers.BertForSequenceClassification(config).to(device)

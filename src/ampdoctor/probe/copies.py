@@ -27,22 +27,36 @@ def obstacle(model: torch.nn.Module, source: torch.dtype) -> str | None:
     return None
 
 
+def notice_foreach_writes(patches: Patches) -> None:
+    """CUDA's multi-tensor kernels write without asking for a writable pointer, and so leave no trace."""
+
+    def write(original: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        for tensor in () if private.is_compiling() else tensors:
+            if type(tensor) in ORDINARY and not tensor.is_sparse and private.is_unwritten(tensor):
+                tensor.data_ptr()
+        return original(tensors, *args, **kwargs)
+
+    for name in dir(torch):
+        if name.startswith(("_foreach_", "_fused_ada", "_fused_sgd")) and name.endswith("_"):
+            patches.wrap(torch, name, write)
+
+
 class Cached:
-    """A cast that is kept until anything writes to the original."""
+    """A cast that is kept until anything writes to the original. Its user must call `notice_foreach_writes`."""
 
     def __init__(self, original: torch.Tensor, dtype: torch.dtype) -> None:
         with torch.inference_mode(False):
             self.tensor = original.detach().to(dtype)
-        self._address = private.address(original)
+        self._mark = _mark(original)
         private.watch_for_writes(original)
 
     def is_current(self, original: torch.Tensor) -> bool:
-        return private.is_unwritten(original) and private.address(original) == self._address
+        return private.is_unwritten(original) and _mark(original) == self._mark
 
     def revalidate(self, original: torch.Tensor) -> bool:
         """Saving a tensor counts as a write, and changes nothing. This synchronises."""
         same = (original.shape, original.device) == (self.tensor.shape, self.tensor.device)
-        self._address = private.address(original)
+        self._mark = _mark(original)
         return same and torch.equal(original.to(self.tensor.dtype), self.tensor) and private.watch_for_writes(original)
 
 
@@ -95,6 +109,10 @@ class Copies:
                 original.data = copy.type(self.source)
             elif 0 not in original.stride():
                 original.data.copy_(torch.where(copy != original.type(self.target), copy.type(self.source), original))
+
+
+def _mark(tensor: torch.Tensor) -> tuple[int, int | None]:
+    return private.address(tensor), private.tensor_version(tensor)
 
 
 def _learns(tensor: torch.Tensor) -> bool:

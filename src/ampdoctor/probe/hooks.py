@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import private
+from . import autocasting, frames, operators, patching, private
 from .imports import when_imported
 from .job import Job
 from .patching import Function
@@ -80,8 +80,15 @@ def _hook_modules(job: Job) -> None:
         return job.call_model(module, functools.partial(original, module), args, kwargs)
 
     job.patches.set(torch.nn.Module, "__call__", call)
-    when_imported("torch._dynamo", lambda _: private.keep_dynamo_out(call))
+    when_imported("torch._dynamo", lambda _: private.keep_dynamo_out(call, *_run_inside_models()))
     job.patches.wrap(torch, "compile", functools.partial(_compile, job))
+
+
+def _run_inside_models() -> list[Any]:
+    owners = (autocasting.Autocasting, patching.Patches, private, frames, operators)
+    return [
+        value for owner in owners for value in vars(owner).values() if "probe" in str(getattr(value, "__module__", ""))
+    ]
 
 
 class CompiledFunction(torch.nn.Module):

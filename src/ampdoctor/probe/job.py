@@ -67,6 +67,7 @@ class _Prepared:
 
     def __init__(self, remedies: list[Remedy[Any]]) -> None:
         self.remedies = remedies
+        self.operators: Operators | None = None
         self.precision_problem: str | None = None
         self.runners: dict[Any, Any] = {}  # the tracer's, for each traced graph
 
@@ -81,7 +82,8 @@ class Job:
         self.setting, self.prepared = AS_WRITTEN, _Prepared([])
         self.remedies: list[Remedy[Any]] = []  # those that have not stepped aside
         self.operators = Operators()
-        self.lasting_replacements: list[Replacement] = []  # in force under every setting
+        self._lasting: list[Replacement] = []
+        self._lasting_operators = Operators()
         self.device = "cpu"
         self.busy = False  # inside a call that is already being handled
         self.trains = False
@@ -121,17 +123,26 @@ class Job:
         self._undo = {remedy: Patches() for remedy in self.remedies}
         for remedy in self.remedies:
             remedy.activate(self._undo[remedy])
-        self.gather_operators()
+        self._gather_operators()
 
-    def gather_operators(self) -> None:
-        replacements = [each for remedy in self.remedies for each in remedy.replacements()]
-        self.operators = Operators([*replacements, *self.lasting_replacements])
+    def replace_for_good(self, replacements: list[Replacement]) -> None:
+        """Under every setting that is switched to afterwards."""
+        self._lasting = replacements
+        self.operators = self._lasting_operators = Operators(replacements)
+
+    def _gather_operators(self) -> None:
+        """The same functions serve each time, or a model that the script has compiled would be compiled again."""
+        if self.prepared.operators is None:
+            replacements = [each for remedy in self.remedies for each in remedy.replacements()]
+            self.prepared.operators = Operators([*replacements, *self._lasting])
+        self.operators = self.prepared.operators
 
     def drop(self, remedy: Remedy[Any]) -> None:
         if remedy in self._undo:
             self.remedies = [other for other in self.remedies if other is not remedy]
             self._undo.pop(remedy).close()
-            self.gather_operators()
+            self.prepared.operators = None
+            self._gather_operators()
             self.prepared.runners.clear()
         self.listener.stepped_aside(remedy.name, remedy.problem or "")
 
@@ -251,7 +262,7 @@ class Job:
     ) -> Any:
         traced = self.tracer.traced(model, module) if whole else None
         # Dynamo must see torch's own operators. They are replaced in the graphs that it finds.
-        operators = Operators() if traced else self.operators
+        operators = self._lasting_operators if traced else self.operators
         if torch.is_grad_enabled():
             self._recomputes_with = operators
         with operators:

@@ -30,10 +30,12 @@ class Operators:
         self._replacements = [each for each in replacements if hasattr(each.owner, each.name)]
         self._wrappers: dict[tuple[Any, str], tuple[Function, Function]] = {}  # the original, and its stand-in
         for owner, name, around, _ in self._replacements:
-            original, inner = self._wrappers.get((owner, name)) or (getattr(owner, name),) * 2
+            original, inner = self._wrappers.get((owner, name)) or (_original(owner, name),) * 2
             self._wrappers[owner, name] = original, partial(around, inner)
+        opaque = {(each.owner, each.name) for each in self._replacements if not each.compiles}
         self._stand_ins = [
-            (owner, name, _stand_in(owner, name, *functions)) for (owner, name), functions in self._wrappers.items()
+            (owner, name, _stand_in(owner, name, *functions, (owner, name) not in opaque))
+            for (owner, name), functions in self._wrappers.items()
         ]
         self._saved: list[list[Any]] = []
 
@@ -68,10 +70,16 @@ def _has_own_class(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any(isinstance(value, torch.Tensor) and type(value) not in ORDINARY for value in (*args, *kwargs.values()))
 
 
-def _stand_in(owner: Any, name: str, original: Function, wrapper: Function) -> Function:
+def _original(owner: Any, name: str) -> Any:
+    """Another set of replacements may be in force just now."""
+    current = getattr(owner, name)
+    return getattr(current, "stands_in_for", current)
+
+
+def _stand_in(owner: Any, name: str, original: Function, wrapper: Function, compiles: bool) -> Function:
     def replaced(*args: Any, **kwargs: Any) -> Any:
         if private.is_compiling():
-            return original(*args, **kwargs)
+            return (wrapper if compiles and not _has_own_class(args, kwargs) else original)(*args, **kwargs)
         if not _has_own_class(args, kwargs):
             return wrapper(*args, **kwargs)
         # Such a class may compare the function that it is given with the one that torch holds.
@@ -82,6 +90,7 @@ def _stand_in(owner: Any, name: str, original: Function, wrapper: Function) -> F
         finally:
             setattr(owner, name, current)
 
+    vars(replaced)["stands_in_for"] = original
     return replaced
 
 

@@ -124,6 +124,8 @@ class Precision:
             if reason := copies.obstacle(module, source):
                 self._give_up(reason)
                 return None
+            if not self._copies:
+                copies.notice_foreach_writes(self._undo)
             lent = self._copies[module] = copies.Copies(source, target)
             self.recasting.redirect_casts(source, target)
         if torch.is_grad_enabled():

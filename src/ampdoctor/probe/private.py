@@ -133,10 +133,13 @@ def tf32_flags() -> tuple[bool, bool] | None:
         return None
 
 
-def keep_dynamo_out(function: Any) -> None:
-    """`skip_code`. Without it dynamo compiles the hooks' own frames, and recompiles more often."""
-    with contextlib.suppress(Exception):
-        sys.modules["torch._dynamo.eval_frame"].skip_code(function.__code__)
+def keep_dynamo_out(*functions: Any) -> None:
+    """`skip_code`. Without it dynamo compiles the hooks' own frames after a graph break, and takes them for traced."""
+    codes = [function.__code__ for function in functions if hasattr(function, "__code__")]
+    for code in codes:
+        codes += [inner for inner in code.co_consts if type(inner) is type(code)]
+        with contextlib.suppress(Exception):
+            sys.modules["torch._dynamo.eval_frame"].skip_code(code)
 
 
 def has_compiled() -> bool:

@@ -1,5 +1,6 @@
 """Starts one run of a twin pair, and collects what it reports."""
 
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 
 import msgspec
@@ -84,7 +85,9 @@ class Runs:
             done, total = 0, max(conditions.steps, conditions.curve_steps)
             while done < total and run.failure is None:
                 session.options.progress(f"Twin run of {name}, step {done} of {total}")
-                done += self._advance(arm, run, conditions, done, total)
+                # Compiling leaves the device idle, so other runs need not wait for it.
+                with nullcontext() if arm.starts_slowly and not done else session.turns.take():
+                    done += self._advance(arm, run, conditions, done, total)
         except Ended as ended:
             if not ended.is_clean:
                 run.failure = ended.reason.strip().splitlines()[0][:300]

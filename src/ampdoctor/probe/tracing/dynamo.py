@@ -103,8 +103,14 @@ def cautious_compiler() -> Patches:
     scope = Patches()
     scope.enter_context(_module("_inductor.config").patch(fallback_random=True))
     scope.enter_context(_module("_functorch.config").patch(donated_buffer=False))
-    scope.enter_context(_module("_dynamo.config").patch(suppress_errors=False))
+    # These settings must reach the backward pass, and some releases keep them by thread.
+    scope.enter_context(torch.autograd.set_multithreading_enabled(False))
     return scope
+
+
+@cache
+def raising_errors() -> Any:
+    return _module("_dynamo.config").patch(suppress_errors=False)
 
 
 def compiler_errors() -> type[Exception]:

@@ -22,7 +22,9 @@ class Owner(Protocol):
     def runner(self, piece: Piece) -> tuple[Function, Runner]:
         """The graph with the setting's operators, and the setting's way to run it."""
 
-    def note_run(self, refusal: str | None) -> None: ...
+    def note_run(self, is_fast: bool, refusal: str | None) -> None: ...
+
+    def note_failed_backward(self, error: Exception) -> None: ...
 
 
 class Piece:
@@ -37,6 +39,7 @@ class Piece:
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         plain, runner = self._owner.runner(self)
         if not self._is_studied:
+            self._owner.note_run(False, None)
             return self._study(plain, inputs)
         run, refusal = None, self._refusal
         differentiable = any(self._sources)
@@ -49,14 +52,13 @@ class Piece:
             except Refused as refused:
                 refusal = str(refused)
         if run is None:
-            if refusal:
-                self._owner.note_run(refusal)
+            self._owner.note_run(False, refusal)
             return tuple(plain(*inputs))
-        self._owner.note_run(None)
+        self._owner.note_run(True, None)
         if moment is None:
             return tuple(run.outputs)
         outputs: Sequence[Any] = _apply(
-            _Pass(run, plain, inputs, moment, self._sources), *[inputs[at] for at in self._learning]
+            _Pass(self._owner, run, plain, inputs, moment, self._sources), *[inputs[at] for at in self._learning]
         )
         return outputs
 
@@ -98,8 +100,10 @@ def _share_memory(inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> bo
 
 
 class _Pass:
-    def __init__(self, run: Run, plain: Function, inputs: Sequence[Any], moment: Moment, sources: list[set[int]]):
-        self.run, self.sources = run, sources
+    def __init__(
+        self, owner: Owner, run: Run, plain: Function, inputs: Sequence[Any], moment: Moment, sources: list[set[int]]
+    ) -> None:
+        self._owner, self.run, self.sources = owner, run, sources
         self._plain, self._inputs, self._moment = plain, inputs, moment
 
     def backward(self, cotangents: Sequence[Any], keep: bool) -> list[Any]:
@@ -107,7 +111,8 @@ class _Pass:
             return self._recompute(cotangents)
         try:
             gradients = self.run.backward(cotangents, keep)
-        except RuntimeError:
+        except RuntimeError as error:
+            self._owner.note_failed_backward(error)
             return self._recompute(cotangents)
         used = [found for found, cotangent in zip(self.sources, cotangents) if cotangent is not None]
         if len(used) == len(cotangents):

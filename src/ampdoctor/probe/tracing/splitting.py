@@ -66,7 +66,7 @@ def in_pieces(traced: torch.fx.GraphModule, wrap: Callable[[torch.fx.GraphModule
 
 def _as_before(part: torch.fx.GraphModule, wrap: Callable[[torch.fx.GraphModule], Function]) -> Function:
     """Pieces return a tuple, where `split_module` returns a lone value bare."""
-    output = next(reversed(part.graph.nodes))
+    *_, output = part.graph.nodes
     if isinstance(output.args[0], (tuple, list)):
         return wrap(part)
     output.args = ((output.args[0],),)

@@ -11,6 +11,7 @@ import torch
 from .. import private
 from ..models import Model, is_sharded
 from ..patching import ByIdentity, Function
+from ..status import summary_of
 from . import dynamo
 from .piece import Piece
 from .runs import Runner
@@ -48,13 +49,15 @@ class Tracer:
         self._environment: dict[Any, Any] | None = None
         self._restarts = 0
         self._slow_calls = 0
-        self._ran_fast, self._refusal = False, ""
+        self._runs: list[tuple[bool, str | None]] = []  # of the graphs in the current call
 
     def obstacle(self, module: torch.nn.Module) -> str | None:
         if self.script_compiles:
             return "the script compiles by itself"
         if is_sharded(module) or any(isinstance(part, _UNTRACEABLE) for part in module.modules()):
             return "FSDP, DataParallel and TorchScript models are not traced"
+        if any(isinstance(part, torch.nn.RNNBase) and part.dropout for part in module.modules()):
+            return "cuDNN keeps the dropout state of a recurrent layer where tracing would disturb it"
         return self._passing_obstacle(module)
 
     def _passing_obstacle(self, module: torch.nn.Module) -> str | None:
@@ -94,9 +97,11 @@ class Tracer:
         found: tuple[Function, Runner] = job.prepared.runners[piece]
         return found
 
-    def note_run(self, refusal: str | None) -> None:
-        self._ran_fast = self._ran_fast or refusal is None
-        self._refusal = refusal or self._refusal
+    def note_run(self, is_fast: bool, refusal: str | None) -> None:
+        self._runs.append((is_fast, refusal))
+
+    def note_failed_backward(self, error: Exception) -> None:
+        self._step_aside(f"a backward pass had to be computed as written ({summary_of(error).splitlines()[0][:200]})")
 
     def _start_anew(self) -> None:
         """Dynamo does not guard a variable that was unset. It tells its traces apart by their backend's identity."""
@@ -128,15 +133,20 @@ class Tracer:
         return self._compiled[key]
 
     def _call(self, compiled: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        self._ran_fast, self._refusal = False, ""
+        self._runs.clear()
         with dynamo.cautious(_MOST_TRACES_WHILE_MEASURING if self._job.measuring else _MOST_TRACES):
             output = compiled(module, args, kwargs)
         if self._environment != dynamo.environment():
             self._environment = dict(dynamo.environment())
-        self._slow_calls = 0 if self._ran_fast else self._slow_calls + 1 + _MOST_SLOW_CALLS // 3 * bool(self._refusal)
+        refusals = [refusal for _, refusal in self._runs if refusal]
+        if any(is_fast for is_fast, _ in self._runs):
+            self._slow_calls = 0
+        else:
+            # A graph that is neither fast nor refused is still warming up.
+            self._slow_calls += _MOST_SLOW_CALLS // 3 if refusals and len(refusals) == len(self._runs) else 1
         if self._slow_calls >= _MOST_SLOW_CALLS:
             self._slow_calls = 0
-            self._step_aside(self._refusal or "the model cannot be traced, or what it reads keeps changing")
+            self._step_aside(refusals[0] if refusals else "the model cannot be traced, or what it reads keeps changing")
         return output
 
     def _take_graph(self, graph: torch.fx.GraphModule, _: Any) -> Function:
@@ -146,7 +156,11 @@ class Tracer:
         if name := unknown_operation(graph):
             self._step_aside(f"the model uses {name}, which is not known to be safe in a traced graph")
             return graph.forward
-        return in_pieces(graph, partial(Piece, self))
+        try:
+            return in_pieces(graph, partial(Piece, self))
+        except Exception as error:  # Dynamo would go on to trace the model's parts one by one, in silence
+            self._step_aside(f"its graph could not be split ({summary_of(error).splitlines()[0][:200]})")
+            return graph.forward
 
     def _step_aside(self, reason: str) -> None:
         for remedy in self._job.remedies:

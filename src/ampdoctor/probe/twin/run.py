@@ -43,8 +43,7 @@ class Twin(Tap):
         chance.fix_entropy(job.patches, overrides_seeds=plan["batches"] is not None)
         chance.seed_batches(job.patches)
         if plan["steady"]:
-            job.lasting_replacements = chance.steady_operators()
-            job.gather_operators()
+            job.replace_for_good(chance.steady_operators())
 
     def follow(self, order: dict[str, Any]) -> Generator[None, None, dict[str, Any]]:
         if self._start is None:

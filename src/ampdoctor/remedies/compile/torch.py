@@ -3,8 +3,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ...probe.job import Job
-from ...probe.patching import Function
+from ...probe.patching import Function, Patches
 from ...probe.remedy import Obstacles, Remedy
 from ...probe.status import summary_of
 from ...probe.tracing import dynamo
@@ -19,6 +21,14 @@ class Implementation(Remedy[Options]):
     def obstacles(cls, job: Job) -> Obstacles:
         """torch.compile in the source does not need our tracer."""
         return Obstacles(next(filter(None, map(job.tracer.obstacle, job.registry.modules())), None))
+
+    def activate(self, undo: Patches) -> None:
+        self._is_configured = False
+
+    def prepare(self, model: torch.nn.Module, undo: Patches) -> None:
+        if not self._is_configured and self.job.tracer.obstacle(model) is None and dynamo.obstacle() is None:
+            undo.enter_context(dynamo.cautious_compiler())
+            self._is_configured = True
 
     def runner(self, inner: Runner) -> Runner:
         mode = "max-autotune-no-cudagraphs" if self.options.mode.startswith("max-autotune") else "default"
@@ -37,7 +47,7 @@ class _Compiled(Runner):
     def _call(self, *inputs: Any) -> Any:
         if self._failure is None:
             try:
-                with dynamo.cautious_compiler():
+                with dynamo.raising_errors():
                     return self._compiled(*inputs)
             except dynamo.compiler_errors() as error:
                 self._failure = f"the compiler failed: {summary_of(error).splitlines()[0][:200]}"

@@ -1,7 +1,7 @@
 """One recording of a traced graph, and of its backward passes.
 
-The recorded autograd graph is kept. Its saved tensors lie in memory that each replay fills, so it can give any
-gradient of the latest replay. A backward pass that has run once in that way is recorded too.
+The recorded autograd graph is kept. Its saved tensors lie in memory that each replay fills, so a backward pass can
+be recorded later, for whichever outputs the script's loss then uses.
 """
 
 from __future__ import annotations
@@ -39,7 +39,6 @@ class Graph:
         self._copied = [(at, self._inputs[at].data) for at in on_device if at not in constant]
         self._sources = list(filter(learns, self._inputs))
         self._backwards: dict[_Used, tuple[Callable[[], None], list[Any], list[Any]]] = {}
-        self._to_record: _Used | None = None
         self._pending: Callable[[], Run | None] = lambda: None
         try:
             self._rehearse(function)
@@ -61,8 +60,6 @@ class Graph:
         return [private.address(inputs[at]) for at in self._constant] == self._addresses
 
     def replay(self, inputs: Sequence[Any]) -> Run:
-        if self._to_record is not None:
-            self._record_backward(self._to_record)
         for at, static in self._copied:
             static.copy_(inputs[at].detach())
         self._replay()
@@ -73,28 +70,22 @@ class Graph:
 
     def backward(self, cotangents: Sequence[Any]) -> list[Any]:
         used = tuple([cotangent is not None for cotangent in cotangents])
-        if used in self._backwards:
-            replay, statics, gradients = self._backwards[used]
-            for static, cotangent in zip(statics, cotangents):
-                if static is not None:
-                    static.copy_(cotangent)
-            replay()
-        else:
-            gradients = self._differentiate(self._outputs, self._sources, cotangents)
-            self._to_record = used if len(self._backwards) < _MOST_BACKWARD_GRAPHS else None
+        if used not in self._backwards:
+            self._record_backward(used)
+        replay, statics, gradients = self._backwards[used]
+        for static, cotangent in zip(statics, cotangents):
+            if static is not None:
+                static.copy_(cotangent)
+        replay()
         copies = iter(private.scaled_copies([gradient for gradient in gradients if gradient is not None], 1))
         return [None if gradient is None else next(copies) for gradient in gradients]
 
     def _record_backward(self, used: _Used) -> None:
-        """Outside the script's backward pass, where no other work is under way."""
-        self._to_record = None
+        """It must never run outside a capture: fused attention would then look for its seed on the host."""
+        if len(self._backwards) >= _MOST_BACKWARD_GRAPHS:
+            raise RuntimeError("the outputs that the loss uses keep changing")
         statics = [torch.zeros_like(value) if is_used else None for value, is_used in zip(self._values, used)]
-        try:
-            replay, gradients = self._recorder.record(
-                lambda: self._differentiate(self._outputs, self._sources, statics)
-            )
-        except RuntimeError as error:
-            raise Refused(f"the backward pass cannot be recorded: {summary_of(error).splitlines()[0][:200]}") from error
+        replay, gradients = self._recorder.record(lambda: self._differentiate(self._outputs, self._sources, statics))
         self._backwards[used] = replay, statics, gradients
 
     def _differentiate(

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ class Implementation(Remedy[NoOptions]):
             self.step_aside(reason)
 
     def runner(self, inner: Runner) -> Runner:
-        return _Graphs(inner)
+        return _Graphs(inner, self.pass_over)
 
 
 class _Entry:
@@ -58,9 +58,9 @@ class _Entry:
 
 
 class _Graphs(Runner):
-    def __init__(self, inner: Runner) -> None:
+    def __init__(self, inner: Runner, pass_over: Callable[[str], None]) -> None:
         super().__init__(inner.function, inner.compilable)
-        self._inner = inner
+        self._inner, self._pass_over = inner, pass_over
         self._entries: dict[Any, _Entry] = {}
         self._weights: list[int] | None = None
         self._others: list[int] = []
@@ -78,6 +78,8 @@ class _Graphs(Runner):
         run = self._inner.start(inputs)
         if run is None and self._refusal:
             raise Refused(self._refusal)
+        if self._refusal:
+            self._pass_over(self._refusal)
         return run
 
     def _graph_for(self, inputs: Sequence[Any]) -> Graph | None:

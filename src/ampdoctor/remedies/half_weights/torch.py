@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from ...probe import private
-from ...probe.copies import Cached
+from ...probe.copies import Cached, notice_foreach_writes
 from ...probe.job import Job
 from ...probe.operators import Replacement
 from ...probe.patching import ByIdentity, Function, Patches
@@ -32,7 +32,12 @@ class Implementation(Remedy[NoOptions]):
 
     def activate(self, undo: Patches) -> None:
         if reason := self.obstacles(self.job).remedy:
-            self.step_aside(reason)
+            return self.step_aside(reason)
+        notice_foreach_writes(undo)
+        # Writes under another setting went unseen.
+        for weight, cached in self._copies.items():
+            if not cached.revalidate(weight):
+                self._drop(weight)
 
     def replacements(self) -> list[Replacement]:
         return [Replacement(functional, name, self._with_copies, compiles=False) for name in _OPERATORS]
@@ -67,10 +72,13 @@ class Implementation(Remedy[NoOptions]):
     def _still_holds(self, weight: torch.Tensor, cached: Cached) -> bool:
         if cached.is_current(weight) or cached.revalidate(weight):
             return True
+        self._drop(weight)
+        return False
+
+    def _drop(self, weight: torch.Tensor) -> None:
         self._copies.discard(weight)
         self.job.prepared.runners.clear()
         self._leave_alone(weight, "some weights change, or lie in memory whose changes it cannot see")
-        return False
 
     def _leave_alone(self, weight: torch.Tensor, reason: str) -> None:
         self._left_alone[weight] = True
