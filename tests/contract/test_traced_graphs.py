@@ -273,3 +273,17 @@ def test_a_library_model_is_replayed(replays, device):
 
     torch.testing.assert_close(*twins(job, remedies=GRAPHS, device=device)[:2])
     assert replays
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_autocast_inside_a_compiled_model_follows_the_recipes_precision(device):
+    class Prepared(nn.Linear):
+        def forward(self, x):
+            with torch.autocast(device, torch.bfloat16):
+                return super().forward(x).float()
+
+    model, x = Prepared(8, 8).to(device), torch.randn(4, 8, device=device)
+    with applied("fp32", ["compile"], device) as said:
+        outputs = [model(x) for _ in range(6)]
+    torch.testing.assert_close(outputs[-1], nn.Linear.forward(model, x))
+    assert said.getvalue() == ""

@@ -149,6 +149,7 @@ class Job:
     def give_up_precision(self, reason: str) -> None:
         if self.precision.policy.compute is not None:
             self.prepared.precision_problem = reason
+            self.prepared.runners.clear()
             self.precision.switch(Policy(), self.device)
             self.listener.stepped_aside(self.setting["precision"], reason)
 

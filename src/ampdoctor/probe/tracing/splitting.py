@@ -1,7 +1,8 @@
-"""Vets a graph from Dynamo, and cuts it where the script could look between two of its outputs."""
+"""Vets and adapts a graph from Dynamo, and cuts it where the script could look between two of its outputs."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch.fx.passes.split_module import split_module
 
 from ..patching import Function
+from ..tensors import DTYPES
 from .runs import needs_gradient
 
 _KNOWN_MODULES = ("torch", "_operator", "operator", "math", "builtins")
@@ -38,6 +40,19 @@ def _is_known(node: torch.fx.Node) -> bool:
         return (namespace or module.split(".")[2]) in _KNOWN_LIBRARIES
     is_hook = module.startswith(("torch._dynamo", "torch.distributed")) or node.target is torch.autograd.grad
     return module.partition(".")[0] in _KNOWN_MODULES and not is_hook
+
+
+def under_policy(traced: torch.fx.GraphModule, compute: str | None) -> torch.fx.GraphModule:
+    """The model's own autocast regions are constants in its graph, where the policy's hooks cannot reach them."""
+    graph = copy.deepcopy(traced.graph)
+    for node in graph.nodes:
+        if getattr(node.target, "__name__", None) == "_enter_autocast":
+            device, dtype, enabled = (*node.args, None, None)[:3]
+            enabled = enabled is not False
+            if compute and enabled:
+                dtype, enabled = (dtype, False) if compute == "fp32" else (DTYPES[compute], True)
+            node.args = (device, dtype, enabled, False)  # a cached cast would be missing from a recording
+    return torch.fx.GraphModule(traced, graph)
 
 
 def in_pieces(traced: torch.fx.GraphModule, wrap: Callable[[torch.fx.GraphModule], Function]) -> Function:

@@ -89,8 +89,11 @@ class Tracer:
     def runner(self, piece: Piece) -> tuple[Function, Runner]:
         job = self._job
         if piece not in job.prepared.runners:
-            plain = _finishing(job, job.operators.in_graph(piece.graph))
-            runner = Runner(plain, job.operators.compilable().in_graph(piece.graph))
+            from .splitting import under_policy
+
+            graph = under_policy(piece.graph, job.precision.policy.compute)
+            plain = _finishing(job, job.operators.in_graph(graph))
+            runner = Runner(plain, job.operators.compilable().in_graph(graph))
             for remedy in job.remedies:
                 runner = remedy.runner(runner)
             job.prepared.runners[piece] = plain, runner
