@@ -14,6 +14,7 @@ from ampdoctor.record.profile import Device
 from ampdoctor.record.setting import Setting, use
 
 QUIET_REPLY = dict.fromkeys(("peak_bytes", "skipped", "new_shapes", "disturbed", "profiling", "problem"), 0)
+QUIET_REPLY["edit_obstacles"] = {}
 QUIET_REPLY |= {"loader_seconds": 0, "bytes_in_use": [0, 0], "queued": [0, 0], "weights_finite": True, "finite": True}
 
 

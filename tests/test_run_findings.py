@@ -1,10 +1,13 @@
 """Faults that show on a CPU, from script to finding and proof."""
 
+import msgspec
 import pytest
 from conftest import GRADIENTS, MODEL, recent
 
 from ampdoctor.hardware import supports
 from ampdoctor.record.profile import Device
+from ampdoctor.record.script import Script
+from ampdoctor.rules.wording import can_fuse, fused_optimizer
 
 
 @pytest.mark.slow
@@ -158,3 +161,43 @@ def test_anomaly_detection_is_proven(project):
     )
     assert result.rules[0] == "debug-mode"
     assert result.finding("debug-mode")["status"] == "proven"
+
+
+LIGHTNING_CLIPS = """
+import lightning, torch
+class Net(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(4, 1)
+    def training_step(self, batch): return self.net(batch).float().square().mean()
+    def configure_optimizers(self): return torch.optim.AdamW(self.parameters())
+trainer = lightning.Trainer(max_steps=10**6, precision="bf16-mixed", gradient_clip_val=1.0, logger=False)
+trainer.fit(Net(), torch.utils.data.DataLoader(torch.randn(10**5, 4), 2))
+"""
+OWN_GENERATOR = """
+import random, time, torch
+class Slow(torch.utils.data.Dataset):
+    chance = random.Random(0)
+    def __len__(self): return 10**6
+    def __getitem__(self, index): return time.sleep(0.01) or torch.full((4,), self.chance.random())
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+for x in torch.utils.data.DataLoader(Slow(), 2):
+    model(x).square().mean().backward()
+    optimizer.step()
+"""
+
+
+@recent
+def test_advice_obeys_the_remedies_preconditions(project):
+    result = project.run(OWN_GENERATOR)
+    assert "More workers are not safe" in result.finding("input-bound")["advice"]
+    assert "gives NaN" in result.record["script"]["edit_obstacles"]["fused-optimizer"]
+
+
+@recent
+def test_a_fused_optimizer_is_not_advised_where_lightning_would_refuse_it(project):
+    script = msgspec.convert(project.run(LIGHTNING_CLIPS).record["script"], Script)
+    assert "gradient_clip_val" in script.edit_obstacles["fused-optimizer"]
+    assert can_fuse(script)
+    assert "fused=True" not in fused_optimizer(script)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ampdoctor.errors import AmpdoctorError
 
 __all__ = ["AmpdoctorError", "Diagnosis", "apply", "diagnose", "load", "step"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def step() -> None:

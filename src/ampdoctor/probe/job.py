@@ -15,7 +15,6 @@ from torch.utils.data import get_worker_info
 from . import private
 from .autocasting import own_autocast
 from .channel import is_distributed
-from .gradients import like_sources
 from .models import Model, Registry
 from .operators import Operators, Replacement
 from .outputs import grad_by_origins
@@ -289,10 +288,7 @@ class Job:
         with self._backward_scope():
             found = self.precision.scaling.grad(partial(grad_by_origins, grad), outputs, inputs, *args, **kwargs)
             self.listener.after_grad(outputs)
-        sources = tensors_in(inputs)
-        if not self.operators or not isinstance(found, tuple) or len(sources) != len(found):
-            return found
-        return tuple(like_sources(sources, found))
+        return found
 
     def _backward_scope(self) -> Patches:
         scope = Patches()

@@ -63,7 +63,8 @@ def _guarding_getattr() -> Function:
         is_constant = type(found).__name__ in ("ConstantVariable", "EnumVariable", "TupleVariable", "ListVariable")
         if is_constant and self.source is not None and found.source is None and not name.startswith("__"):
             source = _module("_dynamo.source").AttrSource(self.source, name)
-            guards.install_guard(source.make_guard(guards.GuardBuilder.CONSTANT_MATCH))
+            match = "ID_MATCH" if type(found).__name__ == "EnumVariable" else "CONSTANT_MATCH"
+            guards.install_guard(source.make_guard(getattr(guards.GuardBuilder, match)))
         return found
 
     return var_getattr

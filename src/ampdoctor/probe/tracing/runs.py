@@ -41,13 +41,20 @@ class Direct(Run):
     """Calls a function on detached inputs, so that its own autograd graph stays out of the script's reach."""
 
     def __init__(self, function: Function, inputs: Sequence[Any]) -> None:
-        stand_ins = [value.detach().requires_grad_() if learns(value) else value for value in inputs]
+        stand_ins = list(map(_stand_in, inputs))
         self._sources = list(filter(learns, stand_ins))
         self._inner = list(function(*stand_ins))
         self.outputs = [value.detach() if needs_gradient(value) else value for value in self._inner]
 
     def backward(self, cotangents: Sequence[Any], keep: bool) -> list[Any]:
         return like_sources(self._sources, differentiate(self._inner, self._sources, cotangents, retain_graph=keep))
+
+
+def _stand_in(value: Any) -> Any:
+    """Compiled code counts an update of batch statistics as a write, which would spoil an earlier call's graph."""
+    if learns(value):
+        return value.detach().requires_grad_()
+    return value.data if type(value) is torch.Tensor else value
 
 
 def needs_gradient(value: Any) -> bool:

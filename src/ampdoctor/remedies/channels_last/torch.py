@@ -34,8 +34,7 @@ class Implementation(Remedy[NoOptions]):
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             is_usual = (type(input) is Rearranged or input.is_contiguous()) and weight.is_contiguous()
-            # A hook would be given its gradient in the other layout.
-            if is_usual and input.dim() == weight.dim() and not private.tensor_hooks(weight):
+            if is_usual and input.dim() == weight.dim():
                 return marked(convolve(_rearranged(input), _rearranged(weight), *args, **kwargs))
         return convolve(settled(input), weight, *args, **kwargs)
 
@@ -43,4 +42,6 @@ class Implementation(Remedy[NoOptions]):
 def _rearranged(tensor: torch.Tensor) -> torch.Tensor:
     """One copy does both the cast and the change of layout."""
     dtype = private.autocast_dtype(tensor.device.type) if tensor.dtype == torch.float32 else None
+    if tensor.requires_grad and type(tensor) is not Rearranged:
+        tensor = tensor.view(-1).view(tensor.shape)  # its gradient then comes back in the usual layout
     return tensor.to(dtype or tensor.dtype, memory_format=FORMATS[tensor.dim()])
