@@ -44,6 +44,15 @@ def train():
 )
 # Making an optimizer imports dynamo, which takes as long as importing torch. Tests that need none use this.
 GRADIENTS = re.sub(r".*optimizer.*\n", "", TRAINING)
+_FORBID = [sys.executable, str(Path(__file__).with_name("forbid.py"))]
+# Ways to start ampdoctor so that it finds another kind of machine.
+WAYS = {
+    "as it is": [],
+    "unprivileged": ["unshare", "--map-user=1000", "--map-group=1000"],
+    "landlock": [*_FORBID, "namespaces"],
+    "no sandbox": [*_FORBID, "namespaces,landlock"],
+}
+NAMESPACES, KERNEL = list(WAYS)[:2], list(WAYS)[:3]
 QUICK = ("--budget", "1", "--no-prove")
 
 
@@ -88,6 +97,7 @@ class Project:
     def __init__(self, root, on_gpu):
         self.folder, self.home = root / "my próject", root / "home"
         self.folder.mkdir()
+        self.prefix = []  # what starts ampdoctor
         self.env = os.environ | {"AMPDOCTOR_HOME": str(self.home), "OMP_NUM_THREADS": "1"}
         self.env |= {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -98,7 +108,7 @@ class Project:
         return path
 
     def start(self, *args, entry=("-m", "ampdoctor"), **options):
-        command = [sys.executable, "-X", "faulthandler", *entry, *map(str, args)]
+        command = [*self.prefix, sys.executable, "-X", "faulthandler", *entry, *map(str, args)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen(command, cwd=self.folder, env=self.env, **pipes, **options)
 
@@ -144,6 +154,12 @@ class Project:
 @pytest.fixture
 def project(tmp_path, request):
     return Project(tmp_path, request.node.get_closest_marker("gpu") is not None)
+
+
+@pytest.fixture
+def way(project, request):
+    project.prefix = WAYS[request.param]
+    return request.param
 
 
 @pytest.fixture(autouse=True)

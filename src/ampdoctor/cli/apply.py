@@ -20,6 +20,7 @@ def apply(
     python: Python = None,
 ) -> None:
     """Run the real job with a recipe. Nothing is measured, and its files are not guarded."""
+    from ampdoctor.measure.attaching import warn_unless_applied
     from ampdoctor.measure.target import target_of
     from ampdoctor.tune.recipe import read_recipe
 
@@ -27,7 +28,8 @@ def apply(
     target = target_of(context.obj, single(python))
     for message in loaded.left_out().values():
         print(f"ampdoctor: {message}", file=sys.stderr, flush=True)
-    environment = target.environment(json.dumps({"recipe": loaded.for_probe()}), loaded.setting().env)
+    recipe_plan = loaded.for_probe() | ({"unapplied_mark": warn_unless_applied()} if target.is_wrapped else {})
+    environment = target.environment(json.dumps({"recipe": recipe_plan}), loaded.setting().env)
     try:
         # The job takes this process's place, and so has its terminal, signals and exit code.
         os.execve(target.command[0], target.command, environment)

@@ -5,7 +5,7 @@ import typer
 
 from ampdoctor import interrupts
 from ampdoctor.cli.output import Html, Json, Source, check_writable, deliver, progress
-from ampdoctor.cli.targets import Python, Timeout
+from ampdoctor.cli.targets import Network, NoSandbox, Python, Timeout
 
 INTERRUPTED = 130
 FOLLOWED = "This node has done its part. The report is on the node of rank 0."
@@ -35,6 +35,8 @@ def run(
         typer.Option(metavar="RECORD", help="Exit with 1 if the step is slower than in this stored record."),
     ] = None,
     timeout: Timeout = 300,
+    network: Network = False,
+    no_sandbox: NoSandbox = False,
     json: Json = None,
     html: Html = None,
     source: Source = True,
@@ -56,7 +58,7 @@ def run(
     folder = new_run_folder(context.obj)
     interrupts.defer()
     with progress() as show:
-        options = Options(budget, timeout, prove, show)
+        options = Options(budget, timeout, prove, show, network, not no_sandbox)
         record = (
             diagnose_script(targets[0][1], folder, options)
             if len(targets) == 1

@@ -16,6 +16,13 @@ Python = Annotated[
 Timeout = Annotated[
     float, typer.Option(min=1, metavar="SECONDS", help="Give up on a script that makes no step for this long.")
 ]
+Network = Annotated[
+    bool, typer.Option("--network", help="Let the script download and stream. Trackers and HTTP uploads stay off.")
+]
+NoSandbox = Annotated[
+    bool,
+    typer.Option("--no-sandbox", help="Go on without the kernel's protection. Only Python's own writes are guarded."),
+]
 
 
 class TargetCommand(TyperCommand):

@@ -7,7 +7,7 @@ import typer
 from ampdoctor import interrupts
 from ampdoctor.cli.output import Html, Json, Source, check_writable, deliver, free_name, progress
 from ampdoctor.cli.run import FOLLOWED, INTERRUPTED
-from ampdoctor.cli.targets import Python, Timeout, single
+from ampdoctor.cli.targets import Network, NoSandbox, Python, Timeout, single
 from ampdoctor.errors import BadInput
 
 
@@ -33,6 +33,8 @@ def tune(
     ] = None,
     python: Python = None,
     timeout: Timeout = 300,
+    network: Network = False,
+    no_sandbox: NoSandbox = False,
     json: Json = None,
     html: Html = None,
     source: Source = True,
@@ -53,7 +55,9 @@ def tune(
     interrupts.defer()
     with progress() as show:
         wishes = TuneOptions(budget, recipe or free_name("ampdoctor", ".toml"), patch, curve, tuple(allow or ()))
-        record = tune_script(target, folder, Options(timeout=timeout, progress=show), wishes)
+        record = tune_script(
+            target, folder, Options(timeout=timeout, progress=show, network=network, sandbox=not no_sandbox), wishes
+        )
     if record is None:
         print(FOLLOWED)
         return

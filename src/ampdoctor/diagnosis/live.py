@@ -12,7 +12,7 @@ from ampdoctor.diagnosis.judge import add_notes, judge, warn_of_edits
 from ampdoctor.diagnosis.verdict import live_verdict
 from ampdoctor.errors import ScriptFailed
 from ampdoctor.hardware import preferred_half
-from ampdoctor.measure import stopwatches, variants
+from ampdoctor.measure import refusals, stopwatches, variants
 from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.bench import Bench
 from ampdoctor.measure.gpu import GpuWatch
@@ -115,6 +115,9 @@ class Examination:
             record.notes.append(Note("turns", _NO_TURN))
         record.notes += [Note(topic, text) for topic, text in self.session.notes.items()]
         add_notes(record)
+        if self.session.options.launcher is None:
+            record.protection = self.session.sandbox.protection
+            record.notes.append(Note("protection", refusals.describe(self.session.sandbox)))
         record.verdict = live_verdict(record)
         if interrupted:
             record.interrupted, record.stopped_because = True, "it was interrupted"
@@ -242,6 +245,7 @@ def examination(target: Target, folder: Path, options: Options) -> Iterator[Exam
         yield examined
     finally:
         examined.close()
+        examined.session.close()
 
 
 def diagnose_script(target: Target, folder: Path, options: Options) -> Record | None:

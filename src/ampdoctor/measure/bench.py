@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Collection, Iterable
 
 from ampdoctor.changes import options_of
-from ampdoctor.measure import schedule, stats
+from ampdoctor.measure import refusals, schedule, stats
 from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.launch import Ended, Message
 from ampdoctor.measure.leaks import Leaks
@@ -158,6 +158,8 @@ class Bench:
         was_warm = arm.setting.key in session.warm
         was_first = not session.warm - {arm.setting.key}
         session.stop()
+        if session.note_refusal(ended):
+            return
         if ended.is_clean:
             # Estimates only ever fall, so that a script whose length varies is not retried for ever.
             known = session.own_end
@@ -168,6 +170,8 @@ class Bench:
         out_of_memory = "out of memory" in ended.reason.lower()
         detail = ended.reason.strip().splitlines()[0][:300]
         is_plain_timing = doing == "block" and not arm.setting.remedies
+        if sentence := refusals.explain(ended, session.sandbox):
+            detail = f"{detail}. {sentence}"
         if was_warm and arm.crashes == 1 and (is_plain_timing or not ended.hung):
             # It ran well for a while, so the script may fail at this step in any precision.
             session.own_end = max(3, int(0.8 * reached) if out_of_memory else reached)

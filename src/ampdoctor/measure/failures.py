@@ -36,8 +36,8 @@ def explain(ended: Ended, target: Target, log: Path, timeout: float) -> Ampdocto
         )
     if not ended.statuses:
         return BadInput(
-            "The command ended without starting a Python that ampdoctor could attach to. Python's -I, -E and -S "
-            "options, containers, and wrappers that reset PYTHONPATH prevent that: run ampdoctor inside them."
+            "The command ended without starting a Python that ampdoctor could attach to. Python's -S option, "
+            "containers, and wrappers that clear the environment prevent that: run ampdoctor inside them."
         )
     if "torch" not in ended.status:
         return BadInput(f"No step was found: the script ended without importing torch. Its output is in {log}.")

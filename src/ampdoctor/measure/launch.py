@@ -20,12 +20,15 @@ import psutil
 from ampdoctor import interrupts
 from ampdoctor.errors import BadInput
 from ampdoctor.measure import tidy
+from ampdoctor.measure.attaching import start_up_files
 from ampdoctor.measure.target import Target
+from ampdoctor.sandbox.sandbox import Sandbox
 
 Message = dict[str, Any]
 
 _LOG_TAIL_LINES = 25
-_EXITING_S = 30.0
+_EXITING_S = 40.0
+SCRATCH_FULL = "No space left on device for the job's writes"
 
 
 @dataclass
@@ -37,6 +40,7 @@ class Ended(Exception):
     hung: bool = False
     statuses: list[Message] = field(default_factory=list)  # one for each Python process, busiest first
     output: str = ""
+    causes: str = ""  # the errors behind `error`, a line each
 
     @property
     def status(self) -> Message:
@@ -52,8 +56,8 @@ class Ended(Exception):
             return self.error
         if self.hung:
             return "it hung"
-        if self.code is not None and (self.code < 0 or self.code == 128 + signal.SIGKILL):
-            number = -self.code if self.code < 0 else signal.SIGKILL
+        if self.code is not None and (self.code < 0 or 128 < self.code < 128 + signal.NSIG):
+            number = -self.code if self.code < 0 else self.code - 128
             hint = ", which the system does when memory runs out" if number == signal.SIGKILL else ""
             return f"it was killed by signal {int(number)}{hint}"
         return f"it exited with code {self.code}"
@@ -88,7 +92,10 @@ class Running(Protocol):
 
 
 class Launch:
-    def __init__(self, target: Target, run_folder: Path, plan: Message, env: Mapping[str, str | None]) -> None:
+    def __init__(
+        self, sandbox: Sandbox, target: Target, run_folder: Path, plan: Message, env: Mapping[str, str | None]
+    ) -> None:
+        self._sandbox = sandbox
         self.step = 0
         self.readings: list[Message] = []
         self.phases: list[Message] = []
@@ -99,40 +106,32 @@ class Launch:
         self._process: subprocess.Popen[bytes] | None = None
         self._cleanup = contextlib.ExitStack()
         try:
-            self._start(target, run_folder, plan, env)
+            sandbox.open()
+            self._start(target, plan, env)
         except OSError as error:
             self.close()
             raise BadInput(
                 f"Cannot start {target.command[0]}: {error}. Check it, and the space in {run_folder}."
             ) from error
 
-    def _start(self, target: Target, run_folder: Path, plan: Message, env: Mapping[str, str | None]) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="launch-", dir=run_folder))
+    def _start(self, target: Target, plan: Message, env: Mapping[str, str | None]) -> None:
+        sandbox = self._sandbox
+        self.folder = Path(tempfile.mkdtemp(prefix="launch-", dir=sandbox.scratch))
         self._cleanup.callback(shutil.rmtree, self.folder, ignore_errors=True)
-        self._cleanup.callback(tidy.remove_outputs, self.folder / "made.log")
-        # A socket's path holds about 100 bytes.
-        short = tempfile.TemporaryDirectory(
-            prefix="ampdoctor-", dir=None if len(tempfile.gettempdir()) < 60 else "/tmp"
-        )
-        address = os.path.join(self._cleanup.enter_context(short), "socket")
+        address = sandbox.sockets / "socket"
         self._listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
-        self._listener.bind(address)
+        self._listener.bind(str(address))
+        self._cleanup.callback(address.unlink, missing_ok=True)
         self._listener.listen()
-        self._plan = self.folder / "plan.json"
-        paths = {"socket": address, "folder": str(self.folder), "scratch": str(self.folder / "scratch")}
         unset = [name for name, value in {**target.env, **env}.items() if value is None]
-        self._plan.write_text(json.dumps(plan | paths | {"unset": unset}))
-        environment = target.environment(self._plan, env) | {"PYTHONUNBUFFERED": "1"}
+        own = {"socket": str(address), "folder": str(self.folder), "unset": unset}
+        (self.folder / "plan.json").write_text(json.dumps(plan | own | sandbox.for_probe()))
+        environment = target.environment(self.folder / "plan.json", env) | {"PYTHONUNBUFFERED": "1"}
+        files = start_up_files(target.command, environment) if target.is_wrapped else {}
+        self._shared_memory = tidy.shared_memory_names()
         with self._log.open("ab") as log:
             self._log_start = log.tell()
-            self._process = subprocess.Popen(
-                target.command,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+            self._process = sandbox.start(target.command, environment, self.folder, files, log)
 
     def greeting(self, timeout: float) -> list[Message]:
         """Waits for the first step boundary."""
@@ -157,11 +156,27 @@ class Launch:
                 with contextlib.suppress(OSError):
                     self._connection.sendall(b'{"do": "stop"}\n')
                     time.sleep(2)  # for the other nodes to read it from this one's store
-            tidy.kill_job(self._process.pid, self._plan)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_EXITING_S)
+            self._end_job(self._process)
             self._process = None
         self._cleanup.close()
+
+    def _end_job(self, supervisor: "subprocess.Popen[bytes]") -> None:
+        processes = tidy.job_processes(supervisor.pid)
+        unfinished = tidy.files_being_written(processes)
+        is_private = self._sandbox.protection == "namespaces"
+        segments = [] if is_private else tidy.shared_memory_of(processes, self._shared_memory)
+        # A process that is stuck in a driver outlives SIGKILL, and must not cost the user the record.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            supervisor.communicate(timeout=_EXITING_S)
+        for segment in segments:
+            segment.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            unfinished |= set(map(os.fsdecode, (self.folder / "unfinished").read_bytes().split(b"\0")))
+        # A model may do the preprocessing of a job that then trains.
+        marks = [mark for kind in ("training", "calls") if (mark := self.folder / f"began.{kind}").exists()]
+        self._sandbox.finish_launch(
+            marks[0].stat().st_ctime_ns if marks else 0, self._sandbox.as_the_job_sees(unfinished)
+        )
 
     def _reply(self, timeout: float, stop_on_error: bool) -> list[Message]:
         deadline = time.monotonic() + timeout
@@ -204,6 +219,8 @@ class Launch:
                 return
             if self._process.poll() is not None:
                 raise self._ended(self._process.returncode)
+            if self._sandbox.is_nearly_full():
+                raise Ended(None, SCRATCH_FULL, causes=SCRATCH_FULL)
             if time.monotonic() > deadline:
                 raise self._hung()
 
@@ -227,13 +244,14 @@ class Launch:
         ended = Ended(
             code, failed[0]["error"] if failed and code != 0 else None, statuses=statuses, output=self._output()
         )
+        ended.causes = failed[0].get("causes", "") if ended.error else ""
         self.readings += ended.status.get("readings", [])
         self.phases = ended.status.get("phases", self.phases)
         return ended
 
     def _hung(self) -> Ended:
         assert self._process is not None
-        for process in tidy.job_processes(self._process.pid, self._plan):
+        for process in tidy.job_processes(self._process.pid):
             with contextlib.suppress(psutil.Error):
                 process.send_signal(signal.SIGURG)
         time.sleep(0.3)

@@ -4,16 +4,19 @@ import contextlib
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from ampdoctor.measure import failures, stats
+from ampdoctor.errors import AmpdoctorError, ScriptFailed
+from ampdoctor.measure import failures, refusals, stats
 from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.launch import Ended, Launch, Message, Outgrown, Running
 from ampdoctor.measure.target import Target
 from ampdoctor.measure.turns import Turns
 from ampdoctor.record.setting import Setting
+from ampdoctor.sandbox.sandbox import Sandbox
 
 # Observation goes on for this long after the step is found.
 _OBSERVED_STEPS, _OBSERVED_S = 4, 0.5
@@ -26,7 +29,11 @@ class Options:
     timeout: float = 300.0
     prove: bool = True
     progress: Callable[[str], None] = lambda _: None
-    launcher: Callable[[Target, Path, Message, Mapping[str, str | None]], Running] = Launch
+    network: bool = False
+    sandbox: bool = True
+    launcher: Callable[[Target, Path, Message, Mapping[str, str | None]], Running] | None = (
+        None  # by default, a process
+    )
 
 
 class NoRestart(Exception):
@@ -36,6 +43,8 @@ class NoRestart(Exception):
 class Session:
     def __init__(self, target: Target, folder: Path, options: Options) -> None:
         self.target, self.folder, self.options = target, folder, options
+        self.sandbox = Sandbox(folder, target.command, options.network, options.sandbox)
+        self._launcher = options.launcher or partial(Launch, self.sandbox)
         self.launch: Running | None = None
         self.launches = 0
         self.own_end: int | None = None  # the step boundaries that the script reaches, once known
@@ -102,7 +111,7 @@ class Session:
             self.launch.follow()
         except Ended as ended:
             if not ended.is_clean:
-                raise failures.explain(ended, self.target, self.folder / "script.log", self.options.timeout) from None
+                raise self._explain(ended) from None
 
     def start_over(self, outgrown: Outgrown) -> None:
         self.stop()
@@ -164,17 +173,44 @@ class Session:
         self._searched = self.cycle is None
         self._key, self.warm, self.profiled = arm.process_key, set(), False
         try:
-            self.launch = self.options.launcher(self.target, self.folder, plan, arm.setting.env)
-            stats.load_while_waiting()
-            self.launch.greeting(self.options.timeout)
+            self.launch = self._greeted(plan, arm.setting.env)
         finally:
             self.start_up_s += time.monotonic() - began
         self.several_nodes = self.launch.several_nodes
         return self.launch
 
+    def _greeted(self, plan: Message, env: Mapping[str, str | None]) -> Running:
+        """Starts again where the sandbox itself may be why the script did not reach its first step."""
+        while True:
+            has_files = self.sandbox.carries_files()
+            self.launch = launch = self._launcher(self.target, self.folder, plan, env)
+            stats.load_while_waiting()
+            try:
+                launch.greeting(self.options.timeout)
+                return launch
+            except Ended as ended:
+                is_owners_fault = self.note_refusal(ended)
+                if ended.hung or not (is_owners_fault or (has_files and not ended.status.get("calls"))):
+                    raise
+            self.launch = None
+            launch.close()
+            if not is_owners_fault:
+                self.sandbox.stop_carrying()
+
+    def note_refusal(self, ended: Ended) -> bool:
+        """Tells whether the next launch will be able to write where this one could not."""
+        path = refusals.unowned_path(ended)
+        return path is not None and self.sandbox.prepare(path)
+
+    def close(self) -> None:
+        self.stop()
+        self.sandbox.close()
+
     def _learn_from(self, ended: Ended) -> None:
         """A script that ends before it is measured is started again, now that its cycle is known."""
         self.stop()
+        if self.note_refusal(ended):
+            return
         cycle, steps = ended.status.get("cycle"), ended.status.get("steps", 0)
         if ended.is_clean and self.launches <= 3:
             if cycle and self._searched:
@@ -186,7 +222,13 @@ class Session:
             if not self._relaxed and not cycle and "torch" in ended.status:
                 self._relaxed = True
                 return
-        raise failures.explain(ended, self.target, self.folder / "script.log", self.options.timeout)
+        raise self._explain(ended)
+
+    def _explain(self, ended: Ended) -> AmpdoctorError:
+        log = self.folder / "script.log"
+        if sentence := refusals.explain(ended, self.sandbox):
+            return ScriptFailed(f"{sentence}\n\n{ended.error or ended.output}\n\nIts whole output is in {log}.")
+        return failures.explain(ended, self.target, log, self.options.timeout)
 
     @staticmethod
     def for_probe(setting: Setting) -> Message:

@@ -10,9 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ampdoctor.errors import BadInput
-
-PROBE = Path(__file__).parent.parent / "probe"
-PLAN_VARIABLE = "AMPDOCTOR_PLAN"
+from ampdoctor.measure.attaching import BOOT, PLAN_VARIABLE, through_wrappers
 
 
 @dataclass(frozen=True)
@@ -21,11 +19,17 @@ class Target:
     shown: list[str]  # as the user typed it
     env: dict[str, str | None] = field(default_factory=dict)
 
+    @property
+    def is_wrapped(self) -> bool:
+        """The user's own command starts Python, in a way that may keep the probe out."""
+        return self.shown[:1] == ["--"]
+
     def environment(self, plan: Path | str, changes: Mapping[str, str | None]) -> dict[str, str]:
         merged = {**os.environ, **self.env, **changes}
-        search = [str(PROBE / "boot"), *filter(None, [merged.get("PYTHONPATH")])]
+        search = [str(BOOT), *filter(None, [merged.get("PYTHONPATH")])]
         merged |= {"PYTHONPATH": os.pathsep.join(search), PLAN_VARIABLE: str(plan)}
-        return {name: value for name, value in merged.items() if value is not None}
+        environment = {name: value for name, value in merged.items() if value is not None}
+        return environment | (through_wrappers(environment) if self.is_wrapped else {})
 
 
 def target_of(words: list[str], python: str | None = None, env: dict[str, str | None] | None = None) -> Target:

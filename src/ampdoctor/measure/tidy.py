@@ -1,83 +1,46 @@
-"""Cleans up after a launch: its processes, and the files that it made before its first step."""
+"""Looks at a launch's processes."""
 
 import contextlib
 import os
-import shutil
-import signal
-import time
+import re
 from pathlib import Path
 
 import psutil
 
-from ampdoctor.measure.target import PLAN_VARIABLE
+from ampdoctor.probe import open_files
 
-# A file this large is kept even if it was not seen being read: native code may have read it.
-_DOWNLOAD_BYTES = 1 << 20
-# A process that is stuck in a driver outlives SIGKILL, and must not cost the user the record.
-_DYING_S = 30.0
+_TORCH_SEGMENT = re.compile(r"torch_(\d+)_")
 
 
-def job_processes(root: int, plan: Path) -> list[psutil.Process]:
-    """Launchers start new sessions and daemons lose their parent, but all of them inherit the plan's variable."""
-    found = set()
+def job_processes(supervisor: int) -> list[psutil.Process]:
+    """The supervisor adopts daemons that lose their parent."""
     with contextlib.suppress(psutil.Error):
-        parent = psutil.Process(root)
-        if parent.ppid() == os.getpid():
-            found = {parent, *parent.children(recursive=True)}
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error, OSError):
-            if process.environ().get(PLAN_VARIABLE) == str(plan):
-                found.add(process)
-    return list(found)
+        return psutil.Process(supervisor).children(recursive=True)
+    return []
 
 
-def kill_job(root: int, plan: Path) -> None:
-    """SIGKILL, so that no handler of the script's saves or uploads anything."""
-    deadline = time.monotonic() + _DYING_S
-    while time.monotonic() < deadline:
-        alive = [process for process in job_processes(root, plan) if _is_alive(process)]
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(root, signal.SIGKILL)
-        if not alive:
-            return
-        for process in alive:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        _wait_until_dead(alive, deadline)
+def files_being_written(processes: list[psutil.Process]) -> set[str]:
+    return {path for process in processes for path in open_files.files_being_written(process.pid)}
 
 
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
-def _wait_until_dead(processes: list[psutil.Process], deadline: float) -> None:
-    while any(map(_is_alive, processes)) and time.monotonic() < deadline:
-        time.sleep(0.02)
-
-
-def remove_outputs(log: Path) -> None:
-    """Of what the script really created, downloads and caches stay: it read them back. Logs and configs go."""
-    entries: dict[bytes, list[Path]] = {b"made": [], b"read": [], b"temporary": []}
-    with contextlib.suppress(OSError):
-        for entry in log.read_bytes().split(b"\0")[:-1]:
-            what, _, name = entry.partition(b" ")
-            entries.setdefault(what, []).append(Path(os.fsdecode(name)))
-    for path in entries[b"temporary"]:
+def shared_memory_of(processes: list[psutil.Process], before: set[str]) -> list[Path]:
+    """New segments that the job holds, for where it has no /dev/shm of its own."""
+    new = {f"/dev/shm/{name}" for name in shared_memory_names() - before}
+    held = files_being_written(processes)
+    for process in processes if new else ():
         with contextlib.suppress(OSError):
-            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-    made = set(entries[b"made"])
+            held |= {
+                line.rpartition(" ")[2]
+                for line in Path(f"/proc/{process.pid}/maps").read_text(errors="replace").splitlines()
+            }
+    numbers = {str(process.pid) for process in processes}
+    named = {
+        path
+        for path in new
+        if (found := _TORCH_SEGMENT.search(path)) and (found[1] in numbers or not psutil.pid_exists(int(found[1])))
+    }
+    return [Path(path) for path in new & held | named]
 
-    def top(path: Path) -> Path:
-        return next((parent for parent in reversed(path.parents) if parent in made), path)
 
-    kept = {top(path) for path in entries[b"read"]}
-    kept |= {top(path) for path in made if path.is_file() and path.stat().st_size >= _DOWNLOAD_BYTES}
-    for path in sorted(made, reverse=True):
-        with contextlib.suppress(OSError):
-            if path.is_dir() and not path.is_symlink():
-                path.rmdir()
-            elif top(path) not in kept:
-                path.unlink()
+def shared_memory_names() -> set[str]:
+    return set(os.listdir("/dev/shm")) if os.path.isdir("/dev/shm") else set()

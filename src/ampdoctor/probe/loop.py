@@ -66,7 +66,7 @@ class Loop(Listener):
         learns = module.training and with_gradients
         token = self._token = f"{number}:{module.training:d}{with_gradients:d}"
         if not self.witness.calls and self.status:
-            self.status.note_running()
+            self.status.note_work("calls")
         if not self.manual:
             if self.steps.cycle is None:
                 self.steps.optimizers = len(self.job.registry.optimizers())
@@ -104,6 +104,8 @@ class Loop(Listener):
 
     def after_backward(self, losses: Any) -> None:
         self.witness.work_queued()
+        if self.job.backward_passes == 1 and self.status:
+            self.status.note_work("training")
         if self.tap is not None:
             self.tap.after_backward(tensors_in(losses))
         token, self._first_call = self._first_call, ""
@@ -169,7 +171,7 @@ class Loop(Listener):
         if self._orders is None:
             self.site = user_site()
             if self.status:
-                self.status.note_running()
+                self.status.note_work("calls")
             self.channel = connect(self.plan["socket"], self.plan["folder"])
             self._orders = orders.follow(self, self.channel)
         next(self._orders)

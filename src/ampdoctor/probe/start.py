@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +34,8 @@ def _apply(recipe: dict[str, Any]) -> None:
     from .applying import apply_recipe
 
     apply_recipe(recipe)
+    with contextlib.suppress(KeyError, OSError):
+        os.remove(recipe["unapplied_mark"])
 
 
 def _prepare_measuring(plan: dict[str, Any]) -> None:
@@ -42,7 +46,7 @@ def _prepare_measuring(plan: dict[str, Any]) -> None:
     status = Status(plan["folder"])
     clocks = Clocks()
     clocks.install()
-    guard.install(plan["folder"], plan["scratch"])
+    guard.install(plan)
     variables.watch(plan["unset"])
 
     def attach(_: object) -> None:

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import faulthandler
 import json
 import os
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
+
+from .open_files import files_being_written
+
+# File times advance in steps of up to this.
+_CLOCK_TICK_S = 0.01
 
 
 class Status:
@@ -38,18 +45,31 @@ class Status:
         except OSError:
             pass
 
-    def note_running(self) -> None:
-        """From here on, the file guard takes new files for outputs."""
-        self._open(os.path.join(self._folder, "running"), "w").close()
+    def note_work(self, kind: str) -> None:
+        """Files that were complete before the job's first work of this kind are its preprocessing."""
+        time.sleep(_CLOCK_TICK_S)
+        with contextlib.suppress(OSError):
+            self._open(os.path.join(self._folder, f"began.{kind}"), "x").close()
+            with self._open(os.path.join(self._folder, "unfinished"), "ab") as log:
+                log.write(b"".join(os.fsencode(path) + b"\0" for path in files_being_written("self")))
 
     def _note_exception(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        self.write(error=summary_of(error), failed_at=os.times().elapsed)
+        self.write(error=summary_of(error), causes=_causes(error), failed_at=os.times().elapsed)
         # The script's error should read as it does without ampdoctor.
         self._print_exception(kind, error.with_traceback(_without_probe(trace)), error.__traceback__)
 
 
 def summary_of(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(type(error), error)).strip()[:2000]
+
+
+def _causes(error: BaseException | None) -> str:
+    """A client library wraps the system's error in several of its own."""
+    chain: list[BaseException] = []
+    while error is not None and len(chain) < 10:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return "\n".join(map(summary_of, chain))
 
 
 def _without_probe(trace: TracebackType | None) -> TracebackType | None:

@@ -18,6 +18,7 @@ from ampdoctor.record.script import Script
 
 FORMAT = 1
 MAX_RECORD_BYTES = 512 << 20
+Protection = Literal["namespaces", "landlock", "python"]
 
 
 class Record(Struct, kw_only=True):
@@ -47,6 +48,7 @@ class Record(Struct, kw_only=True):
     start_up_s: float = 0.0  # in the script's own start-up, over all launches
     measuring_s: float = 0.0
     log: str | None = None
+    protection: Protection | None = None  # what kept the measured job from the user's files
 
     def variant(self, name: str | None) -> Variant | None:
         """Follows `same_as`, so that the result has the blocks and the profile."""
@@ -59,16 +61,18 @@ class Record(Struct, kw_only=True):
 
 
 def save(record: Record, path: Path) -> None:
-    write_file(path, msgspec.json.encode(record) + b"\n")
+    """For its owner alone, since it holds the command line."""
+    write_file(path, msgspec.json.encode(record) + b"\n", 0o600)
 
 
-def write_file(path: Path, content: bytes) -> None:
+def write_file(path: Path, content: bytes, mode: int = 0o666) -> None:
     """All or nothing, so that a full disk cannot leave half a file in place of a whole one."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         if path.exists() and not path.is_file():
             path.write_bytes(content)
         else:
+            partial.touch(mode)
             partial.write_bytes(content)
             partial.replace(path)
     except OSError as error:

@@ -4,7 +4,6 @@ A change of precision is judged loosely, and followed along its loss curve. What
 apart and tightly, since the rounding of half precision would hide its faults.
 """
 
-import shutil
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -154,7 +153,7 @@ class Judge:
         if conditions.batches is not None:
             reason = "not checked: the script reads other data in each run, and not through a DataLoader"
             return Pair(TwinRun(), TwinRun(), Check(False, reason=reason), lambda: None)
-        folder = self.runs.session.folder / "batches"
+        folder = self.runs.session.sandbox.exchange / "batches"
         folder.mkdir(exist_ok=True)
         self._conditions = replace(self._conditions, batches=str(folder))
         return self._pair(reference, candidate, replace(conditions, batches=str(folder)), bounds)
@@ -165,9 +164,6 @@ class Judge:
             conditions = replace(conditions, epoch_batches=None)
         reached = reference.run(conditions).reached
         return replace(conditions, steps=reached - 1, curve_steps=0) if reached and reached > 2 else conditions
-
-    def close(self) -> None:
-        shutil.rmtree(self.runs.session.folder / "batches", ignore_errors=True)
 
 
 def _precision_of(setting: Setting) -> Setting:

@@ -1,6 +1,5 @@
 """The whole of `tune`: diagnose, search, confirm in a fresh process, and write the result down."""
 
-import contextlib
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -72,8 +71,7 @@ def tune_script(target: Target, folder: Path, options: Options, wishes: TuneOpti
         record = examined.finish(interrupted)
         record.command, record.candidates, record.recipe = "tune", search.tried if search else [], tuning
         if judge is not None:
-            with contextlib.closing(judge):
-                _write(record, judge, wishes)
+            _write(record, judge, wishes)
     if tuning is None:
         record.verdict = f"{_why_no_recipe(record, search)} {record.verdict}"
     else:

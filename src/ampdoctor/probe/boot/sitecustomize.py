@@ -1,4 +1,4 @@
-"""Python runs this at start-up because ampdoctor puts its folder first on PYTHONPATH."""
+"""Python runs this at start-up because ampdoctor puts its folder first on PYTHONPATH, or from a `.pth` file."""
 
 import importlib
 import importlib.util
@@ -25,14 +25,15 @@ def _main() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     plan = os.environ.get("AMPDOCTOR_PLAN")
-    if plan:
+    if plan and "_ampdoctor" not in sys.modules:
         try:
             _start_probe(os.path.dirname(os.path.dirname(here)), plan)
         except Exception as error:
-            # Python would print a note and go on, and the script would then run with no file guard.
+            # Python would print a note and go on, and the script would then run with no guard.
             print("ampdoctor could not start in " + sys.executable + ": " + repr(error), file=sys.stderr, flush=True)
             os._exit(70)
-    _run_hidden_sitecustomize()
+    if __name__ == "sitecustomize":
+        _run_hidden_sitecustomize()
 
 
 _main()

@@ -1,13 +1,31 @@
-"""Keeps a measured script from changing the user's files or reporting to experiment trackers."""
+"""The part of a measured job's protection that lives in Python.
+
+Under namespaces the kernel redirects every write. Without them, Python's own writes are redirected here.
+"""
 
 from __future__ import annotations
 
-from . import files, libraries, trackers
+import os
+from typing import Any
+
+from . import checkpoints, files, hub, libraries, renames, sending, trackers
 from .overlay import Overlay
 
 
-def install(own_folder: str, scratch: str) -> None:
-    overlay = Overlay(own_folder, scratch)
-    files.install(overlay)
-    libraries.install(overlay)
-    trackers.install(scratch)
+def install(plan: dict[str, Any]) -> None:
+    scratch, has_namespaces = plan["scratch"], plan["protection"] == "namespaces"
+    if has_namespaces and os.path.exists(os.path.join(scratch, "root")):
+        raise RuntimeError("it was started outside the sandbox, as by srun or ssh. Start ampdoctor on that side")
+    if has_namespaces:
+        renames.install()
+    else:
+        overlay = Overlay(scratch)
+        files.install(overlay)
+        libraries.install(overlay)
+    checkpoints.note_in(plan["folder"])
+    trackers.install(os.path.join(plan["folder"], "trackers"))
+    hub.install(plan["network"])
+    if plan["network"] or not has_namespaces:
+        sending.drop_uploads()
+    if not plan["network"] and not has_namespaces:
+        sending.refuse_other_machines()

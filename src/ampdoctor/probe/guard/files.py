@@ -9,12 +9,10 @@ import os
 import stat
 import sys
 from collections.abc import Iterator
-from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from ..frames import all_frames, is_outside_libraries
 from ..imports import when_imported
-from ..patching import Builtin, Function, Patches
+from ..patching import Builtin, Function
 from .overlay import Overlay, real
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -31,6 +29,8 @@ def install(overlay: Overlay) -> None:
         "scandir": guard.scandir,
         "mkdir": guard.mkdir,
         "rmdir": guard.rmdir,
+        "chdir": guard.look,
+        "access": guard.access,
         "link": guard.link,
         "symlink": guard.link,
         "truncate": guard.truncate,
@@ -50,14 +50,7 @@ def install(overlay: Overlay) -> None:
                 supported.add(replacement)
         if hasattr(accessor, name):
             setattr(accessor, name, io.open if getattr(accessor, name) is io.open.__wrapped__ else replacement)
-    Patches().wrap(SourceFileLoader, "set_data", _cache_libraries_only)
     when_imported("shutil", lambda shutil: setattr(shutil, "rmtree", Builtin(shutil, "rmtree", guard.rmtree)))
-
-
-def _cache_libraries_only(write: Function, loader: SourceFileLoader, *args: Any, **kwargs: Any) -> None:
-    """Bytecode would otherwise appear, or be replaced, beside the user's modules."""
-    if not is_outside_libraries(loader.path):
-        write(loader, *args, **kwargs)
 
 
 def _error(number: int, path: Any) -> OSError:
@@ -95,7 +88,7 @@ class _Files:
         if "x" in mode and os.path.lexists(file):
             raise _error(errno.EEXIST, file)
         if "r" in mode and "+" not in mode:
-            path = self._overlay.for_reading(file, opens=True)
+            path = self._overlay.for_reading(file)
         else:
             path = self._overlay.for_writing(file, keep="w" not in mode)
         stream = original(path, mode, *args, **kwargs)
@@ -108,14 +101,9 @@ class _Files:
         self, original: Function, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
     ) -> Any:
         if not flags & _WRITING:
-            return original(self._overlay.for_reading(path, dir_fd, opens=True), flags, mode, dir_fd=dir_fd)
-        if flags & os.O_EXCL:
-            if dir_fd is None and os.path.lexists(path):
-                raise _error(errno.EEXIST, path)
-            if self._is_temporary(path):
-                handle = original(path, flags, mode, dir_fd=dir_fd)
-                self._overlay.made_temporary(self._overlay.resolve(path) or os.fsdecode(path))
-                return handle
+            return original(self._overlay.for_reading(path, dir_fd), flags, mode, dir_fd=dir_fd)
+        if flags & os.O_EXCL and dir_fd is None and os.path.lexists(path):
+            raise _error(errno.EEXIST, path)
         return original(self._overlay.for_writing(path, not flags & os.O_TRUNC, dir_fd), flags, mode, dir_fd=dir_fd)
 
     def look(self, original: Function, path: Any, **options: Any) -> Any:
@@ -140,25 +128,28 @@ class _Files:
         copies = overlay.copies_in(name)
         if copies:
             with original(copies) as listing:
-                entries.update({entry.name: entry for entry in listing if not entry.is_dir(follow_symlinks=False)})
+                entries.update({entry.name: entry for entry in listing if self._is_own(name, entry)})
         return _Entries(list(entries.values()))
+
+    def _is_own(self, folder: str, entry: Any) -> bool:
+        """Folders in the layer that only lead to a copy are no entries of their own."""
+        return not entry.is_dir(follow_symlinks=False) or self._overlay.is_new_folder(os.path.join(folder, entry.name))
+
+    def access(self, original: Function, path: Any, *args: Any, **options: Any) -> Any:
+        try:
+            return original(self._overlay.for_reading(path, options.get("dir_fd")), *args, **options)
+        except FileNotFoundError:
+            return False
 
     def mkdir(self, original: Function, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
         name = self._overlay.resolve(path, dir_fd, follow=False)
-        if name is not None and self._overlay.is_deleted(name):
-            return self._overlay.show_folder(name)
-        original(path, mode, dir_fd=dir_fd)
-        if name is not None:
-            (self._overlay.made_temporary if self._is_temporary(path) else self._overlay.made)(name)
+        original(path, mode, dir_fd=dir_fd) if name is None else self._overlay.make_folder(name, path)
 
     def rmdir(self, original: Function, path: Any, *, dir_fd: int | None = None) -> None:
         name = self._overlay.resolve(path, dir_fd, follow=False)
         if name is not None and os.listdir(name):
             raise _error(errno.ENOTEMPTY, path)
-        if name is None or self._overlay.was_made(name):
-            original(path, dir_fd=dir_fd)
-        else:
-            self._overlay.hide_folder(name)
+        original(path, dir_fd=dir_fd) if name is None else self._overlay.remove_folder(name)
 
     def remove(self, original: Function, path: Any, *, dir_fd: int | None = None) -> None:
         name = self._overlay.resolve(path, dir_fd, follow=False)
@@ -196,11 +187,8 @@ class _Files:
             return
         present = overlay.for_reading(source_path, follow=False)
         real.lstat(present)
-        # A download arrives under a temporary name, and is no checkpoint whatever its final one.
-        downloaded = present is source_path and any(map(_is_downloading, all_frames()))
-        destination = overlay.for_download(target_path) if downloaded else None
-        destination = destination or overlay.for_writing(target_path, keep=False, follow=False)
-        if source is None or overlay.was_made(source) or present is not source_path:
+        destination = overlay.for_writing(target_path, keep=False, follow=False)
+        if source is None or present is not source_path:
             try:
                 real.replace(present, destination)
             except OSError as error:
@@ -233,7 +221,7 @@ class _Files:
         overlay = self._overlay
         name = overlay.resolve(path, options.get("dir_fd"))
         present = overlay.for_reading(path, options.get("dir_fd"))
-        if name is None or overlay.was_made(name) or present is not path:
+        if name is None or present is not path:
             original(present, *args, **options)
         else:
             real.stat(name)
@@ -243,13 +231,3 @@ class _Files:
             return stat.S_ISDIR(os.lstat(name).st_mode)
         except OSError:
             return False
-
-    def _is_temporary(self, path: Any) -> bool:
-        """Whether `tempfile` is making this in the system's temporary folder."""
-        if sys._getframe(3).f_globals.get("__name__") != "tempfile":
-            return False
-        return sys.modules["tempfile"].tempdir in (None, os.path.dirname(os.fsdecode(path)))
-
-
-def _is_downloading(frame: Any) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(("torch.hub", "huggingface_hub", "gdown", "pooch"))

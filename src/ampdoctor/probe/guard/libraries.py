@@ -52,12 +52,12 @@ def _path(overlay: Overlay, path: Any, access: str) -> Any:
     if not isinstance(path, (str, os.PathLike)) or path in ("", ":memory:"):
         return path
     if access == READ:
-        return overlay.for_reading(path, opens=True)
+        return overlay.for_reading(path)
     if access == UPDATE and isinstance(path, str) and path.startswith("file:"):
         name, _, query = path[len("file:") :].partition("?")
         read_only = "mode=ro" in query or "mode=memory" in query or "immutable=1" in query
         return path if read_only else f"file:{_path(overlay, name, UPDATE)}?{query}"
-    return overlay.for_writing(path, keep=access == UPDATE, output=access == REPLACE)
+    return overlay.for_writing(path, keep=access == UPDATE)
 
 
 def _open_hdf5(

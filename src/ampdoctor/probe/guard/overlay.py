@@ -1,7 +1,7 @@
 """Decides where a path really is. Changes land in a copy under the scratch folder, which later reads then see.
 
-All state is on disk, so the processes of one job agree: `files/` mirrors absolute paths, `deleted/` marks the
-files that the script believes gone, and `made.log` lists what it really created, for ampdoctor to tidy up.
+All state is on disk, so the processes of one job agree: a layer mirrors absolute paths, as the kernel's overlay of
+`/` would, and `deleted/` marks what the script believes gone. Nothing real is ever changed.
 """
 
 from __future__ import annotations
@@ -16,40 +16,19 @@ from typing import Any
 
 # Captured before the guard replaces them.
 real = SimpleNamespace(
-    **{name: getattr(os, name) for name in ("stat", "lstat", "mkdir", "remove", "replace", "readlink")}
+    **{name: getattr(os, name) for name in ("stat", "lstat", "mkdir", "rmdir", "remove", "replace", "readlink")}
 )
 _open = open
 
 _FOLDER_MARK = ".ampdoctor-deleted"
 _LARGEST_COPY = 1 << 30
-_UNGUARDED = re.compile(
-    r"^/(dev|proc|sys)/|/__pycache__(/|$)|/torchinductor_[^/]*(/|$)|/\.triton(/|$)|/torch_extensions(/|$)"
-)
-_OUTPUT = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp|log)$|events\.out\.tfevents|checkpoint", re.I)
-_CACHE_VARIABLES = (
-    "XDG_CACHE_HOME",
-    "HF_HOME",
-    "HF_HUB_CACHE",
-    "HF_DATASETS_CACHE",
-    "TORCH_HOME",
-    "TRANSFORMERS_CACHE",
-)
-_COMPILER_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
-
-
-def _folders(*paths: str | None) -> tuple[str, ...]:
-    return tuple(os.path.join(os.path.realpath(path), "") for path in paths if path)
+_UNGUARDED = re.compile(r"^/(dev(?!/shm/)|proc|sys)/")
 
 
 class Overlay:
-    def __init__(self, own_folder: str, scratch: str) -> None:
-        self._files, self._deleted = os.path.join(scratch, "files"), os.path.join(scratch, "deleted")
-        self._log, self._running = os.path.join(own_folder, "made.log"), os.path.join(own_folder, "running")
-        self._free = _folders(own_folder, scratch, *map(os.environ.get, _COMPILER_VARIABLES))
-        self._caches = _folders(os.path.expanduser("~/.cache"), *map(os.environ.get, _CACHE_VARIABLES))
-        self._made: set[str] = set()
-        self._temporary: tuple[str, ...] = ()
-        self._read: set[str] = set()
+    def __init__(self, scratch: str) -> None:
+        self._files, self._deleted = os.path.join(scratch, "layers", "%2F"), os.path.join(scratch, "deleted")
+        self._free = os.path.join(scratch, "")
 
     def resolve(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> str | None:
         """The absolute path, or None for what is not guarded."""
@@ -57,7 +36,7 @@ class Overlay:
             name = os.fsdecode(path)
             if dir_fd is not None and not os.path.isabs(name):
                 name = os.path.join(real.readlink(f"/proc/self/fd/{dir_fd}"), name)
-            if not name or "\0" in name or name.startswith(("/dev/", "/proc/")):
+            if not name or "\0" in name or _UNGUARDED.search(name):
                 return None
             name = _real_path(name, follow=False)
             # A link that the script has removed or replaced no longer leads anywhere.
@@ -66,74 +45,68 @@ class Overlay:
         except (TypeError, OSError):
             return None
         inside = os.path.join(name, "")
-        return None if inside.startswith(self._free + self._temporary) or _UNGUARDED.search(name) else name
+        return None if inside.startswith(self._free) or _UNGUARDED.search(name) else name
 
     def is_untouched(self) -> bool:
         return not _exists(self._files) and not _exists(self._deleted)
 
-    def for_reading(self, path: Any, dir_fd: int | None = None, follow: bool = True, opens: bool = False) -> Any:
-        noting = opens and bool(self._made)
-        name = self.resolve(path, dir_fd, follow) if noting or not self.is_untouched() else None
+    def for_reading(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Any:
+        name = None if self.is_untouched() else self.resolve(path, dir_fd, follow)
         if name is None:
             return path
-        if noting and name in self._made and name not in self._read:
-            self._read.add(name)
-            self._note("read", name)
-        if self.has_copy(name):
+        if self.has_copy(name) or self.is_new_folder(name):
             return self._files + name
         if self.is_deleted(name):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path))
+            raise _missing(path)
         return path
 
-    def for_writing(
-        self, path: Any, keep: bool, dir_fd: int | None = None, output: bool = False, follow: bool = True
-    ) -> Any:
-        """`keep` is for a write that needs the present content; `output` for one that is known to be a checkpoint."""
+    def for_writing(self, path: Any, keep: bool, dir_fd: int | None = None, follow: bool = True) -> Any:
+        """`keep` is for a write that needs the present content."""
         name = self.resolve(path, dir_fd, follow)
-        if name is None or (name in self._made and not output):
+        if name is None:
             return path
-        if self.has_copy(name):
+        if self.has_copy(name) or self.is_new_folder(name):
             return self._files + name
-        if _exists(name) and name not in self._made:
+        if _exists(name) and not self.is_deleted(name):
             kind = real.lstat(name).st_mode
             if not stat.S_ISREG(kind) and not stat.S_ISLNK(kind):
                 return path
             copy = self._new_copy(name)
-            if not self.is_deleted(name):
-                self._copy_up(name, copy) if keep else _open(copy, "wb").close()
+            self._copy_up(name, copy) if keep else _open(copy, "wb").close()
             return copy
-        if not _exists(os.path.dirname(name)):
-            return path  # let it fail as it would
-        cached = name.startswith(self._caches)
-        # Until the first step a new file is a download or a cache; from then on it is an output.
-        if not cached and (output or _OUTPUT.search(os.path.basename(name)) or _exists(self._running)):
-            return self._new_copy(name)
-        self.made(name)
-        return path
+        self._need_parent(name, path)
+        return self._new_copy(name)
 
-    def for_download(self, name: str) -> str | None:
-        """A new file that is to stay where the script puts it."""
-        if _exists(name):
-            return None
-        self._made.add(name)
-        return name
+    def is_new_folder(self, name: str) -> bool:
+        return (
+            _exists(self._files + name) and not _is_file(self._files + name) and (not _exists(name) or _is_file(name))
+        )
+
+    def make_folder(self, name: str, path: Any) -> None:
+        if self.has_copy(name) or self.is_new_folder(name) or (_exists(name) and not self.is_deleted(name)):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), os.fspath(path))
+        self._need_parent(name, path)
+        if _is_file(os.path.join(self._deleted + name, _FOLDER_MARK)):
+            real.remove(os.path.join(self._deleted + name, _FOLDER_MARK))
+        else:
+            _make_folders(self._files + name)
+
+    def remove_folder(self, name: str) -> None:
+        """It looks empty to the script."""
+        if self.is_new_folder(name):
+            real.rmdir(self._files + name)
+        else:
+            self._mark_deleted(os.path.join(self._deleted + name, _FOLDER_MARK))
+
+    def _need_parent(self, name: str, path: Any) -> None:
+        parent = os.path.dirname(name)
+        if not self.is_new_folder(parent) and (not _exists(parent) or self.is_deleted(parent)):
+            raise _missing(path)
 
     def copy(self, source: str, target: str) -> None:
         with _open(source, "rb") as reader, _open(target, "wb") as writer:
             while block := reader.read(1 << 20):
                 writer.write(block)
-
-    def made(self, name: str) -> None:
-        self._made.add(name)
-        if not name.startswith(self._caches):
-            self._note("made", name)
-
-    def was_made(self, name: str) -> bool:
-        return name in self._made
-
-    def made_temporary(self, name: str) -> None:
-        self._temporary += (os.path.join(name, ""),)
-        self._note("temporary", name)
 
     def has_copy(self, name: str) -> bool:
         return _is_file(self._files + name)
@@ -147,19 +120,9 @@ class Overlay:
         if existed:
             real.remove(self._files + name)
         if _exists(name) and not self.is_deleted(name):
-            if name in self._made:
-                self._made.discard(name)
-                real.remove(name)
-            else:
-                self._mark_deleted(self._deleted + name)
+            self._mark_deleted(self._deleted + name)
         elif not existed:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
-
-    def hide_folder(self, name: str) -> None:
-        self._mark_deleted(os.path.join(self._deleted + name, _FOLDER_MARK))
-
-    def show_folder(self, name: str) -> None:
-        real.remove(os.path.join(self._deleted + name, _FOLDER_MARK))
+            raise _missing(name)
 
     def copies_in(self, name: str) -> str | None:
         return self._files + name if _exists(self._files + name) else None
@@ -181,9 +144,9 @@ class Overlay:
             )
         self.copy(name, copy)
 
-    def _note(self, what: str, name: str) -> None:
-        with contextlib.suppress(OSError), _open(self._log, "ab") as log:
-            log.write(what.encode() + b" " + os.fsencode(name) + b"\0")
+
+def _missing(path: Any) -> OSError:
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path))
 
 
 def _exists(name: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from typing import Any
 
 from ..imports import when_imported
@@ -10,23 +11,46 @@ from ..patching import Function, Patches
 
 _SWITCHES = {
     "WANDB_MODE": "disabled",
+    "WANDB_ERROR_REPORTING": "false",
     "SWANLAB_MODE": "disabled",
     "COMET_START_ONLINE": "0",
-    "COMET_DISABLE_AUTO_LOGGING": "1",
+    "COMET_AUTO_LOG_DISABLE": "1",
     "NEPTUNE_MODE": "debug",
     "CLEARML_OFFLINE_MODE": "1",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
 }
+# Module, class or "", function, and the arguments that beat both the script's and the variables.
+_FORCED: list[tuple[str, str, str, dict[str, Any]]] = [
+    ("wandb", "", "init", {"mode": "disabled"}),
+    ("swanlab", "", "init", {"mode": "disabled"}),
+    ("neptune", "Run", "__init__", {"mode": "debug"}),
+    ("neptune_scale", "Run", "__init__", {"mode": "disabled"}),
+    ("comet_ml", "", "start", {"online": False}),
+]
 
 
-def install(scratch: str) -> None:
-    local_mlflow = "file://" + os.path.join(scratch, "mlruns")
-    os.environ.update(_SWITCHES, MLFLOW_TRACKING_URI=local_mlflow, MLFLOW_ALLOW_FILE_STORE="true")
+def install(folder: str) -> None:
+    """MLflow has no off switch, so it writes into `folder`."""
+    local = "file://" + os.path.join(folder, "mlruns")
+    os.environ.update(_SWITCHES, MLFLOW_TRACKING_URI=local)
 
-    def disable_wandb(init: Function, *args: Any, **kwargs: Any) -> Any:
-        return init(*args, **{**kwargs, "mode": "disabled"})
+    def get_store(original: Function, registry: Any, *_: Any, **__: Any) -> Any:
+        return original(registry, local)
 
-    def keep_mlflow_local(set_uri: Function, *_: Any, **__: Any) -> Any:
-        return set_uri(local_mlflow)
+    for module, owner, function, forced in _FORCED:
+        when_imported(module, partial(_force, owner, function, forced))
+    # Every client gets its store here, whichever address the script has given it.
+    for module, name in (
+        ("_tracking_service", "TrackingStoreRegistry"),
+        ("_model_registry", "ModelRegistryStoreRegistry"),
+    ):
+        when_imported(f"mlflow.tracking.{module}.registry", partial(_wrap, name, "get_store", get_store))
 
-    when_imported("wandb", lambda wandb: Patches().wrap(wandb, "init", disable_wandb))
-    when_imported("mlflow", lambda mlflow: Patches().wrap(mlflow, "set_tracking_uri", keep_mlflow_local))
+
+def _force(owner: str, function: str, forced: dict[str, Any], module: Any) -> None:
+    _wrap(owner, function, lambda original, *args, **kwargs: original(*args, **{**kwargs, **forced}), module)
+
+
+def _wrap(owner: str, function: str, around: Function, module: Any) -> None:
+    Patches().wrap(getattr(module, owner, None) if owner else module, function, around)

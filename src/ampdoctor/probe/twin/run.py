@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import math
 import os
 import weakref
@@ -105,10 +104,10 @@ class Twin(Tap):
         self._batches += 1
         path = os.path.join(self._plan["batches"], f"{_rank()}.{self._batches}.pt")
         if os.path.exists(path):
-            with io.FileIO(path) as file:
+            with open(path, "rb") as file:
                 return torch.load(file, weights_only=False)
         if self._recorded_bytes < _MOST_RECORDED_BYTES:
-            with io.BufferedWriter(io.FileIO(path, "w")) as file:
+            with open(path, "wb") as file:
                 torch.save(batch, file)
                 self._recorded_bytes += file.tell()
         return batch
