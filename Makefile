@@ -3,6 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
 # Compiling every installed module takes minutes. Python compiles the few that are used, and must be free to keep them.
+# A sandboxed job keeps nothing, so the tests' largest imports are made once beforehand.
 PIP := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -38,4 +39,5 @@ docs: .venv/.demo
 .venv/.dev: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(PIP) "$(TORCH)" -e ".[dev]"
+	$(BIN)/python -c "import accelerate, lightning, mlflow, torch._inductor.compile_fx, transformers.trainer, wandb"
 	touch .venv/.demo $@

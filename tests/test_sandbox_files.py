@@ -74,7 +74,8 @@ def test_other_programs_and_native_code_harm_nothing(guarded, way):
     guarded(
         f"""
         import ctypes
-        codes = [os.system(line) for line in ("rm -r old", "echo x | tee notes.txt", "mv data.bin b", "truncate -s0 runs.db")]
+        lines = "rm -r old", "echo x | tee notes.txt", "mv data.bin b", "truncate -s0 runs.db"
+        codes = list(map(os.system, lines))
         codes.append(ctypes.CDLL(None).unlink(b"link"))
         assert all(codes) if {way == "landlock"} else not any(codes) and open("notes.txt").read() == "x\\n"
         """
@@ -110,7 +111,8 @@ def test_every_mounted_file_system_is_covered(project, way):
         project,
         """mkdir "disk, two" locked; for place in "disk, two" /dev/shm; do mount -t tmpfs none "$place"; done
         mount -t tmpfs -o ro none locked; echo precious | tee /dev/shm/data > "disk, two/best.pt"
-        "$@" || echo code $?; ls /dev/shm "disk, two"; cat /dev/shm/data "disk, two/best.pt" notes.txt; test ! -e new""",
+        "$@" || echo code $?; ls /dev/shm "disk, two"
+        cat /dev/shm/data "disk, two/best.pt" notes.txt; test ! -e new""",
     )
     result = project.call("run", "train.py")
     assert "read-only" in result.err and "locked/new" in result.err
@@ -173,7 +175,8 @@ import os, sys
 steps, resumes = int(sys.argv[1]), os.path.isdir("out")
 arguments = TrainingArguments("out", max_steps=steps, save_steps=5, save_total_limit=2, use_cpu=True, disable_tqdm=True)
 assert not resumes or sorted(os.listdir("out")) == ["checkpoint-10", "checkpoint-5"], "resumed from a measured run"
-Trainer(Net(4, 4), arguments, train_dataset=[{"x": x} for x in torch.randn(64, 4)]).train(resume_from_checkpoint=resumes)
+data = [{"x": x} for x in torch.randn(64, 4)]
+Trainer(Net(4, 4), arguments, train_dataset=data).train(resume_from_checkpoint=resumes)
 """
 WRAPPER = """
 export PYTHONPATH=.

@@ -9,7 +9,8 @@ DAEMON = """
 import os, time
 if not os.fork():
     os.setsid()
-    os.execve("/bin/sleep", ["sleep", "300"], {"AMPDOCTOR_HOME": os.environ["AMPDOCTOR_HOME"]}) if not os.fork() else os._exit(0)
+    os.fork() and os._exit(0)
+    os.execve("/bin/sleep", ["sleep", "300"], {"AMPDOCTOR_HOME": os.environ["AMPDOCTOR_HOME"]})
 open("written", "w").close()
 print("started", flush=True)
 time.sleep(300)

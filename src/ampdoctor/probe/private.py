@@ -108,7 +108,8 @@ def dataset_of(iterator: Any) -> Any:
 
 def ready_batches(iterator: Any) -> int | None:
     """`_data_queue` and `_task_info`. Without them, a queue that an earlier block filled goes unnoticed."""
-    iterator = getattr(iterator, "prefetching_iterator", None) or iterator
+    if getattr(iterator, "prefetching_iterator", None) is not None:
+        iterator = iterator.prefetching_iterator
     try:
         return int(iterator._data_queue.qsize()) + sum(len(task) == 2 for task in list(iterator._task_info.values()))
     except (AttributeError, NotImplementedError):

@@ -35,6 +35,8 @@ class Twin(Tap):
         self._is_detailed = True
         self._start: dict[str, torch.Tensor] | None = None
         self._held: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # the weight, and its first value
+        self._weights: dict[str, torch.Tensor] = {}  # of a job without an optimizer
+        self._gradients: dict[str, torch.Tensor] = {}
         self._undone: dict[str, torch.Tensor] = {}
         self._fetched: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._batches = self._recorded_bytes = self._epochs = 0
@@ -82,6 +84,9 @@ class Twin(Tap):
         scale = self._job.precision.scaling.scale() or 1.0
         total = sum(abs(float(values.float().mean())) for values in _values(losses)) / scale
         self._step["losses"].append(total if math.isfinite(total) else None)
+        for name, weight in self._weights.items() if self._is_detailed else ():
+            if weight.grad is not None and (values := local(weight.grad)) is not None:
+                self._gradients[name] = self._gradients.get(name, 0) + sketch(values) / scale
 
     def fetch(self, fetch: Function, iterator: Any) -> Any:
         fetched = self._fetched.get(iterator, 0)
@@ -129,6 +134,8 @@ class Twin(Tap):
                 values.data.add_(self._plan["nudge"] * noise * values.abs().clamp(max=1))
             if self._plan["hold"] and tensor.requires_grad:
                 self._held[name] = tensor, values.to("cpu", copy=True)
+            if tensor.requires_grad and not self._job.registry.optimizers():
+                self._weights[name] = tensor
             self._start[name] = sketch(values)
 
     def _hold_weights(self) -> None:
@@ -140,7 +147,7 @@ class Twin(Tap):
                 values.data.copy_(first)
 
     def _movements(self) -> dict[str, Any]:
-        found = {}
+        found: dict[str, Any] = {}
         for name, tensor in lasting_tensors(self._job.registry).items():
             values = local(tensor)
             if values is not None and self._start is not None and name in self._start:
@@ -150,6 +157,10 @@ class Twin(Tap):
                     "learns": tensor.requires_grad,
                     "dtype": DTYPE_NAMES.get(tensor.dtype, "") if isinstance(tensor, torch.nn.Parameter) else "",
                 }
+        # A script that times forward and backward passes moves no weight. Its gradients stand for the updates.
+        if not any(entry["learns"] and any(entry["moved"]) for entry in found.values()):
+            for name in self._gradients.keys() & found.keys():
+                found[name]["moved"] = as_json(self._gradients[name])
         return found
 
 
