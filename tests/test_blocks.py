@@ -10,6 +10,7 @@ from ampdoctor.measure import stats
 from ampdoctor.measure.arms import Arm
 from ampdoctor.measure.bench import Bench
 from ampdoctor.measure.session import Options, Session
+from ampdoctor.measure.target import Target
 from ampdoctor.record.profile import Device
 from ampdoctor.record.setting import Setting, use
 
@@ -71,7 +72,7 @@ class SimulatedLaunch:
 
 def simulated_bench(folder, step_s_by_launch):
     steps_s = iter(step_s_by_launch)
-    session = Session(None, folder, Options(launcher=lambda *_: SimulatedLaunch(next(steps_s))))
+    session = Session(Target(["python"], []), folder, Options(launcher=lambda *_: SimulatedLaunch(next(steps_s))))
     session.own_end = 500
     return Bench(session, Device("cuda", ""), 0)
 

@@ -1,6 +1,5 @@
 """Ctrl-C, SIGTERM and SIGKILL, at any moment."""
 
-import os
 import signal
 import time
 from types import SimpleNamespace
@@ -9,9 +8,10 @@ import pytest
 from conftest import GRADIENTS, MODEL, QUICK, wait_for
 
 from ampdoctor import interrupts
-from ampdoctor.measure import launch, tidy
+from ampdoctor.measure import launch
 from ampdoctor.measure.target import target_of
 from ampdoctor.measure.turns import Turns
+from ampdoctor.sandbox.sandbox import Sandbox
 
 # Runs ampdoctor, and signals it from within at the first `moment` once the function `after` has been called.
 SIGNALLED = """
@@ -128,18 +128,18 @@ def test_repeated_signals_are_obeyed_only_after_a_grace(monkeypatch, deferred, r
 
 
 def test_a_process_that_outlives_sigkill_is_given_up_on(tmp_path, monkeypatch):
-    started = launch.Launch(target_of(["--", "sleep", "20"], None), tmp_path, {}, {})
-    process = started._process
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "kill", lambda *_: None)
-        patch.setattr(os, "killpg", lambda *_: None)
-        patch.setattr(tidy, "_DYING_S", 0.1)
-        patch.setattr(launch, "_EXITING_S", 0.1)
-        started.close()
-    assert process.poll() is None
+    target = target_of(["--", "sleep", "20"], None)
+    sandbox = Sandbox(tmp_path, target.command, with_network=False, is_wanted=True)
+    started = launch.Launch(sandbox, target, tmp_path, {}, {})
+    supervisor = started._process
+    supervisor.send_signal(signal.SIGSTOP)  # as if it waited for a process that is stuck in a driver
+    monkeypatch.setattr(launch, "_EXITING_S", 0.1)
+    started.close()
+    assert supervisor.poll() is None
     assert not started.folder.exists()
-    process.kill()
-    process.wait()
+    supervisor.send_signal(signal.SIGCONT)
+    sandbox.close()
+    assert supervisor.wait() is not None
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ PR_CAPBSET_DROP, CAP_DAC_OVERRIDE = 24, 1
         (["--", "no-such-launcher"], "no command"),
         (["-m", "no_such_module"], "No module named"),
         (["--python", "no-such-python", "-m", "x"], "no interpreter"),
-        (["--", sys.executable, "-I", "-c", "pass"], "could attach to"),
+        (["--", sys.executable, "-S", "-c", "pass"], "could attach to"),
         (["--html", "absent/page.html", "-m", "x"], "Cannot write"),
     ],
 )

@@ -35,8 +35,8 @@ def test_training_under_autocast(project):
     assert {(op["module"], op["file"], op["line"]) for op in backward} == {
         (path, str(project.folder / "train.py"), 10) for path in "02"
     }
-    assert not IS_RECENT or calls_per_step(result, "aten::linalg_vector_norm", "fp16") > 0  # the added loss scale
-    assert calls_per_step(result, "aten::linalg_vector_norm", "bf16") == 0
+    assert not IS_RECENT or calls_per_step(result, "aten::_foreach_norm", "fp16") > 0  # the added loss scale
+    assert calls_per_step(result, "aten::_foreach_norm", "bf16") == 0
     assert result.out.splitlines()[0] == result.record["verdict"]
     assert result.out.startswith(project.call("report").out)
 

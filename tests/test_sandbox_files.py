@@ -1,6 +1,7 @@
 """Measuring must leave the user's files as they were, and the script none the wiser."""
 
 import hashlib
+import os
 import sqlite3
 import stat
 import sys
@@ -127,6 +128,19 @@ def test_a_full_scratch_disk_gets_a_message(project, body):
     with_mounts(project, 'mount -t tmpfs -o size=64m none "$AMPDOCTOR_HOME"; "$@"')
     assert "filled the disk" in project.call("run", "train.py", code=3).err
     assert (project.folder / "data.bin").stat().st_size == 100 << 20
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs to give a folder to another user")
+@pytest.mark.parametrize("way", ["unprivileged"], indirect=True)
+@pytest.mark.parametrize(
+    "write", ["open(PLACE, 'w')", "import sys; os.system(f'sh -c \"echo > {PLACE}\" 2>&1') and sys.exit(1)"]
+)
+def test_a_folder_inside_another_owners_can_be_written_to(project, way, write):
+    project.write("precious", name="team/me/best.pt")
+    os.chown(project.folder / "team", 4321, 4321)
+    project.write(f"import os\nPLACE = 'team/me/best.pt'\n{write}\nprint('all held'); raise SystemExit(9)")
+    assert "all held" in project.call("run", "train.py", code=3).err
+    assert project.files()["team/me/best.pt"] == b"precious"
 
 
 PREPROCESSING = """

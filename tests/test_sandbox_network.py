@@ -51,10 +51,12 @@ def test_a_failure_of_another_kind_is_not_blamed_on_the_network(project):
 
 
 UPLOADS = """
-import httpx, requests, subprocess
+import httpx, requests, shutil, subprocess
 urllib.request.urlopen(url + "/upload", b"weights").read()
 assert requests.put(url + "/put", data=b"x" * 10**6).ok and requests.get(url + "/again").ok
 assert httpx.post(url + "/post", json={}).is_success
+if shutil.which("curl"):
+    subprocess.run(["curl", "-sS", "-T", "train.py", url + "/curl"], check=True)
 """
 
 

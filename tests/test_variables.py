@@ -14,6 +14,7 @@ from ampdoctor.measure.target import target_of
 from ampdoctor.record.run import load
 from ampdoctor.record.script import Script
 from ampdoctor.record.setting import Change, Setting
+from ampdoctor.remedies.spec import Workload
 from ampdoctor.tune.edits import Editor
 
 NAME = "CUDA_LAUNCH_BLOCKING"
@@ -58,6 +59,6 @@ def test_the_advice_names_the_line_that_sets_the_variable(name):
 
 
 def test_a_patch_leaves_out_a_variable_that_the_script_sets_again():
-    editor = Editor(b"import torch\n", Script(sets_variables={NAME: ("train.py", 3)}), "cuda")
+    editor = Editor(b"import torch\n", Script(sets_variables={NAME: ("train.py", 3)}), Workload(), "cuda")
     assert not editor.add(Change(env={NAME: None}))
     assert editor.edited() == b"import torch\n"

@@ -158,7 +158,7 @@ class Bench:
         was_warm = arm.setting.key in session.warm
         was_first = not session.warm - {arm.setting.key}
         session.stop()
-        if session.note_refusal(ended):
+        if refusals.prepare_for(ended, session.sandbox):
             return
         if ended.is_clean:
             # Estimates only ever fall, so that a script whose length varies is not retried for ever.
@@ -175,7 +175,7 @@ class Bench:
         if was_warm and arm.crashes == 1 and (is_plain_timing or not ended.hung):
             # It ran well for a while, so the script may fail at this step in any precision.
             session.own_end = max(3, int(0.8 * reached) if out_of_memory else reached)
-            if is_plain_timing:
+            if not arm.setting.remedies:
                 text = f"After about {reached:,} steps, in {arm.name}, the script failed and was restarted: {detail}"
                 session.notes.setdefault("crash", text)
         elif arm.crashes == 1 and not was_first and not arm.setting.remedies and not ended.hung:

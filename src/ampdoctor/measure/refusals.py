@@ -41,7 +41,7 @@ _PROTECTIONS = {
 
 def describe(sandbox: Sandbox) -> str:
     if sandbox.has_network:
-        network = "It had the network, with trackers and Python's HTTP uploads off"
+        network = "It had the network, with trackers and HTTP uploads off"
     elif sandbox.protection == "namespaces":
         network = "It had no network"
     else:
@@ -49,10 +49,11 @@ def describe(sandbox: Sandbox) -> str:
     return f"{_PROTECTIONS[sandbox.protection]}. {network}."
 
 
-def unowned_path(ended: Ended) -> str | None:
-    """An ordinary user's overlay cannot copy up what belongs to another user or group."""
-    found = _UNOWNED.search(_evidence(ended))
-    return os.path.abspath(found[1]) if found and found[1] else None
+def prepare_for(ended: Ended, sandbox: Sandbox) -> bool:
+    """An ordinary user's overlay cannot copy up what another owns. Tells whether the next launch will fare better."""
+    paths = _UNOWNED.findall(_evidence(ended))
+    named = next(filter(None, paths), None)
+    return bool(paths) and sandbox.prepare(named and os.path.abspath(named))
 
 
 def explain(ended: Ended, sandbox: Sandbox) -> str | None:

@@ -189,18 +189,13 @@ class Session:
                 launch.greeting(self.options.timeout)
                 return launch
             except Ended as ended:
-                is_owners_fault = self.note_refusal(ended)
+                is_owners_fault = refusals.prepare_for(ended, self.sandbox)
                 if ended.hung or not (is_owners_fault or (has_files and not ended.status.get("calls"))):
                     raise
             self.launch = None
             launch.close()
             if not is_owners_fault:
                 self.sandbox.stop_carrying()
-
-    def note_refusal(self, ended: Ended) -> bool:
-        """Tells whether the next launch will be able to write where this one could not."""
-        path = refusals.unowned_path(ended)
-        return path is not None and self.sandbox.prepare(path)
 
     def close(self) -> None:
         self.stop()
@@ -209,7 +204,7 @@ class Session:
     def _learn_from(self, ended: Ended) -> None:
         """A script that ends before it is measured is started again, now that its cycle is known."""
         self.stop()
-        if self.note_refusal(ended):
+        if refusals.prepare_for(ended, self.sandbox):
             return
         cycle, steps = ended.status.get("cycle"), ended.status.get("steps", 0)
         if ended.is_clean and self.launches <= 3:

@@ -41,4 +41,7 @@ def hosts_file(environment: Mapping[str, str]) -> str:
 
 def loopback_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """Lightning imports mpi4py wherever it is installed, and Open MPI's helper daemon refuses a loopback interface."""
-    return {"OMPI_MCA_ess_singleton_isolated": "1", **{name: "lo" for name in _INTERFACE_VARIABLES if name in environment}}
+    return {
+        "OMPI_MCA_ess_singleton_isolated": "1",
+        **{name: "lo" for name in _INTERFACE_VARIABLES if name in environment},
+    }

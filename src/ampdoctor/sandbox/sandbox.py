@@ -19,6 +19,8 @@ from ampdoctor.record.run import Protection
 from ampdoctor.sandbox import network
 from ampdoctor.sandbox.carrying import carry_over
 from ampdoctor.sandbox.inside.mounts import layer_name
+from ampdoctor.sandbox.owners import writable_among_others
+from ampdoctor.sandbox.uploaders import write_stand_ins
 
 _SUPERVISOR = (
     "import sys; sys.path.append(sys.argv[1]); from ampdoctor.sandbox.inside.supervisor import main; main()",
@@ -60,7 +62,7 @@ class Sandbox:
         self._folder, self._is_wanted, self._own_processes = folder, is_wanted, True
         self._janitor: subprocess.Popen[bytes] | None = None
         self._reserve = 0
-        self._may_carry = True
+        self._may_carry, self._has_searched = True, False
         named = (word.rpartition("=")[2] for word in command[1:])
         self._prepared = {os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir(), *filter(os.path.isdir, named)}
 
@@ -125,6 +127,10 @@ class Sandbox:
                 *([] if _kept_in_shared_memory() else [str(_SHARED_MEMORY)]),
             ]
             environment |= self._writable_places()
+        if self.has_network or self.protection != "namespaces":
+            search_path = environment.get("PATH", os.defpath)
+            write_stand_ins(self.exchange / "programs", search_path)
+            environment["PATH"] = f"{self.exchange / 'programs'}{os.pathsep}{search_path}"
         return _supervise(orders, log)
 
     def finish_launch(self, work_began_ns: int, unfinished: Collection[str]) -> None:
@@ -150,10 +156,14 @@ class Sandbox:
         self._may_carry = False
         self.finish_launch(0, ())
 
-    def prepare(self, path: str) -> bool:
-        """For a path that the job could not write to, because of its owner. Tells whether that is news."""
+    def prepare(self, path: str | None) -> bool:
+        """For a path, if known, that the job could not write to because of its owner. Tells whether that is news."""
         known = len(self._prepared)
-        self._prepared.add(path if os.path.exists(path) else next(filter(os.path.isdir, map(str, Path(path).parents))))
+        if path is None:
+            self._prepared |= set() if self._has_searched else writable_among_others()
+            self._has_searched = True
+        else:
+            self._prepared.add(next(filter(os.path.exists, map(str, (path, *Path(path).parents)))))
         return len(self._prepared) > known
 
     def is_nearly_full(self) -> bool:

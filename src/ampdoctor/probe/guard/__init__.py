@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from . import checkpoints, files, hub, libraries, renames, sending, trackers
+from . import checkpoints, files, libraries, renames, sending, trackers
 from .overlay import Overlay
 
 
@@ -24,7 +24,8 @@ def install(plan: dict[str, Any]) -> None:
         libraries.install(overlay)
     checkpoints.note_in(plan["folder"])
     trackers.install(os.path.join(plan["folder"], "trackers"))
-    hub.install(plan["network"])
+    if not plan["network"]:
+        os.environ["HF_HUB_OFFLINE"] = "1"  # cached models then load at once, with no tries to connect
     if plan["network"] or not has_namespaces:
         sending.drop_uploads()
     if not plan["network"] and not has_namespaces:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 from typing import Any
@@ -16,7 +17,13 @@ def note_in(folder: str) -> None:
         if isinstance(name, (str, os.PathLike)) and _holds_model(obj):
             with io.FileIO(os.path.join(folder, "unfinished"), "a") as log:
                 log.write(os.fsencode(os.path.realpath(name)) + b"\0")
-        return original(obj, f, *args, **kwargs)
+        try:
+            return original(obj, f, *args, **kwargs)
+        except RuntimeError as error:
+            # torch leaves the path out, and the sandbox needs it to make that place writable.
+            if os.strerror(errno.EOVERFLOW) in str(error) and isinstance(name, (str, os.PathLike)):
+                raise OSError(errno.EOVERFLOW, os.strerror(errno.EOVERFLOW), os.path.abspath(name)) from error
+            raise
 
     when_imported("torch", lambda torch: Patches().wrap(torch, "save", save))
 

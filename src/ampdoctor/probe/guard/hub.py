@@ -21,9 +21,7 @@ _OTHER_CHANGES = (
 )
 
 
-def install(has_network: bool) -> None:
-    if not has_network:
-        os.environ["HF_HUB_OFFLINE"] = "1"  # cached models then load at once, with no tries to connect
+def install() -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     when_imported("huggingface_hub.hf_api", _disarm)
     when_imported("huggingface_hub.repocard", lambda cards: setattr(cards.RepoCard, "validate", lambda *_, **__: None))

@@ -1,4 +1,4 @@
-"""Switches experiment trackers off, also where the script asks for them in its own arguments."""
+"""Switches experiment trackers and Hub pushes off, also where the script asks for them in its own arguments."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 from ..imports import when_imported
 from ..patching import Function, Patches
+from . import hub
 
 _SWITCHES = {
     "WANDB_MODE": "disabled",
@@ -34,6 +35,8 @@ def install(folder: str) -> None:
     """MLflow has no off switch, so it writes into `folder`."""
     local = "file://" + os.path.join(folder, "mlruns")
     os.environ.update(_SWITCHES, MLFLOW_TRACKING_URI=local)
+
+    hub.install()
 
     def get_store(original: Function, registry: Any, *_: Any, **__: Any) -> Any:
         return original(registry, local)
