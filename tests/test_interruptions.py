@@ -89,7 +89,7 @@ def test_the_job_ends_when_ampdoctor_is_killed(project):
             id="while Popen holds its lock",
         ),
         pytest.param({"after": "profile_ranks", "how": "Finalizer"}, id="where Python drops exceptions"),
-        pytest.param({"after": "kill_job"}, id="while the job is being ended", marks=pytest.mark.slow),
+        pytest.param({"after": "_end_job"}, id="while the job is being ended", marks=pytest.mark.slow),
         pytest.param({"after": "save"}, id="while the record is being saved"),
     ],
 )

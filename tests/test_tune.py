@@ -52,8 +52,8 @@ def test_tune_proves_the_finding_whose_remedy_it_keeps(project):
         def read(samples):
             time.sleep(0.03)
             return x
-        for x in torch.utils.data.DataLoader(range(10**6), collate_fn=read):
-            model(x).sum().backward()
+        for batch in torch.utils.data.DataLoader(range(10**6), collate_fn=read):
+            model(batch).sum().backward()
         """,
     )
     result = project.call("tune", "--budget", "24", "train.py")
