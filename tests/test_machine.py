@@ -1,6 +1,8 @@
 """check, compare, repro and the gates."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from conftest import DATA, GRADIENTS, QUICK
@@ -174,3 +176,47 @@ def test_repro_scripts_are_short_and_their_operator_runs(name, words):
 def test_repro_refuses_what_no_operator_shows(project):
     assert "single operator" in project.call("repro", DATA / "h100/batches_on_the_host.half.json.gz", code=2).err
     assert project.files() == {}
+
+
+def test_a_comparison_follows_a_script_from_evaluation_into_training_and_can_pass_a_gate(project):
+    project.write(
+        GRADIENTS,
+        """
+        import time
+        with torch.no_grad():
+            for _ in range(300): model(x)
+        while True:
+            train(); time.sleep(0.01)
+        """,
+    )
+    result = project.call("run", *QUICK, "--env", "UNUSED=1", "--fail-under", "0", "train.py")
+    timing = result.record["difference"]["variants"][0]
+    assert min(timing["first_ms"], timing["second_ms"]) >= 10
+
+
+def test_a_model_on_the_second_gpu_is_timed_there(project):
+    script = project.write(
+        """
+        import torch
+        from ampdoctor.probe import job, timing
+
+        class OnSecondGpu(torch.nn.Parameter):
+            device = torch.device("cuda:1")
+
+        for name in ("synchronize", "memory_allocated", "reset_peak_memory_stats", "max_memory_allocated"):
+            setattr(torch.cuda, name, lambda index=0, name=name: print(name, index) or 0)
+        model = torch.nn.Linear(2, 2, bias=False)
+        model.weight = OnSecondGpu(model.weight.data)
+        running = job.Job(job.Listener(), measuring=True)
+        for _ in range(2):
+            running.call_model(model, lambda x: x, (torch.ones(2),), {})
+        list(timing.Meter(running).time_block(2))
+        """
+    )
+    output = subprocess.run([sys.executable, script], check=True, capture_output=True, text=True).stdout
+    assert set(output.splitlines()) == {
+        "synchronize 1",
+        "memory_allocated 1",
+        "reset_peak_memory_stats 1",
+        "max_memory_allocated 1",
+    }

@@ -78,7 +78,7 @@ def diagnose(work: Callable[..., object], inputs: object = None, *, budget: floa
     dict of keyword arguments. A model in training mode also gets a backward pass. Afterwards weights, optimizer
     state, random state and torch's settings are as they were. `budget` is in seconds.
     """
-    from ampdoctor.diagnosis.live import examination
+    from ampdoctor.diagnosis.live import examination, repeat_if_outgrown
     from ampdoctor.measure.local import LocalLaunch
     from ampdoctor.measure.session import Options
     from ampdoctor.measure.target import Target
@@ -95,7 +95,7 @@ def diagnose(work: Callable[..., object], inputs: object = None, *, budget: floa
         tempfile.TemporaryDirectory(prefix="ampdoctor-") as folder,
         examination(target, Path(folder), options) as examined,
     ):
-        examined.run()
+        repeat_if_outgrown(examined.run, examined)
         record = examined.finish()
     record.log = None
     return Diagnosis(record)

@@ -59,15 +59,14 @@ def run(
     interrupts.defer()
     with progress() as show:
         options = Options(budget, timeout, prove, show, network, not no_sandbox)
-        record = (
-            diagnose_script(targets[0][1], folder, options)
-            if len(targets) == 1
-            else compare_live(targets, folder, options)
-        )
-    if record is None:
+        if len(targets) == 1:
+            record = gated = diagnose_script(targets[0][1], folder, options)
+        else:
+            record, gated = compare_live(targets, folder, options)
+    if record is None or gated is None:
         print(FOLLOWED)
         return
     deliver(record, json, html, source, folder)
     if interrupts.was_asked():
         raise typer.Exit(INTERRUPTED)
-    gates.enforce(record, fail_under, stored)
+    gates.enforce(gated, fail_under, stored)

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ampdoctor.diagnosis.difference import compare_records
-from ampdoctor.diagnosis.live import Examination, examination
+from ampdoctor.diagnosis.live import Examination, examination, repeat_if_outgrown
 from ampdoctor.errors import BadInput, ScriptFailed
 from ampdoctor.measure.session import Options
 from ampdoctor.measure.target import Target, target_of
@@ -33,7 +33,8 @@ def alternatives_of(words: list[str], pythons: list[str], assignments: list[str]
     return [plain, ("with --env", target_of(words, python, env))] if env else [plain]
 
 
-def compare_live(targets: list[tuple[str, Target]], folder: Path, options: Options) -> Record:
+def compare_live(targets: list[tuple[str, Target]], folder: Path, options: Options) -> tuple[Record, Record]:
+    """The comparison, and the second set-up's own record."""
     interrupted = False
     with ExitStack() as stack:
         sides = []
@@ -41,19 +42,24 @@ def compare_live(targets: list[tuple[str, Target]], folder: Path, options: Optio
             (folder / str(index + 1)).mkdir()
             sides.append(stack.enter_context(examination(target, folder / str(index + 1), options)))
         try:
-            for turn in range(_TURNS):
-                for side in sides:
-                    _take_turn(side, turn, (options.budget or 0) / (2 * _TURNS + 2) or _TURN_S)
+            seconds = (options.budget or 0) / (2 * _TURNS + 2) or _TURN_S
+            repeat_if_outgrown(lambda: _take_turns(sides, seconds), *sides)
         except KeyboardInterrupt:
             interrupted = True
         records = [side.finish(interrupted) for side in sides]
     for index, record in enumerate(records):
         save(record, folder / str(index + 1) / "record.json")
     if interrupted and not all((variant := record.variant(AS_WRITTEN)) and variant.blocks for record in records):
-        return records[0]
+        return records[0], records[1]
     result = compare_records(records[0], records[1], (targets[0][0], targets[1][0]))
     result.interrupted = interrupted
-    return result
+    return result, records[1]
+
+
+def _take_turns(sides: list[Examination], seconds: float) -> None:
+    for turn in range(_TURNS):
+        for side in sides:
+            _take_turn(side, turn, seconds)
 
 
 def _take_turn(side: Examination, turn: int, seconds: float) -> None:

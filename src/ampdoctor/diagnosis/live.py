@@ -1,7 +1,7 @@
 """Diagnoses a running script: observe, time, profile, judge, prove."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 
@@ -43,27 +43,30 @@ class Examination:
 
     def __init__(self, target: Target, folder: Path, options: Options) -> None:
         self.session = Session(target, folder, options)
-        self.record = Record(command="run", target=target.shown, folder=str(Path.cwd()), log=str(folder / "script.log"))
+        self._budget = options.budget or DEFAULT_BUDGET_S
+        self._gpu = GpuWatch()
+        self._forget()
+
+    def _forget(self) -> None:
+        target, log = self.session.target, self.session.folder / "script.log"
+        self.record = Record(command="run", target=target.shown, folder=str(Path.cwd()), log=str(log))
         self.arms: dict[str, Arm] = {}
         self.profiles: dict[Arm, Profile] = {}
         self.script, self.environment = Script(), Environment()
         self._overflow: Overflow | None = None
-        self._budget = options.budget or DEFAULT_BUDGET_S
-        self._gpu = GpuWatch()
         self._judged = False
 
     @property
     def subject(self) -> Arm:
         return self.arms[self._subject_name()]
 
+    def start_over(self, outgrown: Outgrown) -> None:
+        self.session.start_over(outgrown)
+        self._forget()
+
     def run(self) -> None:
-        while True:
-            try:
-                self.observe()
-                self._time()
-                break
-            except Outgrown as outgrown:
-                self.session.start_over(outgrown)
+        self.observe()
+        self._time()
         self._look_closer()
         self._find_obstacles()
         self.profile(list(dict.fromkeys([self.subject, self.arms["fp32"], *self.arms.values()])))
@@ -248,11 +251,21 @@ def examination(target: Target, folder: Path, options: Options) -> Iterator[Exam
         examined.session.close()
 
 
+def repeat_if_outgrown(work: Callable[[], None], *examinations: Examination) -> None:
+    """If what was measured turns out to be a prelude to training, all of the work is done again on the training."""
+    while True:
+        try:
+            return work()
+        except Outgrown as outgrown:
+            for examined in examinations:
+                examined.start_over(outgrown)
+
+
 def diagnose_script(target: Target, folder: Path, options: Options) -> Record | None:
     """None on a node that only follows another's lead."""
     with examination(target, folder, options) as examined:
         try:
-            examined.run()
+            repeat_if_outgrown(examined.run, examined)
         except KeyboardInterrupt:
             return examined.finish(interrupted=True)
         except Follower:

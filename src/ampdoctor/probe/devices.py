@@ -22,17 +22,17 @@ class _MallInfo(ctypes.Structure):
     _fields_ = (("counts", ctypes.c_size_t * 10),)
 
 
-def synchronize(device: str) -> None:
+def synchronize(device: str, index: int | None = None) -> None:
     if device == "cuda":
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(index)
     elif device == "mps":
         torch.mps.synchronize()
 
 
-def memory_in_use(device: str) -> int:
+def memory_in_use(device: str, index: int | None = None) -> int:
     """Bytes in tensors on a GPU. On the CPU, what glibc has handed out, or else the resident size."""
     if device == "cuda":
-        return torch.cuda.memory_allocated()
+        return torch.cuda.memory_allocated(index)
     if device == "mps":
         return torch.mps.current_allocated_memory()
     with contextlib.suppress(AttributeError):
@@ -47,17 +47,17 @@ def memory_in_use(device: str) -> int:
     return peak_memory(device)
 
 
-def reset_peak_memory(device: str) -> None:
+def reset_peak_memory(device: str, index: int | None = None) -> None:
     if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.reset_peak_memory_stats(index)
     elif device == "cpu":
         with contextlib.suppress(OSError), open("/proc/self/clear_refs", "w") as file:
             file.write("5")
 
 
-def peak_memory(device: str) -> int:
+def peak_memory(device: str, index: int | None = None) -> int:
     if device == "cuda":
-        return torch.cuda.max_memory_allocated()
+        return torch.cuda.max_memory_allocated(index)
     if device == "mps":
         return torch.mps.driver_allocated_memory()
     peak = _proc_field("/proc/self/status", "VmHWM")
@@ -66,9 +66,9 @@ def peak_memory(device: str) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def describe(device: str) -> dict[str, Any]:
+def describe(device: str, index: int | None = None) -> dict[str, Any]:
     if device == "cuda":
-        card = torch.cuda.get_device_properties(torch.cuda.current_device())
+        card = torch.cuda.get_device_properties(torch.cuda.current_device() if index is None else index)
         return {
             "kind": "rocm" if torch.version.hip else "cuda",
             "name": card.name,

@@ -55,7 +55,7 @@ _PACKAGES = (
 )
 
 
-def fingerprint(device: str) -> dict[str, Any]:
+def fingerprint(device: str, index: int | None = None) -> dict[str, Any]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     versions.update(cuda=torch.version.cuda or "", rocm=torch.version.hip or "")
     if device == "cuda":
@@ -64,7 +64,7 @@ def fingerprint(device: str) -> dict[str, Any]:
     if importlib.util.find_spec("torchao"):
         versions["torchao"] = importlib.metadata.version("torchao")
     return {
-        "device": devices.describe(device),
+        "device": devices.describe(device, index),
         "cpu": devices.describe("cpu"),
         "gpu_available": torch.cuda.is_available(),
         "system": f"{platform.system()} {platform.machine()}",

@@ -84,6 +84,7 @@ class Job:
         self._lasting: list[Replacement] = []
         self._lasting_operators = Operators()
         self.device = "cpu"
+        self.device_index: int | None = None  # a script may use cuda:1 without making it the current device
         self.busy = False  # inside a call that is already being handled
         self.trains = False
         self.backward_passes = 0
@@ -192,7 +193,7 @@ class Job:
         try:
             sample = model.weight if model.weight is not None else next(iter(tensors_in((args, kwargs))), None)
             if sample is not None and (self.device == "cpu" or not self.measuring) and not sample.is_meta:
-                self.device = sample.device.type
+                self.device, self.device_index = sample.device.type, sample.device.index
             self.listener.before_model(model, module, (args, kwargs))
             precision = self.precision
             precision.autocasting.last_entered = None

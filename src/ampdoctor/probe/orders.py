@@ -73,7 +73,7 @@ def _observe(loop: Loop, order: Message) -> Order:
     parts = {type(part).__name__ for module in job.registry.modules() for part in module.modules()}
     cycle = loop.steps.cycle
     return {
-        "environment": environment.fingerprint(job.device),
+        "environment": environment.fingerprint(job.device, job.device_index),
         "has_fp16": private.can_autocast_to_fp16(job.device),
         "cycle": cycle.as_json() if cycle and not loop.manual else None,
         "script": {

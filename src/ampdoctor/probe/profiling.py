@@ -34,7 +34,7 @@ def profile(loop: Loop, order: dict[str, Any]) -> Generator[None, None, dict[str
     # Dynamo would compile the tracer and the submodule marks along with the model.
     detailed = not private.has_compiled()
     interruptions, shapes = loop.meter.interruptions, loop.meter.shapes_seen
-    devices.synchronize(job.device)
+    devices.synchronize(job.device, job.device_index)
     with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
         if detailed:
             lines.start()
@@ -43,7 +43,7 @@ def profile(loop: Loop, order: dict[str, Any]) -> Generator[None, None, dict[str
                 mark_line(user_site())
                 yield from tapped(loop, modules, 1, modules.nested if detailed else None)
         lines.stop()
-        devices.synchronize(job.device)
+        devices.synchronize(job.device, job.device_index)
     handle, path = tempfile.mkstemp(".json", "trace.", loop.plan["folder"])
     os.close(handle)
     profiler.export_chrome_trace(path)

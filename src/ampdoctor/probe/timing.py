@@ -76,7 +76,7 @@ class Meter:
         if not is_foreign:
             self._resume()
         elif self._timing and self._paused_at is None:
-            devices.synchronize(self.job.device)
+            devices.synchronize(self.job.device, self.job.device_index)
             self._paused_at = now()
 
     def fetch(self, fetch: Function, iterator: Any) -> Any:
@@ -97,10 +97,10 @@ class Meter:
 
     def time_block(self, steps: int) -> Generator[None, None, dict[str, Any]]:
         job = self.job
-        devices.synchronize(job.device)
+        devices.synchronize(job.device, job.device_index)
         scale, skipped, shapes = job.precision.scaling.scale(), job.precision.scaling.skipped, self.shapes_seen
-        queued, memory = self._ready_batches(), devices.memory_in_use(job.device)
-        devices.reset_peak_memory(job.device)
+        queued, memory = self._ready_batches(), devices.memory_in_use(job.device, job.device_index)
+        devices.reset_peak_memory(job.device, job.device_index)
         self._loader_s = self._paused_s = 0.0
         self._recent_shapes.clear()
         self._timing = True
@@ -108,7 +108,7 @@ class Meter:
         for _ in range(steps):
             yield
         self._resume()
-        devices.synchronize(job.device)
+        devices.synchronize(job.device, job.device_index)
         seconds = now() - begin - self._paused_s
         self._timing = False
         disturbed, self.disturbed = self._met_rare_shape() or self.disturbed, False
@@ -116,8 +116,8 @@ class Meter:
         return {
             "seconds": seconds,
             "loader_seconds": self._loader_s,
-            "peak_bytes": devices.peak_memory(job.device) - shadowed,
-            "bytes_in_use": [memory, devices.memory_in_use(job.device)],
+            "peak_bytes": devices.peak_memory(job.device, job.device_index) - shadowed,
+            "bytes_in_use": [memory, devices.memory_in_use(job.device, job.device_index)],
             "queued": [queued, self._ready_batches()],
             "skipped": max(
                 job.precision.scaling.skipped - skipped, _halvings(scale, job.precision.scaling.scale(), steps)
@@ -141,7 +141,7 @@ class Meter:
 
     def _resume(self) -> None:
         if self._paused_at is not None:
-            devices.synchronize(self.job.device)
+            devices.synchronize(self.job.device, self.job.device_index)
             self._paused_s += now() - self._paused_at
             self._paused_at = None
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ampdoctor.changes import describe, specs_of
-from ampdoctor.diagnosis.live import DEFAULT_BUDGET_S, Examination, examination
+from ampdoctor.diagnosis.live import DEFAULT_BUDGET_S, Examination, examination, repeat_if_outgrown
 from ampdoctor.errors import BadInput, ScriptFailed
 from ampdoctor.measure import stats
 from ampdoctor.measure.arms import Arm
@@ -45,24 +45,33 @@ def tune_script(target: Target, folder: Path, options: Options, wishes: TuneOpti
     short = wishes.budget < 4 * DEFAULT_BUDGET_S
     # The findings are proven afterwards, mostly with the search's own timings.
     options = replace(options, budget=wishes.budget / 3 if short else None, prove=False)
-    search, judge, tuning, interrupted = None, None, None, False
+    search: Search | None = None
+    judge: Judge | None = None
+    tuning: Tuning | None = None
+    interrupted = False
+
+    def find_recipe(examined: Examination) -> None:
+        nonlocal search, judge, tuning
+        search, judge, tuning = None, None, None
+        examined.run()
+        if not (written := examined.arms[AS_WRITTEN]).blocks:
+            raise ScriptFailed(
+                f"The script failed as written before it could be timed: {written.error}\n"
+                f"Make it run for longer on its own first. Its whole output is in {examined.record.log}."
+            )
+        step_s, curve_s = stats.mean_ms(written.blocks) / 1000, _CURVE_SHARE * wishes.budget
+        judge = Judge(examined.session, step_s, curve_s, not written.finite, examined.script.scaler)
+        search = Search(examined, judge, wishes.budget - min(_CONFIRMING_S, wishes.budget / 8), wishes.allowed)
+        search.run()
+        tuning = _confirm(examined, search)
+        seconds = min(_PROVING_S, wishes.budget - examined.session.clock())
+        prove(examined.record.findings, examined.bench, examined.subject, search.measured(), seconds)
+        if tuning and wishes.curve_steps:
+            tuning.curve = compare_curves(judge.runs, tuning.setting, wishes.curve_steps)
+
     with examination(target, folder, options) as examined:
         try:
-            examined.run()
-            if not (written := examined.arms[AS_WRITTEN]).blocks:
-                raise ScriptFailed(
-                    f"The script failed as written before it could be timed: {written.error}\n"
-                    f"Make it run for longer on its own first. Its whole output is in {examined.record.log}."
-                )
-            step_s, curve_s = stats.mean_ms(written.blocks) / 1000, _CURVE_SHARE * wishes.budget
-            judge = Judge(examined.session, step_s, curve_s, not written.finite, examined.script.scaler)
-            search = Search(examined, judge, wishes.budget - min(_CONFIRMING_S, wishes.budget / 8), wishes.allowed)
-            search.run()
-            tuning = _confirm(examined, search)
-            seconds = min(_PROVING_S, wishes.budget - examined.session.clock())
-            prove(examined.record.findings, examined.bench, examined.subject, search.measured(), seconds)
-            if tuning and wishes.curve_steps:
-                tuning.curve = compare_curves(judge.runs, tuning.setting, wishes.curve_steps)
+            repeat_if_outgrown(lambda: find_recipe(examined), examined)
         except KeyboardInterrupt:
             interrupted = True
         except Follower:
