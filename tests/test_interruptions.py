@@ -62,7 +62,7 @@ def test_interruption_ends_every_child_and_keeps_the_timings(project, tmp_path, 
         """,
     )
     process = project.start("run", *QUICK, "--json", tmp_path / "r.json", "train.py")
-    wait_for(lambda: any("timing is over" in log.read_text() for log in project.home.rglob("script.log")))
+    wait_for(lambda: any("timing is over" in log.read_text() for log in project.home.glob("runs/*/script.log")))
     for _ in range(3):
         process.send_signal(number)
         time.sleep(0.01)
@@ -74,7 +74,7 @@ def test_interruption_ends_every_child_and_keeps_the_timings(project, tmp_path, 
 def test_the_job_ends_when_ampdoctor_is_killed(project):
     project.write(GRADIENTS, "for step in range(10**9):\n    train()\n    step == 9 and print('running')")
     process = project.start("run", "train.py")
-    wait_for(lambda: any("running" in log.read_text() for log in project.home.rglob("script.log")))
+    wait_for(lambda: any("running" in log.read_text() for log in project.home.glob("runs/*/script.log")))
     process.kill()
     process.communicate()
     wait_for(lambda: not project.processes())

@@ -49,7 +49,7 @@ def test_a_run_takes_no_steps_during_another_runs_turn(project, monkeypatch, tmp
     project.write(GRADIENTS, "while True: print('step'); train()")
 
     def steps():
-        return sum(log.read_text().count("step") for log in home().rglob("script.log"))
+        return sum(log.read_text().count("step") for log in home().glob("runs/*/script.log"))
 
     with Turns().take():
         process = project.start("run", *QUICK, "train.py")
