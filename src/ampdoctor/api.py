@@ -107,8 +107,7 @@ def apply(recipe: _Path) -> None:
     from ampdoctor.tune.recipe import read_recipe
 
     loaded = read_recipe(Path(recipe))
-    for message in loaded.left_out().values():
-        print(f"ampdoctor: {message}", file=sys.stderr, flush=True)
+    loaded.warn_of_left_out()
     for name, value in loaded.setting().env.items():
         os.environ.pop(name, None) if value is None else os.environ.update({name: value})
     apply_recipe(loaded.for_probe())

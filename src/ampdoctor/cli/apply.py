@@ -1,6 +1,5 @@
 import json
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -26,8 +25,7 @@ def apply(
 
     loaded = read_recipe(recipe)
     target = target_of(context.obj, single(python))
-    for message in loaded.left_out().values():
-        print(f"ampdoctor: {message}", file=sys.stderr, flush=True)
+    loaded.warn_of_left_out()
     recipe_plan = loaded.for_probe() | ({"unapplied_mark": warn_unless_applied()} if target.is_wrapped else {})
     environment = target.environment(json.dumps({"recipe": recipe_plan}), loaded.setting().env)
     try:

@@ -168,7 +168,7 @@ class Bench:
             return
         arm.crashes += 1
         out_of_memory = "out of memory" in ended.reason.lower()
-        detail = ended.reason.strip().splitlines()[0][:300]
+        detail = ended.headline
         is_plain_timing = doing == "block" and not arm.setting.remedies
         if sentence := refusals.explain(ended, session.sandbox):
             detail = f"{detail}. {sentence}"

@@ -62,6 +62,10 @@ class Ended(Exception):
             return f"it was killed by signal {int(number)}{hint}"
         return f"it exited with code {self.code}"
 
+    @property
+    def headline(self) -> str:
+        return self.reason.strip().splitlines()[0][:300]
+
 
 class Outgrown(Exception):
     """What was taken for the step has turned out to be only a prelude to training."""

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from . import private
+from .gradients import learns
 from .patching import ByIdentity, Function, Patches
 from .tensors import ORDINARY
 
@@ -76,7 +77,7 @@ class Copies:
             if type(value) not in ORDINARY or value.dtype is not self.source or not wanted():
                 return value
             # A recomputed block runs a backward pass of its own, and so cannot share a copy with another.
-            if in_backward or id(value) not in lent or lent[id(value)][1].requires_grad != _learns(value):
+            if in_backward or id(value) not in lent or lent[id(value)][1].requires_grad != learns(value):
                 if id(value) in lent:
                     self._write_back(*lent[id(value)])
                 lent[id(value)] = value, self._copy(value)
@@ -90,7 +91,7 @@ class Copies:
         scope.wrap(torch.nn.Module, "__getattr__", get)
 
     def _copy(self, original: torch.Tensor) -> torch.Tensor:
-        if _learns(original):
+        if learns(original):
             copy = original.type(self.target)
         else:
             cached = self._frozen.get(original)
@@ -113,7 +114,3 @@ class Copies:
 
 def _mark(tensor: torch.Tensor) -> tuple[int, int | None]:
     return private.address(tensor), private.tensor_version(tensor)
-
-
-def _learns(tensor: torch.Tensor) -> bool:
-    return tensor.requires_grad and torch.is_grad_enabled()

@@ -72,3 +72,8 @@ def like_sources(sources: Sequence[torch.Tensor], gradients: Sequence[Any]) -> l
         else gradient
         for source, gradient in zip(sources, gradients)
     ]
+
+
+def learns(value: Any) -> bool:
+    """For an input, which may require a gradient even while none is recorded."""
+    return isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()

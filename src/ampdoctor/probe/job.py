@@ -22,7 +22,7 @@ from .patching import Function, Patches
 from .policy import Policy, policy_for
 from .precision import Precision
 from .remedy import Remedy, create
-from .status import summary_of
+from .status import headline_of
 from .tensors import tensors_in
 from .tracing.tracer import Tracer
 
@@ -226,7 +226,7 @@ class Job:
             # One rank alone must not repeat a collective.
             if is_distributed() or not (self.remedies or self.precision.policy.compute):
                 raise
-            reason = f"a model call failed under the recipe ({summary_of(error).splitlines()[0][:200]})"
+            reason = f"a model call failed under the recipe ({headline_of(error)})"
         self.prepared.runners.clear()
         self.precision.switch(Policy(), self.device)
         try:

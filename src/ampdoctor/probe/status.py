@@ -81,3 +81,7 @@ def _without_probe(trace: TracebackType | None) -> TracebackType | None:
     for entry in reversed(entries):
         trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     return trace
+
+
+def headline_of(error: BaseException) -> str:
+    return summary_of(error).splitlines()[0][:200]

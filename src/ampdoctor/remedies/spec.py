@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import Enum
 from typing import Generic, TypeVar, Union
 
@@ -32,6 +32,14 @@ class Start(Enum):
 @dataclass(frozen=True)
 class NoOptions:
     pass
+
+
+@dataclass(frozen=True)
+class Switches:
+    """Options that are each on, off, or None for as the script has it."""
+
+    def chosen(self) -> dict[str, bool]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True)

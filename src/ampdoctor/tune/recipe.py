@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal
@@ -57,6 +58,10 @@ class Recipe(Struct, forbid_unknown_fields=True, omit_defaults=True):
                     f'allow = ["{spec.allowance}"] at the top.'
                 )
         return reasons
+
+    def warn_of_left_out(self) -> None:
+        for message in self.left_out().values():
+            print(f"ampdoctor: {message}", file=sys.stderr, flush=True)
 
     def for_probe(self) -> dict[str, Any]:
         remedies = [use for use in self.setting().remedies if use.name not in self.left_out()]

@@ -90,7 +90,7 @@ class Runs:
                     done += self._advance(arm, run, conditions, done, total)
         except Ended as ended:
             if not ended.is_clean:
-                run.failure = ended.reason.strip().splitlines()[0][:300]
+                run.failure = ended.headline
             elif not (run.ranks and len(run.ranks[0].steps) >= conditions.steps):
                 run.failure, run.reached = "the script ended too soon", ended.status.get("steps", 0)
         except Outgrown:

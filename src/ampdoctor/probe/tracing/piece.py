@@ -9,11 +9,11 @@ import torch
 
 from .. import private
 from ..autocasting import no_autocast_cache
-from ..gradients import differentiate, like_sources, sources_of
+from ..gradients import differentiate, learns, like_sources, sources_of
 from ..patching import Function
 from ..replaying import Moment
 from ..tensors import ORDINARY, is_plain
-from .runs import Refused, Run, Runner, learns, needs_gradient
+from .runs import Refused, Run, Runner, needs_gradient
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size)
 

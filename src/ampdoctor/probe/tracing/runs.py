@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..gradients import differentiate, like_sources
+from ..gradients import differentiate, learns, like_sources
 from ..patching import Function
 
 
@@ -59,8 +59,3 @@ def _stand_in(value: Any) -> Any:
 
 def needs_gradient(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad
-
-
-def learns(value: Any) -> bool:
-    """For an input, which may require a gradient even while none is recorded."""
-    return isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()

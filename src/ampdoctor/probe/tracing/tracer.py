@@ -11,7 +11,7 @@ import torch
 from .. import private
 from ..models import Model, is_sharded
 from ..patching import ByIdentity, Function
-from ..status import summary_of
+from ..status import headline_of
 from . import dynamo
 from .piece import Piece
 from .runs import Runner
@@ -104,7 +104,7 @@ class Tracer:
         self._runs.append((is_fast, refusal))
 
     def note_failed_backward(self, error: Exception) -> None:
-        self._step_aside(f"a backward pass had to be computed as written ({summary_of(error).splitlines()[0][:200]})")
+        self._step_aside(f"a backward pass had to be computed as written ({headline_of(error)})")
 
     def _start_anew(self) -> None:
         """Dynamo does not guard a variable that was unset. It tells its traces apart by their backend's identity."""
@@ -162,7 +162,7 @@ class Tracer:
         try:
             return in_pieces(graph, partial(Piece, self))
         except Exception as error:  # Dynamo would go on to trace the model's parts one by one, in silence
-            self._step_aside(f"its graph could not be split ({summary_of(error).splitlines()[0][:200]})")
+            self._step_aside(f"its graph could not be split ({headline_of(error)})")
             return graph.forward
 
     def _step_aside(self, reason: str) -> None:

@@ -1,18 +1,15 @@
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
-from ..spec import BeforeLoop, Edit, Fidelity, Scope, Spec, Workload
+from ..spec import BeforeLoop, Edit, Fidelity, Scope, Spec, Switches, Workload
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(Switches):
     cudnn: bool | None = None
     flash: bool | None = None
     mem_efficient: bool | None = None
-
-    def chosen(self) -> dict[str, bool]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
 def _edit(options: Options, _: Workload) -> list[Edit]:

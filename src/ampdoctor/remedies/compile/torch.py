@@ -8,7 +8,7 @@ import torch
 from ...probe.job import Job
 from ...probe.patching import Function, Patches
 from ...probe.remedy import Obstacles, Remedy
-from ...probe.status import summary_of
+from ...probe.status import headline_of
 from ...probe.tracing import dynamo
 from ...probe.tracing.runs import Direct, Refused, Run, Runner
 from .spec import Options
@@ -50,5 +50,5 @@ class _Compiled(Runner):
                 with dynamo.raising_errors():
                     return self._compiled(*inputs)
             except dynamo.compiler_errors() as error:
-                self._failure = f"the compiler failed: {summary_of(error).splitlines()[0][:200]}"
+                self._failure = f"the compiler failed: {headline_of(error)}"
         raise Refused(self._failure)

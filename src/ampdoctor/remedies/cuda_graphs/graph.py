@@ -14,11 +14,11 @@ import torch
 
 from ...probe import private
 from ...probe.autocasting import own_autocast
-from ...probe.gradients import differentiate, like_sources
+from ...probe.gradients import differentiate, learns, like_sources
 from ...probe.patching import Function
 from ...probe.replaying import Moment
-from ...probe.status import summary_of
-from ...probe.tracing.runs import Refused, Run, learns, needs_gradient
+from ...probe.status import headline_of
+from ...probe.tracing.runs import Refused, Run, needs_gradient
 from .recorder import Recorder
 
 _MOST_BACKWARD_GRAPHS = 3
@@ -45,7 +45,7 @@ class Graph:
             torch.clear_autocast_cache()
             self._replay, outputs = self._recorder.record(lambda: function(*self._inputs))
         except RuntimeError as error:
-            raise Refused(f"the model cannot be recorded: {summary_of(error).splitlines()[0][:200]}") from error
+            raise Refused(f"the model cannot be recorded: {headline_of(error)}") from error
         finally:
             torch.clear_autocast_cache()
         self._outputs = list(outputs)

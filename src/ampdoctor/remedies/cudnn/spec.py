@@ -1,20 +1,17 @@
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
-from ..spec import BeforeLoop, Edit, Fidelity, Scope, Spec, Workload
+from ..spec import BeforeLoop, Edit, Fidelity, Scope, Spec, Switches, Workload
 
 # Autotuning costs a restart, and gains a few percent of the convolutions' time.
 _SMALLEST_SHARE = 0.4
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(Switches):
     enabled: bool | None = None
     benchmark: bool | None = None
-
-    def chosen(self) -> dict[str, bool]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
 def _suggest(workload: Workload) -> Options | None:

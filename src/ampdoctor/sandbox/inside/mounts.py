@@ -93,10 +93,14 @@ class Root:
         if exists:
             mount(own, self._root + path, None, BIND)
 
+    def _holder(self, path: str) -> str:
+        """The mount point that `path` lies on."""
+        return max((point for point in self._mounts if is_within(path, point)), key=len)
+
     def _show(self, path: str) -> None:
         """Puts the real `path` in its place, read-only, with all that is mounted below it."""
         mount(path, self._root + path, None, BIND | RECURSIVE)
-        holder = max((point for point in self._mounts if is_within(path, point)), key=len)
+        holder = self._holder(path)
         for point in {path, *(point for point in self._mounts if is_within(point, path))}:
             kind, options = self._mounts.get(point) or self._mounts[holder]
             if "ro" in options or kind == "autofs" or is_within(point, "/proc"):
@@ -115,8 +119,7 @@ class Root:
 
     def _cover(self, path: str) -> None:
         """`path` is shown already."""
-        holder = max((point for point in self._mounts if is_within(path, point)), key=len)
-        kind, options = self._mounts[holder]
+        kind, options = self._mounts[self._holder(path)]
         below = [point for point in self._mounts if point != path and is_within(point, path)]
         nearest = [point for point in below if not any(other != point and is_within(point, other) for other in below)]
         if any(is_within(path, own) for own in _KERNELS_OWN) or (kind == "autofs" and not below):
