@@ -118,7 +118,7 @@ class Project:
         except subprocess.TimeoutExpired:
             process.send_signal(signal.SIGABRT)  # faulthandler then prints where it hung
             out, err = process.communicate()
-        logs = "".join(log.read_text()[-3000:] for log in self.home.glob("runs/*/script.log"))
+        logs = "".join(log.read_text()[-3000:] for log in self.home.rglob("script.log"))
         assert process.returncode == code, f"{out}\n{err}\n{logs}"
         assert 'ampdoctor/cli/__init__.py", line' not in err, err
         return Result(code, out, err, json.loads(record.read_text()) if record and record.exists() else None)
