@@ -7,20 +7,26 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick-tests test-all lint docs
+.PHONY: demo test all-tests quick coverage snapshots lint docs
 
 demo: .venv/.demo
 	$(BIN)/ampdoctor demo
 
 # Side by side, since lint alone would leave a core idle.
 test: .venv/.dev
-	$(MAKE) --jobs=2 lint quick-tests
+	$(MAKE) --jobs=2 lint all-tests
 
-quick-tests: .venv/.dev
-	$(BIN)/pytest -n 2 -q --durations=12 -m "not slow"
-
-test-all: lint
+all-tests: .venv/.dev
 	$(BIN)/pytest -n 2 -q --durations=12
+
+quick: lint
+	$(BIN)/pytest -n 2 -q tests/unit tests/recordings
+
+coverage: .venv/.dev
+	$(BIN)/pytest -n 2 -q --cov --cov-report=term:skip-covered
+
+snapshots: .venv/.dev
+	WRITE_SNAPSHOTS=1 $(BIN)/pytest -q tests/recordings/test_snapshots.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

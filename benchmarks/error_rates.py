@@ -13,12 +13,12 @@ from collections import Counter
 from pathlib import Path
 from statistics import fmean
 
-from ampdoctor.diagnosis.live import examination
 from ampdoctor.measure import stats
-from ampdoctor.measure.arms import Arm
-from ampdoctor.measure.session import Options
-from ampdoctor.measure.target import target_of
+from ampdoctor.measure.timings import Timing
+from ampdoctor.process.pool import Options, ProcessPool
+from ampdoctor.process.target import target_of
 from ampdoctor.record.setting import RemedyUse, Setting
+from ampdoctor.workflows.run import observe
 
 # debug-off changes nothing here but this flag, on which the script plants its slowdown.
 SCRIPT = """
@@ -57,14 +57,14 @@ def main():
         # Linux shares the cores out between sessions, so loads that share one would hardly touch the script.
         for _ in range(2 * os.cpu_count() * options.busy):
             stack.callback(subprocess.Popen([sys.executable, "-c", load], start_new_session=True).kill)
-        examined = stack.enter_context(examination(target_of([str(folder / "train.py")]), folder, Options()))
-        examined.observe()
+        pool = stack.enter_context(ProcessPool(target_of([str(folder / "train.py")]), folder, Options()))
+        timer = observe(pool).timer
         others = {"itself": [], "10% slower": [RemedyUse("debug-off")]}
         for name in ["itself"] if options.busy else others:
             verdicts, steps_ms = Counter(), []
             for _ in range(options.trials):
-                first, second = Arm("a", Setting("fp32")), Arm("b", Setting("fp32", others[name]))
-                examined.bench.measure([first, second], first, options.seconds)
+                first, second = Timing("a", Setting("fp32")), Timing("b", Setting("fp32", others[name]))
+                first, second = timer.compare([first, second], first, options.seconds).timings
                 verdicts[stats.compare(first.blocks, second.blocks).verdict] += 1
                 steps_ms.append(stats.mean_ms(first.blocks))
             print(f"against {name}: {dict(verdicts)}, with steps of {fmean(steps_ms):.2f} ms", flush=True)

@@ -9,9 +9,11 @@ import time
 import torch
 from torch import nn
 
-from ampdoctor.probe import loop as probe_loop
-from ampdoctor.probe.clocks import Clocks
-from ampdoctor.probe.job import AS_WRITTEN
+from ampdoctor.probe import wire
+from ampdoctor.probe.core import adapter as core
+from ampdoctor.probe.core.clocks import Clocks
+from ampdoctor.probe.torch import hooks
+from ampdoctor.probe.torch.adapter import TorchAdapter
 
 SECONDS, STEPS = 45, 20
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -23,8 +25,8 @@ x, y = torch.randn(32, 16, side, side, device=device), torch.randint(8, (32,), d
 
 
 class EndlessBlock:
-    def exchange(self, _):
-        return {"do": "block", "steps": 10**9, "settle": 0, "setting": {"precision": "bf16", "remedies": []}}
+    def exchange(self, *_):
+        return wire.Request(wire.TimeBlock(10**9), wire.Setting("bf16"))
 
 
 def step_seconds(steps):
@@ -45,27 +47,18 @@ def plain():
 
 
 def probed():
-    plan = {
-        "relaxed": False,
-        "cycle": None,
-        "lowest_level": 0,
-        "seed": None,
-        "setting": None,
-        "socket": "",
-        "folder": "",
-    }
-    loop = probe_loop.Loop(plan, Clocks(), None)
+    adapter = TorchAdapter(wire.Measuring(), core.Surroundings("", Clocks(), socket=""))
     try:
         result = plain()
-        assert loop.step_count > STEPS
+        assert adapter.loop.step_count > STEPS
         return result
     finally:
-        loop.job.switch(AS_WRITTEN)
-        loop.job.patches.close()
+        adapter.switch(wire.Setting())
+        adapter.job.patches.close()
 
 
-probe_loop.connect = lambda *_: EndlessBlock()
-probe_loop.hooks.gc = type("OnlyOurs", (), {"get_objects": staticmethod(lambda: [optimizer])})
+core.connect = lambda *_: EndlessBlock()
+hooks.gc = type("OnlyOurs", (), {"get_objects": staticmethod(lambda: [optimizer])})
 step_seconds(50)
 pairs, deadline = [], time.monotonic() + SECONDS
 while time.monotonic() < deadline:

@@ -17,7 +17,7 @@ from statistics import median
 
 from shared import AMPDOCTOR
 
-from ampdoctor.sandbox.sandbox import Sandbox
+from ampdoctor.process.sandbox.sandbox import Sandbox
 
 _STARTS = 21
 

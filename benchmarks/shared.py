@@ -10,7 +10,7 @@ import tomllib
 from pathlib import Path
 from subprocess import PIPE
 
-from ampdoctor.measure.turns import Turns
+from ampdoctor.process.device_lock import DeviceLock
 
 HERE = Path(__file__).absolute().parent
 AMPDOCTOR = [sys.executable, "-m", "ampdoctor"]
@@ -49,7 +49,7 @@ class Plain:
     def step_ms(self):
         """NaN if the script fails."""
         with self._folder:
-            with Turns().take():
+            with DeviceLock().take():
                 words = self._process.communicate()[0].split()
             if self._process.returncode == 0 and words:
                 return float(words[-1])

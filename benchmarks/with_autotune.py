@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import torch
 from pytorch_autotune import autotune, tuner
 
-from ampdoctor.measure.turns import Turns
+from ampdoctor.process.device_lock import DeviceLock
 
 
 def time_in_turn(step, device, time_step=tuner._time_step_fn):
@@ -24,7 +24,7 @@ def time_in_turn(step, device, time_step=tuner._time_step_fn):
         return time_step(step, device)
 
 
-turns = Turns()
+turns = DeviceLock()
 tuner._time_step_fn, tuner.time = time_in_turn, SimpleNamespace(time=lambda: time.time() - turns.waited_s)
 script = {}
 *set_up, _loop = ast.parse(Path(sys.argv[1]).read_bytes()).body

@@ -21,7 +21,8 @@ settings.load_profile("seeded")
 # Before torch 2.4 the CPU lacks fp16 autocast, GradScaler, fused optimizers or FSDP, and today's trainers do not run.
 IS_RECENT = Version(version("torch")) >= Version("2.4")
 recent = pytest.mark.skipif(not IS_RECENT, reason="needs torch 2.4")
-DATA = Path(__file__).parent / "data"
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
 MODEL = """\
 import torch
 from torch import nn

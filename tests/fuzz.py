@@ -18,14 +18,14 @@ import atheris
 from rich.console import Console
 
 with atheris.instrument_imports(include=["ampdoctor"]):
-    from ampdoctor.diagnosis.difference import compare_records
-    from ampdoctor.diagnosis.files import diagnose_files
     from ampdoctor.errors import BadInput
-    from ampdoctor.machine.collect_env import judge_paste
-    from ampdoctor.machine.repro import repro_of
     from ampdoctor.record.run import load, save
     from ampdoctor.report import html, markdown, terminal
     from ampdoctor.tune.recipe import read_recipe
+    from ampdoctor.workflows.check.collect_env import judge_paste
+    from ampdoctor.workflows.compare import compare_records
+    from ampdoctor.workflows.repro import repro_of
+    from ampdoctor.workflows.trace import diagnose_files
 
 DATA = Path(__file__).parent / "data"
 ODD_VALUES = [

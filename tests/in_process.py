@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from ampdoctor.probe.local import LocalLoop
+from ampdoctor.probe import wire
+from ampdoctor.probe.torch.local import LocalAdapter
 
-PLAN = {"relaxed": False, "cycle": None, "lowest_level": 0, "twin": None, "setting": None}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -25,15 +25,15 @@ def trainer(model, shape, device="cpu", scale=1.0, optimizer=None):
 
 
 @contextlib.contextmanager
-def running(step, precision, *names, **options):
+def running(step, precision):
+    """Gives a function that carries out an order, by default in this precision."""
     torch.manual_seed(0)
-    loop = LocalLoop(step, PLAN)
-    setting = {"precision": precision, "remedies": [{"name": name, "options": options} for name in names]}
+    adapter = LocalAdapter(step, wire.Measuring(), "")
     try:
-        loop.first_step()
-        yield lambda do, **order: loop.carry_out({"do": do, "setting": setting, **order})
+        adapter.first_step()
+        yield lambda order, precision=precision: adapter.run(wire.Request(order, wire.Setting(precision)))
     finally:
-        loop.close()
+        adapter.close()
 
 
 def mlp(*between):

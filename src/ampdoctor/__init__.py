@@ -6,12 +6,14 @@ The names in `__all__` are the public API. Every submodule is internal.
 import sys as _sys
 from typing import TYPE_CHECKING, Any
 
+from ampdoctor.version import VERSION
+
 if TYPE_CHECKING:
     from ampdoctor.api import Diagnosis, apply, diagnose, load
     from ampdoctor.errors import AmpdoctorError
 
 __all__ = ["AmpdoctorError", "Diagnosis", "apply", "diagnose", "load", "step"]
-__version__ = "0.2.0"
+__version__ = VERSION
 
 
 def step() -> None:

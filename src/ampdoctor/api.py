@@ -78,32 +78,31 @@ def diagnose(work: Callable[..., object], inputs: object = None, *, budget: floa
     dict of keyword arguments. A model in training mode also gets a backward pass. Afterwards weights, optimizer
     state, random state and torch's settings are as they were. `budget` is in seconds.
     """
-    from ampdoctor.diagnosis.live import examination, repeat_if_outgrown
-    from ampdoctor.measure.local import LocalLaunch
-    from ampdoctor.measure.session import Options
-    from ampdoctor.measure.target import Target
-    from ampdoctor.probe.local import as_step
+    from ampdoctor.probe.torch.local import as_step
+    from ampdoctor.process.local import LocalLaunch
+    from ampdoctor.process.pool import Options, ProcessPool
+    from ampdoctor.process.target import Target
+    from ampdoctor.workflows import run
 
     if not callable(work):
         raise BadInput(f"diagnose() takes a step function or a model, and was given a {type(work).__name__}.")
     args = () if inputs is None or isinstance(inputs, Mapping) else inputs if isinstance(inputs, tuple) else (inputs,)
     step = as_step(work, args, dict(inputs) if isinstance(inputs, Mapping) else {})
-    options = Options(budget, launcher=partial(LocalLaunch, step))
-    name = getattr(work, "__name__", type(work).__name__)
-    target = Target([sys.executable], [name])
+    target = Target([sys.executable], [getattr(work, "__name__", type(work).__name__)])
     with (
         tempfile.TemporaryDirectory(prefix="ampdoctor-") as folder,
-        examination(target, Path(folder), options) as examined,
+        ProcessPool(target, Path(folder), Options(budget), partial(LocalLaunch, step, Path(folder))) as pool,
     ):
-        repeat_if_outgrown(examined.run, examined)
-        record = examined.finish()
+        record = run.diagnose(pool)
+    if record is None or record.interrupted:
+        raise KeyboardInterrupt
     record.log = None
     return Diagnosis(record)
 
 
 def apply(recipe: _Path) -> None:
     """Run the rest of this process under a recipe from `ampdoctor tune`. Call it before the first model call."""
-    from ampdoctor.probe.applying import apply_recipe
+    from ampdoctor.probe.torch.applying import apply_recipe
     from ampdoctor.tune.recipe import read_recipe
 
     loaded = read_recipe(Path(recipe))

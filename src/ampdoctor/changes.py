@@ -21,6 +21,7 @@ def describe(change: Change | Setting) -> str:
     parts = [change.precision] if change.precision and change.precision != AS_WRITTEN else []
     parts += [_describe_use(use) for use in change.remedies]
     parts += [f"{name} unset" if value is None else f"{name}={value}" for name, value in change.env.items()]
+    parts += [edit.summary for edit in change.edits]
     return " + ".join(parts) or AS_WRITTEN
 
 

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ampdoctor.probe.autocasting import own_autocast
+from ampdoctor.probe.torch.autocasting import own_autocast
 
 _WRITES_STATISTICS = ("native_batch_norm", "_native_batch_norm_legit")
 

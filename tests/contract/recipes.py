@@ -7,8 +7,9 @@ from unittest import mock
 import torch
 from pretend_graphs import PretendRecorder
 
-from ampdoctor.probe import tf32
-from ampdoctor.probe.applying import apply_recipe, withdraw_recipe
+from ampdoctor.probe import wire
+from ampdoctor.probe.torch import tf32
+from ampdoctor.probe.torch.applying import apply_recipe, withdraw_recipe
 from ampdoctor.remedies.cuda_graphs import graph
 from ampdoctor.remedies.cuda_graphs import torch as cuda_graphs
 from ampdoctor.remedies.pad_linear import torch as pad_linear
@@ -30,9 +31,8 @@ def applied(precision="as-written", remedies=(), device="cpu"):
         tf32.write((False, False))
         if precision:
             torch.compiler.reset()  # or the traces of earlier tests would count against this job
-            uses = [{"name": name, "options": each} for name, each in options.items()]
-            setting = {"precision": precision, "remedies": uses, "in_recipe": True}
-            apply_recipe({"setting": setting, "device": {"kind": "", "name": ""}})
+            uses = [wire.RemedyUse(name, each) for name, each in options.items()]
+            apply_recipe(wire.RecipePlan(wire.Setting(precision, uses, in_recipe=True)))
         yield said
 
 

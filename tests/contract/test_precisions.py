@@ -10,8 +10,9 @@ from recipes import applied, twins
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ampdoctor.probe import tf32
-from ampdoctor.probe.policy import policy_for
+from ampdoctor.probe import wire
+from ampdoctor.probe.core.policy import policy_for
+from ampdoctor.probe.torch import tf32
 
 pytestmark = recent
 
@@ -189,7 +190,7 @@ def test_a_variant_keeps_hooks_on_the_accumulators_of_cast_weights():
     watch_accumulator(model, seen)
     model[0].register_forward_hook(lambda *args: dtypes.append(args[2].dtype))
     with running(lambda: model(torch.ones(2, 32).bfloat16()).sum().backward(), "fp32") as order:
-        order("block", settle=0, steps=4)
+        order(wire.TimeBlock(4))
     assert (len(seen), dtypes[-1]) == (5, torch.float32)
 
 

@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from ampdoctor import __version__, interrupts
+from ampdoctor import interrupts
 from ampdoctor.cli import apply, check, compare, demo, explain, report, repro, run, trace, tune
 from ampdoctor.cli.targets import TargetCommand
 from ampdoctor.errors import AmpdoctorError
+from ampdoctor.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command(cls=TargetCommand)(run.run)
@@ -25,7 +26,7 @@ app.command()(demo.demo)
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"ampdoctor {__version__}")
+        print(f"ampdoctor {VERSION}")
         raise typer.Exit
 
 

@@ -1,4 +1,3 @@
-import json
 import os
 from pathlib import Path
 from typing import Annotated
@@ -19,15 +18,16 @@ def apply(
     python: Python = None,
 ) -> None:
     """Run the real job with a recipe. Nothing is measured, and its files are not guarded."""
-    from ampdoctor.measure.attaching import warn_unless_applied
-    from ampdoctor.measure.target import target_of
+    from ampdoctor.probe import codec
+    from ampdoctor.process.attaching import warn_unless_applied
+    from ampdoctor.process.target import target_of
     from ampdoctor.tune.recipe import read_recipe
 
     loaded = read_recipe(recipe)
     target = target_of(context.obj, single(python))
     loaded.warn_of_left_out()
-    recipe_plan = loaded.for_probe() | ({"unapplied_mark": warn_unless_applied()} if target.is_wrapped else {})
-    environment = target.environment(json.dumps({"recipe": recipe_plan}), loaded.setting().env)
+    plan = loaded.for_probe(warn_unless_applied() if target.is_wrapped else None)
+    environment = target.environment(codec.encode(plan).decode().strip(), loaded.setting().env)
     try:
         # The job takes this process's place, and so has its terminal, signals and exit code.
         os.execve(target.command[0], target.command, environment)

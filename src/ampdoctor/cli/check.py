@@ -17,9 +17,9 @@ def check(
     html: Html = None,
 ) -> None:
     """What is half precision worth on this machine and build, and what is known to be broken?"""
-    from ampdoctor.machine.collect_env import judge_paste
-    from ampdoctor.machine.survey import survey_machine
-    from ampdoctor.measure.target import interpreter
+    from ampdoctor.process.target import interpreter
+    from ampdoctor.workflows.check.collect_env import judge_paste
+    from ampdoctor.workflows.check.survey import survey_machine
 
     check_writable(json, html, keep=[str(file)])
     with progress() as show:

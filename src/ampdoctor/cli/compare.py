@@ -16,9 +16,9 @@ def compare(
     html: Html = None,
 ) -> None:
     """Why do these two runs, machines or builds differ?"""
-    from ampdoctor.diagnosis.difference import compare_records
-    from ampdoctor.diagnosis.gates import enforce_no_regression
     from ampdoctor.record.run import load
+    from ampdoctor.workflows.compare import compare_records
+    from ampdoctor.workflows.gates import enforce_no_regression
 
     check_writable(json, html, keep=[str(first), str(second)])
     records = load(first), load(second)

@@ -21,7 +21,7 @@ def report(
     source: Source = True,
 ) -> None:
     """Render a saved run again."""
-    from ampdoctor.measure.workspace import latest_record
+    from ampdoctor.process.workspace import latest_record
     from ampdoctor.record.run import load
     from ampdoctor.report import markdown, terminal
 

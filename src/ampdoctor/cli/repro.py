@@ -16,15 +16,16 @@ def repro(
     python: Python = None,
 ) -> None:
     """Write the smallest standalone script that shows the slowdown."""
-    from ampdoctor.diagnosis.files import diagnose_files
-    from ampdoctor.machine.repro import repro_of, try_out
-    from ampdoctor.measure.target import interpreter
+    from ampdoctor.process.target import interpreter
     from ampdoctor.record.run import load, write_file
+    from ampdoctor.text import text_of
     from ampdoctor.traces.source import Source
+    from ampdoctor.workflows.repro import repro_of, try_out
+    from ampdoctor.workflows.trace import diagnose_files
 
     path = output or free_name("repro", ".py")
     check_writable(path, keep=[str(record)])
-    is_record = record.is_file() and b'"format"' in Source(record).head()[:200]
+    is_record = record.is_file() and '"format"' in text_of(Source(record).head()[:200])
     made = repro_of(load(record) if is_record else diagnose_files([record]))
     write_file(path, made.source.encode())
     print(f"Wrote {path}. It needs only torch, and holds none of your code or data.", flush=True)

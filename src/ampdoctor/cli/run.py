@@ -45,12 +45,12 @@ def run(
 
     Runs your unmodified script in every precision. With two --python, or with --env, it compares the two set-ups.
     """
-    from ampdoctor.diagnosis import gates
-    from ampdoctor.diagnosis.alternatives import alternatives_of, compare_live
-    from ampdoctor.diagnosis.live import diagnose_script
-    from ampdoctor.measure.session import Options
-    from ampdoctor.measure.workspace import new_run_folder
+    from ampdoctor.process.pool import Options, ProcessPool
+    from ampdoctor.process.workspace import new_run_folder
     from ampdoctor.record.run import load
+    from ampdoctor.workflows import gates
+    from ampdoctor.workflows.alternatives import alternatives_of, compare_live
+    from ampdoctor.workflows.run import diagnose
 
     targets = alternatives_of(context.obj, python or [], env or [])
     check_writable(json, html, keep=context.obj)
@@ -60,9 +60,10 @@ def run(
     with progress() as show:
         options = Options(budget, timeout, prove, show, network, not no_sandbox)
         if len(targets) == 1:
-            record = gated = diagnose_script(targets[0][1], folder, options)
+            with ProcessPool(targets[0][1], folder, options) as pool:
+                record = gated = diagnose(pool)
         else:
-            record, gated = compare_live(targets, folder, options)
+            record, gated = compare_live(targets, folder, options) or (None, None)
     if record is None or gated is None:
         print(FOLLOWED)
         return

@@ -19,7 +19,7 @@ def trace(
     """The same diagnosis from profiles that you already have. It needs no GPU and no torch."""
     # A trace makes millions of small objects and no cycles, so collecting only costs time.
     gc.disable()
-    from ampdoctor.diagnosis.files import diagnose_files
+    from ampdoctor.workflows.trace import diagnose_files
 
     if len(profiles) > 2:
         raise BadInput("Give one profile, or two: BASELINE HALF. For several ranks, give their folder.")

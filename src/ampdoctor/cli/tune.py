@@ -40,11 +40,11 @@ def tune(
     source: Source = True,
 ) -> None:
     """Find the fastest setting that keeps your numbers, and write it as a recipe."""
-    from ampdoctor.measure.session import Options
-    from ampdoctor.measure.target import target_of
-    from ampdoctor.measure.workspace import new_run_folder
+    from ampdoctor.process.pool import Options
+    from ampdoctor.process.target import target_of
+    from ampdoctor.process.workspace import new_run_folder
     from ampdoctor.remedies import catalog
-    from ampdoctor.tune.tuning import TuneOptions, tune_script
+    from ampdoctor.workflows.tune import TuneOptions, tune_script
 
     allowances = sorted({spec.allowance for spec in catalog().values() if spec.allowance})
     if unknown := [word for word in allow or () if word not in allowances]:
@@ -54,9 +54,9 @@ def tune(
     folder = new_run_folder(context.obj)
     interrupts.defer()
     with progress() as show:
-        wishes = TuneOptions(budget, recipe or free_name("ampdoctor", ".toml"), patch, curve, tuple(allow or ()))
+        wanted = TuneOptions(budget, recipe or free_name("ampdoctor", ".toml"), patch, curve, tuple(allow or ()))
         record = tune_script(
-            target, folder, Options(timeout=timeout, progress=show, network=network, sandbox=not no_sandbox), wishes
+            target, folder, Options(timeout=timeout, progress=show, network=network, sandbox=not no_sandbox), wanted
         )
     if record is None:
         print(FOLLOWED)

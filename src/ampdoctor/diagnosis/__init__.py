@@ -1,1 +1,1 @@
-"""Brings measurements and rules together into a record: one file for each kind of input."""
+"""Judges measurements: from a record's figures to its findings, notes and verdict."""

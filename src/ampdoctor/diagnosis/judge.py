@@ -1,13 +1,11 @@
 """From a record's measurements to its findings, notes, operator table and ceiling."""
 
-from dataclasses import replace
-
 from ampdoctor.diagnosis.rates import rates_for
 from ampdoctor.record.environment import Environment
 from ampdoctor.record.profile import Operator, Profile
 from ampdoctor.record.results import Finding, OperatorChange
 from ampdoctor.record.run import Record
-from ampdoctor.rules import apply_rules
+from ampdoctor.rules import RULES, apply_rules
 from ampdoctor.rules.ceiling import ceiling_of, is_beaten
 from ampdoctor.rules.evidence import Evidence
 from ampdoctor.rules.notes import notes_on
@@ -56,7 +54,7 @@ def add_notes(record: Record) -> None:
     """After the proofs, since a refuted finding explains nothing."""
     evidence = evidence_of(record)
     if evidence is not None:
-        record.notes += notes_on(replace(evidence, fired=frozenset(finding.rule for finding in record.findings)))
+        record.notes += notes_on(evidence, [RULES[finding.rule] for finding in record.findings])
 
 
 def operator_changes(baseline: Profile | None, profile: Profile) -> list[OperatorChange]:

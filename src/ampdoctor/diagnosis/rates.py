@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from ampdoctor.hardware import Rates, peak_rates
-from ampdoctor.measure.workspace import home
+from ampdoctor.hardware.devices import Rates, peak_rates
+from ampdoctor.process.workspace import home
 from ampdoctor.record.environment import Environment
 from ampdoctor.record.profile import Device
 

@@ -4,15 +4,14 @@ from ampdoctor.record.profile import HALF, Profile
 from ampdoctor.record.results import Comparison, Finding
 from ampdoctor.record.run import Record
 from ampdoctor.record.setting import AS_WRITTEN, Change
+from ampdoctor.rules import RULES
 from ampdoctor.rules.wording import ms, times
 
 _COUNTS = {1: "One cause", 2: "Two causes", 3: "Three causes"}
-_WRONG = {
-    "overflow": "But its numbers are wrong: it overflows.",
-    "memory-growth": "But the job will run out of memory.",
-    "missing-warmup": "Your own timing is wrong: it includes cold steps.",
-    "missing-sync": "Your own timing is wrong: it does not wait for the GPU.",
-}
+# Two traces are single samples, with no interval. A smaller difference between them is not stated.
+_CLEAR_RATIO = 1.1
+# An undecided comparison whose interval reaches no further than this is a near tie.
+_NEAR_TIE = 0.1
 
 
 def relation(comparison: Comparison) -> str:
@@ -40,7 +39,7 @@ def live_verdict(record: Record) -> str:
         first = f"{name} takes {ms(subject.step_ms)} a step; fp32 could not be measured."
     elif comparison.verdict == "same":
         first = f"{name} is no faster than fp32 here."
-    elif comparison.verdict == "undecided" and comparison.interval and _reach(comparison.interval) < 0.1:
+    elif comparison.verdict == "undecided" and comparison.interval and _reach(comparison.interval) < _NEAR_TIE:
         first = f"{name} is within {_reach(comparison.interval):.0%} of fp32 here; which is faster is undecided."
     elif comparison.verdict == "undecided":
         spread = (
@@ -82,16 +81,16 @@ def trace_verdict(record: Record) -> str:
     name = dtype if dtype in HALF else "The second profile"
     if ratio is None:
         first = "Only one of the two profiles has steps, so their times cannot be compared."
-    elif 1 / 1.1 < ratio < 1.1:
+    elif 1 / _CLEAR_RATIO < ratio < _CLEAR_RATIO:
         first = f"{name} is about as fast as the baseline ({basis})."
     else:
         first = (
             f"{name} is {f'{times(ratio)} faster' if ratio > 1 else f'{times(1 / ratio)} slower'} than the "
             f"baseline ({basis})."
         )
-    if not record.findings and ratio is not None and ratio >= 1.1:
+    if not record.findings and ratio is not None and ratio >= _CLEAR_RATIO:
         return f"{first} No rule finds a fault in what they record."
-    return f"{first} {_causes(record.findings, ratio is not None and ratio >= 1.1)}"
+    return f"{first} {_causes(record.findings, ratio is not None and ratio >= _CLEAR_RATIO)}"
 
 
 def trace_speedup(baseline: Profile, half: Profile) -> tuple[float | None, str]:
@@ -108,8 +107,8 @@ def _causes(findings: list[Finding], gains: bool) -> str:
     if not findings:
         return "Nothing is wrong: the run is healthy." if gains else "No rule explains that: it is unexplained."
     first = findings[0]
-    if first.rule in _WRONG and first.severity == "wrong":
-        return _WRONG[first.rule]
+    if first.severity == "wrong" and (headline := RULES[first.rule].headline):
+        return headline
     count = _COUNTS.get(len(findings), f"{len(findings)} causes")
     one = len(findings) == 1
     sentence = f"{count} {'holds' if one else 'hold'} it back"

@@ -1,1 +1,1 @@
-"""Starts and restarts the user's command, schedules blocks of steps, and decides when enough is known."""
+"""Times settings, decides when enough is known, proves findings, and makes twin runs."""

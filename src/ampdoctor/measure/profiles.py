@@ -1,4 +1,4 @@
-"""Profiles an arm, after all timing is done, and fits the result to its timed step."""
+"""Profiles a setting, after all timing is done, and fits the result to its timed step."""
 
 import contextlib
 import gzip
@@ -7,11 +7,10 @@ from pathlib import Path
 from statistics import fmean
 
 from ampdoctor.errors import BadInput
-from ampdoctor.measure import stats
-from ampdoctor.measure.arms import Arm
-from ampdoctor.measure.bench import Bench
-from ampdoctor.measure.launch import Message
 from ampdoctor.measure.schedule import SLOW_STEP_S
+from ampdoctor.measure.timer import Answer, Timer
+from ampdoctor.measure.timings import Timing
+from ampdoctor.probe import wire
 from ampdoctor.record.profile import Profile
 from ampdoctor.record.results import shapes_vary
 from ampdoctor.traces.ledger import scaled_to
@@ -22,63 +21,57 @@ _PROFILED_S = 0.1
 _LITTLE_SPACE = 100 << 20
 _MOST_STEPS, _STEPS_WITH_NEW_SHAPES = 3, 4
 _MOST_TAKES = 3
+_STEPS_TO_START = 4  # in which a launch finds its step and warms up
 
 
-def profile_ranks(bench: Bench, arm: Arm, on_gpu: bool, briefly: bool) -> list[Profile]:
-    """One profile for each rank, as recorded; none if that failed."""
-    session, step_s = bench.session, arm.step_s or 1.0
+def profile_ranks(timer: Timer, timing: Timing, on_gpu: bool, briefly: bool) -> tuple[list[Profile], str | None]:
+    """One profile for each rank, as recorded; or none, and a sentence on why."""
+    pool, step_s = timer.pool, timing.step_s or 1.0
     steps = 1 if briefly else max(1, min(_MOST_STEPS, int(_PROFILED_S / step_s)))
-    any_shape = shapes_vary(arm.blocks)
+    any_shape = shapes_vary(timing.blocks)
     if not briefly and any_shape and step_s < 1:
         steps = _STEPS_WITH_NEW_SHAPES
-    settle = int(step_s < SLOW_STEP_S)
-    if session.lifetime is not None and session.lifetime < steps + settle + 4:
-        steps, settle = 1, 0
-    session.options.progress(f"Profiling {arm.name}")
-    # A failure under the profiler says nothing against the timings.
-    stand_in = arm if arm.alone else arm.untimed()
-    replies = _record_usual_steps(bench, stand_in, steps, settle, any_shape)
-    session.profiled = True
-    if replies is None:
-        _note_failure(bench, arm, stand_in.error or "the script ended first")
+    order = wire.Profile(steps, int(step_s < SLOW_STEP_S))
+    if pool.lifetime is not None and pool.lifetime < order.length + _STEPS_TO_START:
+        order = wire.Profile(1)
+    pool.options.progress(f"Profiling {timing.name}")
+    answer = _record_usual_steps(timer, timing, order, any_shape)
+    if answer.error:
+        return [], _failure(pool.folder, timing, answer.error)
     profiles = []
-    for rank, reply in enumerate(replies or []):
-        path = Path(reply["trace"])
+    for rank, trace in enumerate(answer.replies):
+        path = Path(trace.path)
         try:
             profiles.append(summarise(read_timeline(path), on_gpu))
         except BadInput:
-            _note_failure(bench, arm, "the profiler wrote no readable trace")
-            return []
+            return [], _failure(pool.folder, timing, "the profiler wrote no readable trace")
         suffix = f".rank{rank}" if rank else ""
         with contextlib.suppress(OSError), path.open("rb") as raw:
-            with gzip.open(session.folder / f"{arm.name}{suffix}.json.gz", "wb", compresslevel=1) as packed:
+            with gzip.open(pool.folder / f"{timing.name}{suffix}.json.gz", "wb", compresslevel=1) as packed:
                 shutil.copyfileobj(raw, packed)
             path.unlink()
-    return profiles
+    return profiles, None
 
 
-def _record_usual_steps(bench: Bench, arm: Arm, steps: int, settle: int, any_shape: bool) -> list[Message] | None:
+def _record_usual_steps(timer: Timer, timing: Timing, order: wire.Profile, any_shape: bool) -> Answer[wire.Trace]:
     """Tries again where the steps met an epoch's end: its short batch, its validation or its new workers."""
-    kept: list[Message] | None = None
-    for _ in range(_MOST_TAKES):
-        replies = bench.ask(arm, {"do": "profile", "steps": steps, "settle": settle}, steps + settle)
-        if replies is None:
+    kept = timer.ask(timing, order)
+    for _ in range(_MOST_TAKES - 1):
+        is_unusual = any(trace.interrupted or (trace.new_shapes > 0 and not any_shape) for trace in kept.replies)
+        if not is_unusual or (again := timer.ask(timing, order)).error:
             break
-        for reply in kept or []:
-            Path(reply["trace"]).unlink(missing_ok=True)
-        kept = replies
-        if not any(reply["interrupted"] or (reply["new_shapes"] > 0 and not any_shape) for reply in replies):
-            break
+        for trace in kept.replies:
+            Path(trace.path).unlink(missing_ok=True)
+        kept = again
     return kept
 
 
-def _note_failure(bench: Bench, arm: Arm, reason: str) -> None:
-    folder = bench.session.folder
+def _failure(folder: Path, timing: Timing, reason: str) -> str:
     if shutil.disk_usage(folder).free < _LITTLE_SPACE:
         reason = f"the disk that holds {folder} is nearly full. Free some space, or set AMPDOCTOR_HOME"
-    bench.session.notes.setdefault("unprofiled", f"{arm.name} could not be profiled: {reason}.")
+    return f"{timing.name} could not be profiled: {reason}."
 
 
-def fitted(profile: Profile, arm: Arm, rank: int) -> Profile:
-    loader_ms = fmean(block.rank_loader_ms[rank] if block.rank_loader_ms else block.loader_ms for block in arm.blocks)
-    return scaled_to(profile, stats.mean_ms(arm.blocks), loader_ms)
+def fitted(profile: Profile, timing: Timing, rank: int) -> Profile:
+    waits = [block.rank_loader_ms[rank] if block.rank_loader_ms else block.loader_ms for block in timing.blocks]
+    return scaled_to(profile, timing.step_ms, fmean(waits))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from ampdoctor.measure import stats
-from ampdoctor.measure.arms import Arm
+from ampdoctor.measure.timings import Tally
 from ampdoctor.record.results import Block
 
 BLOCK_S = 0.2
@@ -49,32 +49,36 @@ def warm_up(time_block: Callable[[int], Block], fewest_steps: int, most_steps: i
 
 @dataclass
 class Rounds:
-    """Each round times every arm once, in a random order, until each comparison with `reference` is settled."""
+    """Each round times every setting once, in a random order, until each comparison with `reference` is settled."""
 
-    reference: Arm
-    time_block: Callable[[Arm, int, bool], None]  # adds a block to an arm, given the round and whether it is brief
+    reference: Tally
+    time_block: Callable[[Tally, int, bool], None]  # adds a block to a tally, given the round and whether it is brief
     clock: Callable[[], float]
     deadline: float
-    strict: bool = False  # past the deadline, minor arms make do with one block
-    minor: Collection[Arm] = ()  # these stop after the usual rounds, settled or not
-    has_room: Callable[[list[Arm]], bool] = lambda _: True
+    strict: bool = False  # past the deadline, minor settings make do with one block
+    minor: Collection[Tally] = ()  # these stop after the usual rounds, settled or not
+    has_room: Callable[[list[Tally]], bool] = lambda _: True
     grace: float = 0.0  # seconds past the deadline, for a main comparison that says next to nothing yet
     widest: float = stats.WIDEST_REACH
 
-    def run(self, arms: list[Arm], first_round: int = 0) -> str:
+    def run(self, tallies: list[Tally], first_round: int = 0) -> str:
         """Gives the reason for stopping."""
         shuffler = random.Random(first_round)
         for number in range(first_round, first_round + _MOST_ROUNDS):
-            active = [arm for arm in arms if arm.error is None]
-            hopeful = [arm for arm in active if not self._is_hopeless(arm)]
-            round_s = sum((arm.step_s or 0) * (1 + block_steps(arm.step_s or 1)) for arm in hopeful)
+            active = [tally for tally in tallies if tally.error is None]
+            hopeful = [tally for tally in active if not self._is_hopeless(tally)]
+            round_s = sum((tally.step_s or 0) * (1 + block_steps(tally.step_s or 1)) for tally in hopeful)
             usual = FEWEST_ROUNDS if round_s > _SLOW_ROUND_S else _USUAL_ROUNDS
-            wanted = [arm for arm in active if len(arm.blocks) < usual or self._is_open(arm)]
-            wanted = [arm for arm in wanted if not (arm.blocks and self._is_hopeless(arm))]
+            wanted = [tally for tally in active if len(tally.blocks) < usual or self._is_open(tally)]
+            wanted = [tally for tally in wanted if not (tally.blocks and self._is_hopeless(tally))]
             if not wanted:
                 return "every comparison was settled"
             if self.clock() > self.deadline:
-                wanted = [arm for arm in wanted if len(arm.blocks) < self.fewest_blocks(arm) or self._gets_grace(arm)]
+                wanted = [
+                    tally
+                    for tally in wanted
+                    if len(tally.blocks) < self.fewest_blocks(tally) or self._gets_grace(tally)
+                ]
                 if not wanted:
                     return "the budget ran out"
             if self.reference in active and self.reference not in wanted:
@@ -83,47 +87,49 @@ class Rounds:
                 return "the script ends after too few steps"
             brief = any(map(self._is_close, wanted))
             shuffler.shuffle(wanted)
-            for arm in wanted:
-                self.time_block(arm, number, brief)
+            for tally in wanted:
+                self.time_block(tally, number, brief)
         return f"{_MOST_ROUNDS} rounds did not settle every comparison"
 
-    def fewest_blocks(self, arm: Arm) -> int:
-        is_late = self.strict and arm in self.minor and self.clock() > self.deadline
-        return 1 if is_late or self._is_hopeless(arm) else FEWEST_ROUNDS
+    def fewest_blocks(self, tally: Tally) -> int:
+        is_late = self.strict and tally in self.minor and self.clock() > self.deadline
+        return 1 if is_late or self._is_hopeless(tally) else FEWEST_ROUNDS
 
-    def _is_hopeless(self, arm: Arm) -> bool:
+    def _is_hopeless(self, tally: Tally) -> bool:
         """An emulated dtype can be 20 times slower, and would use up the budget of the variants that matter."""
         slowest_s = max((block.step_ms / 1000 for block in self.reference.blocks), default=math.inf)
-        return arm in self.minor and (arm.step_s or 0) > max(_HOPELESS_STEP_S, _HOPELESS_RATIO * slowest_s)
+        return tally in self.minor and (tally.step_s or 0) > max(_HOPELESS_STEP_S, _HOPELESS_RATIO * slowest_s)
 
-    def _gets_grace(self, arm: Arm) -> bool:
-        if self.clock() > self.deadline + self.grace or not self._is_open(arm):
+    def _gets_grace(self, tally: Tally) -> bool:
+        if self.clock() > self.deadline + self.grace or not self._is_open(tally):
             return False
-        comparison = stats.compare(self.reference.blocks, arm.blocks)
+        comparison = stats.compare(self.reference.blocks, tally.blocks)
         low, high = comparison.interval or (0.0, math.inf)
         return comparison.verdict == "undecided" and high > _VAGUE_RATIO * low
 
-    def _is_close(self, arm: Arm) -> bool:
+    def _is_close(self, tally: Tally) -> bool:
         """Whether the first rounds could not tell it from the reference beside it, so that many pairs are needed."""
         if (
-            arm is self.reference
-            or arm in self.minor
-            or min(len(arm.blocks), len(self.reference.blocks)) < FEWEST_ROUNDS
+            tally is self.reference
+            or tally in self.minor
+            or min(len(tally.blocks), len(self.reference.blocks)) < FEWEST_ROUNDS
         ):
             return False
-        first = stats.compare(self.reference.blocks[:FEWEST_ROUNDS], arm.blocks[:FEWEST_ROUNDS])
-        return self._is_paired(arm) and first.verdict == "undecided" and 1 / _CLOSE_RATIO < first.speedup < _CLOSE_RATIO
+        first = stats.compare(self.reference.blocks[:FEWEST_ROUNDS], tally.blocks[:FEWEST_ROUNDS])
+        return (
+            self._is_paired(tally) and first.verdict == "undecided" and 1 / _CLOSE_RATIO < first.speedup < _CLOSE_RATIO
+        )
 
-    def _is_paired(self, arm: Arm) -> bool:
-        return self.reference.blocks[-1].launch == arm.blocks[-1].launch
+    def _is_paired(self, tally: Tally) -> bool:
+        return self.reference.blocks[-1].launch == tally.blocks[-1].launch
 
-    def _is_open(self, arm: Arm) -> bool:
-        if arm is self.reference or arm in self.minor or len(self.reference.blocks) < 2:
+    def _is_open(self, tally: Tally) -> bool:
+        if tally is self.reference or tally in self.minor or len(self.reference.blocks) < 2:
             return False
-        comparison = stats.compare(self.reference.blocks, arm.blocks)
-        if comparison.verdict != "same" and len(arm.blocks) < _FEWEST_CLOSE_ROUNDS and self._is_close(arm):
+        comparison = stats.compare(self.reference.blocks, tally.blocks)
+        if comparison.verdict != "same" and len(tally.blocks) < _FEWEST_CLOSE_ROUNDS and self._is_close(tally):
             return True
         # More blocks cannot narrow a comparison between two processes by much.
         return not stats.is_settled(comparison, self.widest) and (
-            self._is_paired(arm) or len(arm.blocks) < 2 * _USUAL_ROUNDS
+            self._is_paired(tally) or len(tally.blocks) < 2 * _USUAL_ROUNDS
         )

@@ -1,6 +1,8 @@
 """Intervals and verdicts. Every result is a ratio of mean step times, with its error on a log scale."""
 
 import math
+import threading
+from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean, variance
 
@@ -25,12 +27,12 @@ _DRIFT_RATIO = 1.5
 _MOST_POOLS = 8
 
 
-def mean_ms(blocks: list[Block]) -> float:
+def mean_ms(blocks: Sequence[Block]) -> float:
     """A median would hide the slow steps on which plans are rebuilt. Blocks weigh the same, as they do in a ratio."""
     return fmean(block.step_ms for block in blocks)
 
 
-def interval_ms(blocks: list[Block]) -> tuple[float, float] | None:
+def interval_ms(blocks: Sequence[Block]) -> tuple[float, float] | None:
     if len(blocks) < 2:
         return None
     spread, freedom = _variance_of_mean(blocks)
@@ -38,7 +40,7 @@ def interval_ms(blocks: list[Block]) -> tuple[float, float] | None:
     return mean_ms(blocks) / math.exp(reach), mean_ms(blocks) * math.exp(reach)
 
 
-def compare(reference: list[Block], other: list[Block], paired: bool = True) -> Comparison:
+def compare(reference: Sequence[Block], other: Sequence[Block], paired: bool = True) -> Comparison:
     """The speed-up of `other` over `reference`. Blocks of one round are paired, which cancels drift."""
     comparison = _by_interval(reference, other, paired)
     if comparison.verdict == "undecided" and is_far_slower(other, reference):
@@ -48,14 +50,14 @@ def compare(reference: list[Block], other: list[Block], paired: bool = True) -> 
     return comparison
 
 
-def is_far_slower(blocks: list[Block], reference: list[Block]) -> bool:
+def is_far_slower(blocks: Sequence[Block], reference: Sequence[Block]) -> bool:
     """By so much, and for so long, that no interval is needed."""
     if len(reference) < 3 or sum(block.steps * block.step_ms for block in blocks) < _FAR_FOR_MS:
         return False
     return min(block.step_ms for block in blocks) > _FAR_RATIO * max(block.step_ms for block in reference)
 
 
-def _by_interval(reference: list[Block], other: list[Block], paired: bool) -> Comparison:
+def _by_interval(reference: Sequence[Block], other: Sequence[Block], paired: bool) -> Comparison:
     by_round = {(block.launch, block.round): block for block in reference}
     pairs = [(by_round[key], block) for block in other if (key := (block.launch, block.round)) in by_round]
     if paired and len(pairs) >= max(2, min(len(reference), len(other)) / 2):
@@ -93,14 +95,14 @@ def may_be_drift(comparison: Comparison) -> bool:
     return is_promising(comparison) or (comparison.verdict == "faster" and comparison.speedup < _DRIFT_RATIO)
 
 
-def _variance_of_mean(blocks: list[Block]) -> tuple[float, int]:
+def _variance_of_mean(blocks: Sequence[Block]) -> tuple[float, int]:
     """On the log scale, with its degrees of freedom."""
     pools = min(_MOST_POOLS, len(blocks))
     edges = [number * len(blocks) // pools for number in range(pools + 1)]
     return variance([math.log(mean_ms(blocks[start:end])) for start, end in pairwise(edges)]) / pools, pools - 1
 
 
-def _unpaired_error(first: list[Block], second: list[Block]) -> tuple[float, float]:
+def _unpaired_error(first: Sequence[Block], second: Sequence[Block]) -> tuple[float, float]:
     """Welch's, with a further term for blocks from different processes."""
     terms = [_variance_of_mean(first), _variance_of_mean(second)]
     total = sum(term for term, _ in terms) + _BETWEEN_PROCESSES**2
@@ -114,9 +116,9 @@ def _verdict(centre: float, reach: float, strict_reach: float) -> Verdict:
     return "same" if abs(centre) + reach < smallest else "undecided"
 
 
-def load_while_waiting() -> None:
+def load_meanwhile() -> None:
     """SciPy takes a moment to import, which is free while the script starts."""
-    _quantile(1, _CONFIDENCE)
+    threading.Thread(target=_quantile, args=(1, _CONFIDENCE)).start()
 
 
 def _quantile(freedom: float, confidence: float) -> float:

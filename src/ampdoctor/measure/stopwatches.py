@@ -6,36 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
-from msgspec import Struct
-
 from ampdoctor.measure.source import nodes_of
+from ampdoctor.probe.wire import Reading
 from ampdoctor.record.profile import Place
 from ampdoctor.record.script import Phase, Stopwatch
 
 _COLD_STEPS = 2
-
-
-class Reading(Struct):
-    """A clock reading, or with line 0 the start of a model call."""
-
-    file: str
-    line: int
-    time: float
-    watched: bool  # the script was running as written
-    calls: int = 0
-    work: int = 0
-    paused: float = 0.0
-    done: float | None = None  # when the device had finished all that was queued
-    unsynced: bool = False
-    on_device: bool = False  # a CUDA event, which times the device itself
-
-    @property
-    def true_time(self) -> float:
-        return (self.time if self.done is None else self.done) - self.paused
-
-    @property
-    def shown_time(self) -> float:
-        return self.true_time if self.on_device else self.time - self.paused
 
 
 @dataclass

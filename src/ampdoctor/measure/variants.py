@@ -1,10 +1,13 @@
 """Which of the six variants need measuring, and the record's entry for each."""
 
-from msgspec.structs import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
-from ampdoctor.hardware import supports
+from msgspec import structs
+
+from ampdoctor.hardware.devices import supports
 from ampdoctor.measure import stats
-from ampdoctor.measure.arms import Arm
+from ampdoctor.measure.timings import Timing
 from ampdoctor.record.profile import HALF, HEAVY, Device, Profile
 from ampdoctor.record.results import Variant
 from ampdoctor.record.script import Script
@@ -12,24 +15,83 @@ from ampdoctor.record.setting import AS_WRITTEN, Setting
 
 NAMES = (AS_WRITTEN, "fp32", "ieee", "tf32", "fp16", "bf16")
 _NOT_SWITCHED = "could not be switched: its operators ran in"
-_MOST_KEPT = 1 / 3
+# The shares of the step, and of the heavy operators' time, that may stay in another dtype than a variant's own.
+_MOST_KEPT, _MOST_HALF_IN_FP32 = 1 / 3, 0.2
 
 
-def arms_for(script: Script, device: Device) -> dict[str, Arm]:
-    """Variants that run the same way share one arm."""
-    arms = {name: Arm(name, Setting(name)) for name in NAMES}
+@dataclass(frozen=True)
+class Variants:
+    """Variants that run the same way share one timing, which has the name of one of them."""
+
+    timings: Mapping[str, Timing]
+    profiles: Mapping[str, Profile] = field(default_factory=dict)  # by the name of a timing
+    unsupported: frozenset[str] = frozenset()
+
+    def __getitem__(self, name: str) -> Timing:
+        return self.timings[name]
+
+    def distinct(self, *first: str, only: bool = False) -> list[Timing]:
+        return list(dict.fromkeys(self[name] for name in (first if only else (*first, *self.timings))))
+
+    def updated(self, timings: Iterable[Timing]) -> "Variants":
+        by_name = {timing.name: timing for timing in timings}
+        return replace(self, timings={name: by_name.get(each.name, each) for name, each in self.timings.items()})
+
+    def written_as(self, name: str) -> "Variants":
+        """With the script as written standing for the variant of this name."""
+        marked = self.updated(replace(each, is_as_written=each is self[name]) for each in self.distinct())
+        return replace(marked, timings={**marked.timings, AS_WRITTEN: marked[name]})
+
+    def with_fixed_half(self, dtype: str) -> "Variants":
+        """For a script that passed for fp32, and whose operators then ran in `dtype`."""
+        written = self[AS_WRITTEN]
+        timings = {
+            name: Timing(name, Setting(name), error=f"{_NOT_SWITCHED} {dtype}") if each is written else each
+            for name, each in self.timings.items()
+        }
+        profiles = {AS_WRITTEN if name == written.name else name: each for name, each in self.profiles.items()}
+        return replace(self, timings=timings | {AS_WRITTEN: replace(written, name=AS_WRITTEN)}, profiles=profiles)
+
+    def for_record(self) -> list[Variant]:
+        fp32 = self["fp32"]
+        errors = {each: _failure(each, self.profiles.get(each.name)) for each in self.distinct()}
+        variants = []
+        for name, timing in self.timings.items():
+            profile, blocks = self.profiles.get(timing.name), timing.blocks
+            if errors[timing] is not None:
+                variants.append(Variant(name, error=errors[timing], unsupported=name in self.unsupported))
+                continue
+            variant = Variant(
+                name,
+                timing.step_ms,
+                stats.interval_ms(blocks) or (timing.step_ms, timing.step_ms),
+                max(block.peak_memory_mb for block in blocks),
+                versus_fp32=None if timing is fp32 or errors[fp32] else stats.compare(fp32.blocks, blocks),
+                ran_in=profile.main_dtype() if profile else None,
+                finite=timing.finite,
+            )
+            if name != timing.name:
+                variants.append(structs.replace(variant, same_as=timing.name))
+            else:
+                own = structs.replace(variant, warm_up_ms=timing.warm_up_ms, blocks=list(blocks), profile=profile)
+                variants.append(own)
+        return variants
+
+
+def variants_for(script: Script, device: Device, unavailable: Mapping[str, str]) -> Variants:
+    timings = {name: Timing(name, Setting(name)) for name in NAMES}
+    own = equal_variant(script) or AS_WRITTEN
+    timings |= {name: replace(timings[name], error=reason) for name, reason in unavailable.items() if name != own}
     flags = script.phases[0].tf32 if script.phases else (False, False)
-    if device.kind == "mps" or supports(device, "tf32") is False:
-        arms["tf32"].error = "this device has no TF32"
-        arms["ieee"] = arms["fp32"]
+    lacks_tf32 = device.kind == "mps" or supports(device, "tf32") is False
+    if lacks_tf32:
+        timings |= {"tf32": replace(timings["tf32"], error="this device has no TF32"), "ieee": timings["fp32"]}
     elif len(set(flags)) == 1:
-        arms["tf32" if flags[0] else "ieee"] = arms["fp32"]
-    arms[AS_WRITTEN] = arms[written_as(script) or AS_WRITTEN]
-    arms[AS_WRITTEN].is_as_written = True
-    return arms
+        timings["tf32" if flags[0] else "ieee"] = timings["fp32"]
+    return Variants(timings, unsupported=frozenset({"tf32"} if lacks_tf32 else ())).written_as(own)
 
 
-def written_as(script: Script) -> str | None:
+def equal_variant(script: Script) -> str | None:
     """The variant that runs exactly as the script does, if there is one."""
     if len(script.phases) > 1:
         return script.half or "fp32"
@@ -46,58 +108,24 @@ def written_as(script: Script) -> str | None:
     return around or "fp32" if script.scaler == needs_scaler else None
 
 
-def separate_as_written(arms: dict[str, Arm], dtype: str) -> None:
-    """For a script that passed for fp32, and whose operators then ran in `dtype`."""
-    written = arms[AS_WRITTEN]
-    written.name = AS_WRITTEN
-    for name in [name for name, arm in arms.items() if arm is written and name != AS_WRITTEN]:
-        arms[name] = Arm(name, Setting(name), error=f"{_NOT_SWITCHED} {dtype}")
-
-
-def variants_of(arms: dict[str, Arm], profiles: dict[Arm, Profile]) -> list[Variant]:
-    fp32 = arms["fp32"]
-    errors = {arm: _failure(arm, profiles.get(arm)) for arm in arms.values()}
-    variants = []
-    for name, arm in arms.items():
-        profile = profiles.get(arm)
-        if errors[arm] is not None:
-            variants.append(Variant(name, error=errors[arm]))
-            continue
-        step_ms = stats.mean_ms(arm.blocks)
-        variant = Variant(
-            name,
-            step_ms,
-            stats.interval_ms(arm.blocks) or (step_ms, step_ms),
-            max(block.peak_memory_mb for block in arm.blocks),
-            versus_fp32=stats.compare(fp32.blocks, arm.blocks) if arm is not fp32 and errors[fp32] is None else None,
-            ran_in=profile.main_dtype() if profile else None,
-            finite=arm.finite,
-        )
-        if name != arm.name:
-            variants.append(replace(variant, same_as=arm.name))
-        else:
-            variants.append(replace(variant, warm_up_ms=arm.warm_up_ms, blocks=arm.blocks, profile=profile))
-    return variants
-
-
-def _failure(arm: Arm, profile: Profile | None) -> str | None:
+def _failure(timing: Timing, profile: Profile | None) -> str | None:
     """A variant whose operators ran in another dtype than its name says must not be reported under that name."""
-    if not arm.blocks or (arm.error and not arm.is_as_written):
-        return arm.error or "not measured"
+    if not timing.blocks or (timing.error and not timing.is_as_written):
+        return timing.error or "not measured"
     times = profile.heavy_time_by_dtype() if profile else {}
-    if arm.is_as_written or arm.name == AS_WRITTEN or profile is None:
+    if timing.is_as_written or timing.name == AS_WRITTEN or profile is None:
         return None
     # In training, the code after a model with cast weights keeps the script's dtype.
-    for dtype in (dtype for dtype in HALF if dtype != arm.name):
+    for dtype in (dtype for dtype in HALF if dtype != timing.name):
         kept_ms = sum(op.ms for op in profile.operators if op.dtype == dtype and op.kind not in (*HEAVY, "cast"))
         if kept_ms > _MOST_KEPT * profile.step_ms and not profile.time_in("rnn"):
             return f"{_NOT_SWITCHED} {dtype}"
     if not sum(times.values()):
         return None
     half_share = sum(times.get(dtype, 0.0) for dtype in HALF) / sum(times.values())
-    if arm.name in HALF:
+    if timing.name in HALF:
         # cuDNN's recurrent layers run in fp16 under either autocast, which `ran_in` shows.
-        applied = arm.name in times or (half_share > 0 and profile.time_in("rnn") > 0)
+        applied = timing.name in times or (half_share > 0 and profile.time_in("rnn") > 0)
     else:
-        applied = half_share < 0.2
+        applied = half_share < _MOST_HALF_IN_FP32
     return None if applied else f"{_NOT_SWITCHED} {max(times, key=times.__getitem__)}"

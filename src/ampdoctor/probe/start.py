@@ -1,58 +1,85 @@
-"""Sets the probe up at interpreter start, and attaches it when the script imports torch."""
+"""Sets the probe up at interpreter start, and attaches an adapter when the script imports its framework."""
 
 from __future__ import annotations
 
 import contextlib
-import json
+import importlib
 import os
-from collections.abc import Callable
-from typing import Any
+import sys
+from functools import partial
+from typing import TYPE_CHECKING, Protocol
 
-from . import variables
-from .imports import when_imported
+from . import codec, wire
+from .core import variables
+from .core.imports import when_imported
 
-_on_step: list[Callable[[], None]] = []
+if TYPE_CHECKING:
+    from .core.adapter import Adapter, Surroundings
+
+# Each has a folder beside this file, under the name by which scripts import it.
+FRAMEWORKS = ("torch",)
+
+_attached: list[Adapter] = []
+
+
+class Entry(Protocol):
+    """What an adapter's `entry` module holds."""
+
+    def attach(self, measuring: wire.Measuring, surroundings: Surroundings) -> Adapter: ...
+
+    def apply_recipe(self, recipe: wire.RecipePlan) -> None: ...
 
 
 def start(plan_text: str) -> None:
-    """The plan is JSON, or the path of a file that holds it."""
-    if not plan_text.startswith("{"):
-        with open(plan_text, encoding="utf-8") as file:
-            _prepare_measuring(json.load(file))
-    elif recipe := json.loads(plan_text).get("recipe"):
-        if recipe["unset"]:
-            variables.watch(recipe["unset"])
-        when_imported("torch", lambda _: _apply(recipe))
+    """`plan_text` is the path of a plan for measuring, a recipe's plan itself, or [] for neither."""
+    if not plan_text.startswith("["):
+        with open(plan_text, "rb") as file:
+            _prepare_measuring(codec.decode(file.read()))
+    elif plan_text != "[]":
+        try:
+            _prepare_recipe(codec.decode(plan_text))
+        except codec.OtherVersion as error:
+            print(f"ampdoctor: this process runs WITHOUT the recipe: {error}.", file=sys.stderr, flush=True)
 
 
 def mark_step() -> None:
-    for callback in _on_step:
-        callback()
+    for adapter in _attached:
+        adapter.mark_step()
 
 
-def _apply(recipe: dict[str, Any]) -> None:
-    from .applying import apply_recipe
-
-    apply_recipe(recipe)
-    with contextlib.suppress(KeyError, OSError):
-        os.remove(recipe["unapplied_mark"])
+def _entry(framework: str) -> Entry:
+    module: Entry = importlib.import_module(f"{__package__}.{framework}.entry")
+    return module
 
 
-def _prepare_measuring(plan: dict[str, Any]) -> None:
-    from . import guard
-    from .clocks import Clocks
-    from .status import Status
+def _prepare_recipe(recipe: wire.RecipePlan) -> None:
+    def apply(framework: str, _: object) -> None:
+        _entry(framework).apply_recipe(recipe)
+        if recipe.unapplied_mark:
+            with contextlib.suppress(OSError):
+                os.remove(recipe.unapplied_mark)
 
-    status = Status(plan["folder"])
-    clocks = Clocks()
-    clocks.install()
-    guard.install(plan)
-    variables.watch(plan["unset"])
+    if recipe.unset:
+        variables.watch(recipe.unset)
+    for framework in FRAMEWORKS:
+        when_imported(framework, partial(apply, framework))
 
-    def attach(_: object) -> None:
-        from .loop import Loop
 
-        loop = Loop(plan, clocks, status)
-        _on_step.append(loop.mark_step)
+def _prepare_measuring(plan: wire.MeasuringPlan) -> None:
+    from .core import guard, sources
+    from .core.adapter import Surroundings
+    from .core.clocks import Clocks
+    from .core.status import StatusFile
 
-    when_imported("torch", attach)
+    surroundings = Surroundings(plan.folder, Clocks(), plan.socket, StatusFile(plan.folder))
+    surroundings.clocks.install()
+    guard.install(plan.guarding, plan.folder)
+    variables.watch(plan.unset)
+    if plan.sources:
+        sources.install(plan.sources)
+
+    def attach(framework: str, _: object) -> None:
+        _attached.append(_entry(framework).attach(plan.measuring, surroundings))
+
+    for framework in FRAMEWORKS:
+        when_imported(framework, partial(attach, framework))

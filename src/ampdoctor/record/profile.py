@@ -1,5 +1,6 @@
 """What one profile says about one step, whichever tool recorded it."""
 
+from enum import StrEnum
 from typing import Any
 
 from msgspec import Struct
@@ -7,6 +8,33 @@ from msgspec import Struct
 HALF = ("fp16", "bf16")
 # The kinds of operator that Tensor Cores speed up.
 HEAVY = ("matmul", "convolution", "attention", "rnn")
+
+
+class Role(StrEnum):
+    """What an operator is, in any framework, where a rule needs more than its kind."""
+
+    LINEAR = "linear"  # a product of two plain matrices, as in a linear layer
+    LINEAR_WITH_ACTIVATION = "linear with activation"
+    IM2COL_CONVOLUTION = "im2col convolution"
+    SOFTMAX = "softmax"
+    MEAN = "mean"
+    BATCH_NORM = "batch norm"
+    UNFUSED_ATTENTION = "unfused attention"  # the framework's attention function, on its path without a fused kernel
+
+
+class Cause(StrEnum):
+    """Why the device waits."""
+
+    LOADER = "loader"
+    SERIAL_LOADER = "loader without workers"
+    PREPARING = "preparing input"
+    COMPILING = "compiling"
+    ALLOCATING = "allocating"
+    SCALAR_READ = "scalar read"
+    SHAPE_FROM_DATA = "shape from data"
+    COPY = "copy"
+    OVERFLOW_CHECK = "overflow check"
+    EXPLICIT_SYNC = "explicit synchronisation"
 
 
 class Place(Struct, frozen=True):
@@ -47,6 +75,8 @@ class Operator(Struct, omit_defaults=True):
     stall_ms: float = 0.0  # the device waited while the host was stuck inside this operator
     kernels: dict[str, float] = {}
     inner: list[str] = []  # the operators that it dispatched to
+    role: Role | None = None
+    call: str | None = None  # the function that the user calls, where its name is another
 
     def __post_init__(self) -> None:
         # Rules index strides by the shapes' dimensions, and a file may hold some that do not fit.
@@ -64,6 +94,7 @@ class Wait(Struct):
     place: Place
     ms: float
     calls: float = 0.0
+    cause: Cause | None = None
 
 
 class Pace(Struct):
@@ -92,6 +123,7 @@ class Profile(Struct, omit_defaults=True):
     unknown_share: float = 0.0
     missing: list[str] = []
     paces: list[Pace] = []
+    framework: str | None = None  # torch, xla or mxnet, where the file shows it
 
     def time_in(self, *kinds: str) -> float:
         return sum(operator.ms for operator in self.operators if operator.kind in kinds)

@@ -1,5 +1,6 @@
 """Measurements and findings. docs/formats.md says which keys are fixed."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -8,6 +9,8 @@ from ampdoctor.record.profile import Operator, Place, Profile
 from ampdoctor.record.script import Overflow
 from ampdoctor.record.setting import Change, Setting
 
+Kind = Literal["numbers", "memory", "speed"]
+Fate = Literal["kept", "dropped", "rejected", "failed", "open"]
 Verdict = Literal["faster", "slower", "same", "undecided"]
 # Checked when a record is read, since ratios and logarithms are taken of it.
 _StepMs = Annotated[float, Meta(gt=1e-30, lt=1e30)]
@@ -28,7 +31,7 @@ class Block(Struct, omit_defaults=True):
     rank_loader_ms: list[float] = []
 
 
-def shapes_vary(blocks: list[Block]) -> bool:
+def shapes_vary(blocks: Sequence[Block]) -> bool:
     """An epoch's last, short batch does not count."""
     return sum(block.new_shapes for block in blocks) > max(1, sum(block.steps for block in blocks) / 100)
 
@@ -53,6 +56,7 @@ class Variant(Struct, omit_defaults=True):
     overflow: Overflow | None = None
     blocks: list[Block] = []
     profile: Profile | None = None
+    unsupported: bool = False  # the device has no such precision, so reports leave it out
 
     @property
     def is_slower_than_fp32(self) -> bool:
@@ -91,6 +95,9 @@ class Finding(Struct):
     operator: Operator | None = None  # the costliest one, from which `repro` makes its script
     doubted: bool = False  # its remedy gained nothing, though that does not refute it
     sets_pace: bool = False  # it runs beside the step, so curing anything else first only lengthens the wait
+    kind: Kind = "speed"
+    cost_mb: float | None = None  # a memory finding's impact
+    lost_share: float | None = None  # a numbers finding's impact: how much of the training goes wrong
 
 
 class Note(Struct):
@@ -160,6 +167,7 @@ class Candidate(Struct, omit_defaults=True):
     summary: str
     outcome: str
     step_ms: float | None = None
+    fate: Fate | None = None
 
 
 class Curve(Struct):

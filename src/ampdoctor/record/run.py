@@ -1,6 +1,5 @@
 """The record itself, and its file."""
 
-import json
 import os
 from pathlib import Path
 from typing import Literal
@@ -8,13 +7,15 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from ampdoctor import __version__
 from ampdoctor.errors import BadInput
 from ampdoctor.record.environment import Environment
 from ampdoctor.record.machine import Difference, Rate
+from ampdoctor.record.migrations import fill_in
 from ampdoctor.record.profile import Profile
 from ampdoctor.record.results import Candidate, Ceiling, Finding, Note, OperatorChange, Rank, TraceFile, Tuning, Variant
 from ampdoctor.record.script import Script
+from ampdoctor.text import text_of
+from ampdoctor.version import VERSION
 
 FORMAT = 1
 MAX_RECORD_BYTES = 512 << 20
@@ -24,7 +25,7 @@ Protection = Literal["namespaces", "landlock", "python"]
 class Record(Struct, kw_only=True):
     format: int = FORMAT
     command: Literal["run", "tune", "trace", "check", "compare"]
-    version: str = __version__
+    version: str = VERSION
     verdict: str = ""
     target: list[str] = []
     folder: str | None = None
@@ -85,14 +86,13 @@ def load(path: Path) -> Record:
     try:
         if path.stat().st_size > MAX_RECORD_BYTES:
             raise BadInput(f"{path} is over {MAX_RECORD_BYTES >> 20} MB, the limit for a record. Is it a trace?")
-        raw = path.read_bytes()
-        # Editors and PowerShell save JSON with a byte-order mark, or as UTF-16.
-        text = raw.decode(json.detect_encoding(raw), "replace")
+        text = text_of(path.read_bytes())
         written = msgspec.json.decode(text, type=_Header).format
         if written > FORMAT:
             raise BadInput(f"{path} has format {written}, and this ampdoctor reads up to {FORMAT}. Upgrade ampdoctor.")
         record = msgspec.json.decode(text, type=Record)
         _check_measurements(record.variants)
+        fill_in(record.findings + record.refuted, record.variants)
         return record
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}. Check the path.") from error

@@ -1,4 +1,4 @@
-"""One way to run the script: a precision, some remedies and some environment variables."""
+"""One way to run the script: a precision, and some remedies, environment variables and source edits."""
 
 from typing import Any, Literal
 
@@ -14,12 +14,27 @@ class RemedyUse(Struct, omit_defaults=True, frozen=True):
     options: dict[str, Any] = {}
 
 
+class Hunk(Struct, frozen=True):
+    """Lines of one of the user's files, from `line` on, and what takes their place."""
+
+    file: str
+    line: int
+    old: list[str]
+    new: list[str]
+
+
+class SourceEdit(Struct, frozen=True):
+    summary: str
+    hunks: list[Hunk]
+
+
 class Change(Struct, omit_defaults=True, frozen=True):
     """What to alter in a setting. A variable set to None is removed."""
 
     precision: str | None = None
     remedies: list[RemedyUse] = []
     env: dict[str, str | None] = {}
+    edits: list[SourceEdit] = []
 
 
 class Setting(Struct, frozen=True):
@@ -27,16 +42,19 @@ class Setting(Struct, frozen=True):
     remedies: list[RemedyUse] = []
     env: dict[str, str | None] = {}
     in_recipe: bool = False  # it must be safe for a real job, and not only for timing
+    edits: list[SourceEdit] = []  # it runs on copies of the files with these made
 
     def changed(self, change: Change) -> "Setting":
         names = {remedy.name for remedy in change.remedies}
         remedies = [remedy for remedy in self.remedies if remedy.name not in names] + change.remedies
-        return replace(self, precision=change.precision or self.precision, remedies=remedies, env=self.env | change.env)
+        edits = [edit for edit in self.edits if edit not in change.edits] + change.edits
+        precision = change.precision or self.precision
+        return replace(self, precision=precision, remedies=remedies, env=self.env | change.env, edits=edits)
 
     @property
     def key(self) -> str:
         remedies = sorted((remedy.name, sorted(remedy.options.items())) for remedy in self.remedies)
-        return repr((self.precision, remedies, sorted(self.env.items()), self.in_recipe))
+        return repr((self.precision, remedies, sorted(self.env.items()), self.in_recipe, sorted(map(repr, self.edits))))
 
 
 def use(name: str, **options: Any) -> Change:

@@ -53,7 +53,7 @@ class Workload:
     casts_weights: bool = False
     has_model: bool = False
     model_variable: str | None = None
-    framework: str | None = None
+    workers_keyword: tuple[str, str] | None = None  # the call and the argument, where a trainer makes the loader
     loader_line: int | None = None  # where the main script makes the step's DataLoader
     on_gpu: bool = False
     packages: Sequence[str] = ()

@@ -22,6 +22,7 @@ class Table:
 class Item:
     heading: str
     lines: list[str]
+    advice_at: int  # the line that says what to do
     finding: Finding
 
 

@@ -13,8 +13,10 @@ from ampdoctor.record.setting import AS_WRITTEN
 from ampdoctor.report.blocks import Block, Item, Paragraphs, Table
 from ampdoctor.report.machine import machine_blocks
 from ampdoctor.report.tuning import gain_in_recipe, tuning_blocks
+from ampdoctor.rules import RULES
 from ampdoctor.rules.wording import ms, number, times
 from ampdoctor.traces.ledger import ROWS
+from ampdoctor.traces.roles import plain_name
 
 _OPERATORS_SHOWN = 6
 
@@ -51,7 +53,7 @@ def shown_variants(record: Record) -> list[tuple[str, Variant]]:
     written = next((variant.same_as for variant in record.variants if variant.name == AS_WRITTEN), None)
     shown = []
     for variant in sorted(record.variants, key=lambda variant: variant.name == AS_WRITTEN):
-        if variant.same_as is None and not (variant.name == "tf32" and variant.error == "this device has no TF32"):
+        if variant.same_as is None and not variant.unsupported:
             twins = [other.name for other in record.variants if other.same_as == variant.name and other.name == "tf32"]
             label = " = ".join([variant.name, *twins]).replace(AS_WRITTEN, "as written")
             shown.append((f"{label} (yours)" if variant.name == written else label, variant))
@@ -107,19 +109,21 @@ def place_text(place: Place, folder: str | None) -> str:
 
 def _item(record: Record, position: int, finding: Finding) -> Item:
     profile = record.main_profile()
+    is_about_step = finding.rule not in RULES or not RULES[finding.rule].about_timers
     heading = [f"{position}. {finding.rule}"]
-    if finding.cost_ms > 0 and not finding.rule.startswith("missing") and profile:
+    if finding.cost_ms > 0 and is_about_step and profile:
         about = "" if finding.proof else "about "
         heading.append(
             f"{about}{ms(finding.cost_ms, 3 if finding.proof else 2)} of "
             f"{'each step' if profile.steps else 'the profile'}"
         )
-    if record.script is not None and not finding.rule.startswith("missing"):
+    if record.script is not None and is_about_step:
         heading.append(finding.status)
     lines = [finding.summary, *finding.evidence]
     places = [text for text in dict.fromkeys(place_text(place, record.folder) for place in finding.where) if text]
     more = len(places) - 2 + finding.more_places
     lines += places[:2] if more <= 0 else [places[0], f"{places[1]}   and {more} more"] if len(places) > 1 else places
+    advice_at = len(lines)
     lines.append(f"Do this: {finding.advice}")
     if finding.proof:
         effect = _speed_text(finding.proof.speedup)
@@ -129,7 +133,7 @@ def _item(record: Record, position: int, finding: Finding) -> Item:
         lines.append(f"Not proven alone. Within the recipe, {kept}.")
     elif finding.untested_because:
         lines.append(f"Not proven by {finding.untested_because}.")
-    return Item("   ".join(heading), lines, finding)
+    return Item("   ".join(heading), lines, advice_at, finding)
 
 
 def ledger_profiles(record: Record) -> list[tuple[str, Profile]]:
@@ -179,7 +183,7 @@ def operator_table(record: Record, count: int) -> Table:
     paired = any(change.baseline_ms for change in record.operators)
     rows = []
     for change in record.operators[:count]:
-        name = change.op.removeprefix("aten::") + (f" ({change.kind})" if change.kind in ("cast", "layout") else "")
+        name = plain_name(change.op) + (f" ({change.kind})" if change.kind in ("cast", "layout") else "")
         name += ", backward" if change.backward and "backward" not in name.lower() else ""
         where = module_text(change.module) or " ".join(
             "x".join(map(str, shape)) for shape in change.shapes[-2:] if shape

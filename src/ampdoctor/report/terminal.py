@@ -39,7 +39,7 @@ def show(record: Record, console: Console) -> None:
         if isinstance(block, Table):
             _print(console, block.title, [_table(block)], 2)
         elif isinstance(block, Item):
-            lines = [_text(line, "green" if line.startswith("Do this:") else "") for line in block.lines]
+            lines = [_text(line, "green" if at == block.advice_at else "") for at, line in enumerate(block.lines)]
             _print(console, block.heading, list(lines), 3)
         else:
             _print(console, block.title, [_text(line) for line in block.lines], 2)

@@ -4,40 +4,42 @@ import math
 from importlib import import_module
 
 from ampdoctor.record.results import Finding
-from ampdoctor.rules.evidence import Evidence, Rule
+from ampdoctor.rules.evidence import Evidence
+from ampdoctor.rules.rule import Rule
 
 # Root causes come before their symptoms: a rule sees only the operators that no earlier one has claimed.
 _ORDER = (
-    "memory_growth",
-    "overflow",
-    "missing_warmup",
-    "missing_sync",
-    "wrong_device",
-    "not_applied",
-    "no_hardware_support",
-    "input_bound",
-    "communication_bound",
-    "debug_mode",
-    "shape_churn",
-    "unfused_attention",
-    "fallback_kernel",
-    "half_atomics",
-    "misaligned_shape",
-    "memory_layout",
-    "cast_overhead",
-    "host_sync",
-    "launch_bound",
-    "memory_bound",
+    "memory.memory_growth",
+    "numbers.overflow",
+    "timers.missing_warmup",
+    "timers.missing_sync",
+    "speed.wrong_device",
+    "speed.not_applied",
+    "speed.no_hardware_support",
+    "speed.input_bound",
+    "speed.communication_bound",
+    "speed.debug_mode",
+    "speed.shape_churn",
+    "speed.unfused_attention",
+    "speed.fallback_kernel",
+    "speed.half_atomics",
+    "speed.misaligned_shape",
+    "speed.memory_layout",
+    "speed.cast_overhead",
+    "speed.host_sync",
+    "speed.launch_bound",
+    "speed.memory_bound",
 )
 RULES: dict[str, Rule] = {rule.name: rule for rule in (import_module(f"{__name__}.{name}").RULE for name in _ORDER)}
 
 
 def apply_rules(evidence: Evidence) -> list[Finding]:
-    findings = []
+    findings, superseded = [], set[str]()
     for rule in RULES.values():
-        claim = rule.check(evidence)
+        claim = None if rule.name in superseded else rule.check(evidence)
         if claim is not None:
             findings.append(claim.finding)
+            superseded.update(claim.supersedes)
             evidence = evidence.after(claim)
     return ranked(findings)
 

@@ -1,12 +1,13 @@
 """The most that half precision alone could give a step."""
 
-from ampdoctor.hardware import Rates
+from ampdoctor.hardware.devices import Rates
 from ampdoctor.record.profile import HALF, HEAVY, Profile
 from ampdoctor.record.results import Ceiling, Variant
 from ampdoctor.traces.ledger import INPUT
 from ampdoctor.traces.operators import flops, half_bytes
 
 _UNCHANGED = ("optimizer", "communication")
+_LAUNCH_BOUND_SHARE = 0.5
 _SHORTEST_MS = 1e-6  # no profiler resolves less
 
 
@@ -32,7 +33,7 @@ def ceiling_of(baseline: Profile, rates: Rates | None, is_timed: bool) -> Ceilin
     idle = baseline.step_ms - baseline.busy_ms
     # A host that cannot keep up with fp32's kernels is no faster at launching shorter ones.
     launching = sum(operator.idle_ms for operator in baseline.operators)
-    step_ms = baseline.step_ms if launching > 0.5 * baseline.step_ms else best + idle
+    step_ms = baseline.step_ms if launching > _LAUNCH_BOUND_SHARE * baseline.step_ms else best + idle
     before = baseline.step_ms
     if not is_timed:
         waiting = baseline.ledger.get(INPUT, 0.0)

@@ -1,13 +1,15 @@
 """What the rules are given, and what they give back."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from ampdoctor.hardware import Rates
+from ampdoctor.frameworks import words_for
+from ampdoctor.frameworks.words import Words
+from ampdoctor.hardware.devices import Rates
 from ampdoctor.record.environment import Environment
 from ampdoctor.record.profile import HALF, Device, Operator, Place, Profile
-from ampdoctor.record.results import Finding, Trial, Variant
+from ampdoctor.record.results import Finding, Variant
 from ampdoctor.record.script import Script, Site
 from ampdoctor.traces.operators import flops, half_bytes
 from ampdoctor.traces.pairing import counterpart_ms
@@ -16,7 +18,8 @@ from ampdoctor.traces.pairing import counterpart_ms
 LISTED_SHARE = 0.05
 # Large operators reach about this share of a device's peak rates.
 _REACHABLE = 0.6
-_PLACES_KEPT = 5
+# No kernel is shorter than this.
+_SHORTEST_KERNEL_MS = 0.004
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Evidence:
     subject: Variant | None = None
     variants: dict[str, Variant] = field(default_factory=dict)
     claimed: frozenset[int] = frozenset()  # the ids of operators that an earlier rule has explained
-    fired: frozenset[str] = frozenset()
+    idle_explained: frozenset[int] = frozenset()  # and of those before which it has explained the idle time
 
     @property
     def is_live(self) -> bool:
@@ -49,6 +52,10 @@ class Evidence:
         if times.get(ran):
             return ran
         return (self.script and self.script.half) or "half precision"
+
+    @cached_property
+    def words(self) -> Words:
+        return words_for(self.profile.framework, self.script)
 
     @property
     def other_half(self) -> str:
@@ -84,11 +91,13 @@ class Evidence:
         if self.rates is None or not operator.shapes:
             return None
         longest = max(self.rates.matmul_ms(flops(operator) or 0.0), self.rates.transfer_ms(half_bytes(operator)))
-        return longest / _REACHABLE + 0.004 * operator.calls
+        return longest / _REACHABLE + _SHORTEST_KERNEL_MS * operator.calls
 
     def after(self, claim: "Claim") -> "Evidence":
         following = replace(
-            self, claimed=self.claimed | set(map(id, claim.operators)), fired=self.fired | {claim.finding.rule}
+            self,
+            claimed=self.claimed | set(map(id, claim.operators)),
+            idle_explained=self.idle_explained | set(map(id, claim.idle_before)),
         )
         vars(following).update(
             {name: vars(self)[name] for name in ("in_baseline", "in_other_half") if name in vars(self)}
@@ -100,42 +109,8 @@ class Evidence:
 class Claim:
     finding: Finding
     operators: list[Operator]
-
-
-@dataclass(frozen=True)
-class Rule:
-    name: str
-    manual: str
-    check: Callable[[Evidence], Claim | None]
-
-    def claim(
-        self,
-        cost_ms: float,
-        summary: str,
-        advice: str,
-        *,
-        operators: Iterable[Operator] = (),
-        where: Iterable[Place] | None = None,
-        evidence: Iterable[str] = (),
-        trials: Iterable[Trial] = (),
-        wrong: bool = False,
-    ) -> Claim:
-        claimed = list(operators)
-        places = list(dict.fromkeys(places_of(claimed) if where is None else where))
-        finding = Finding(
-            self.name,
-            cost_ms,
-            places[:_PLACES_KEPT],
-            None,
-            summary,
-            advice,
-            list(evidence),
-            "wrong" if wrong else "slow",
-            trials=list(trials),
-            more_places=max(0, len(places) - _PLACES_KEPT),
-            operator=max(claimed, key=lambda operator: operator.ms, default=None),
-        )
-        return Claim(finding, claimed)
+    idle_before: list[Operator]
+    supersedes: tuple[str, ...]
 
 
 def total_ms(operators: Iterable[Operator]) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ampdoctor.remedies import catalog
 from ampdoctor.rules import RULES
-from ampdoctor.rules.evidence import Rule
+from ampdoctor.rules.rule import Rule
 
 _GENERATED = "<!-- Written by `make docs` from {}. -->\n\n"
 _REMEDIES_HEAD = """\
@@ -23,26 +23,32 @@ def summary(rule: Rule) -> str:
 
 
 def page(rule: Rule) -> str:
-    return f"# {rule.name}\n\n{rule.manual}"
+    code = (("Before", rule.before), ("After", rule.after))
+    examples = "".join(f"\n{title}:\n\n```python\n{text.strip()}\n```\n" for title, text in code)
+    superseded = f"\nWhere it is the cause, {' and '.join(rule.supersedes)} would only repeat it.\n" * bool(
+        rule.supersedes
+    )
+    return f"# {rule.name}\n\n{rule.manual}{superseded}{examples}"
 
 
 def pages() -> dict[str, str]:
     """By path under the docs folder."""
-    found = {
-        f"rules/{name}.md": _GENERATED.format(f"rules/{name.replace('-', '_')}.py") + page(rule)
-        for name, rule in RULES.items()
-    }
+    found = {f"rules/{name}.md": _GENERATED.format(_file_of(rule)) + page(rule) for name, rule in RULES.items()}
     found["rules/README.md"] = (
         _GENERATED.format("rules/")
         + "# Rules\n\nA finding is listed when it costs 5% of the step or makes your numbers wrong. Wrong numbers "
         "and crashes "
         "come first, then cost.\nThe rules run in the order below, and each sees only the operators that no "
         "earlier one "
-        "has explained, so a root cause wins over its symptoms.\n\n| Rule | Fires when |\n|---|---|\n"
-        + "".join(f"| [{name}]({name}.md) | {summary(rule)} |\n" for name, rule in RULES.items())
+        "has explained, so a root cause wins over its symptoms.\n\n| Rule | Kind | Fires when |\n|---|---|---|\n"
+        + "".join(f"| [{name}]({name}.md) | {rule.kind} | {summary(rule)} |\n" for name, rule in RULES.items())
     )
     found["remedies.md"] = _GENERATED.format("remedies/") + _REMEDIES_HEAD + "".join(map(_remedy, catalog()))
     return found
+
+
+def _file_of(rule: Rule) -> str:
+    return rule.check.__module__.removeprefix("ampdoctor.").replace(".", "/") + ".py"
 
 
 def _remedy(name: str) -> str:

@@ -2,13 +2,18 @@
 
 from collections.abc import Iterator
 
-from ampdoctor.defects import matching_defects
+from ampdoctor.hardware.defects import matching_defects
 from ampdoctor.record.profile import HEAVY
 from ampdoctor.record.results import Note
 from ampdoctor.rules.evidence import Evidence
+from ampdoctor.rules.rule import Rule
 from ampdoctor.rules.wording import ms, times
 from ampdoctor.traces.ledger import HOST, REMAINDER
 
+# Below these, a fact changes no decision.
+_NOTABLE_SHARE, _NOTABLE_GAIN, _UNKNOWN_SHARE = 0.25, 1.2, 0.005
+# Throttling matters if it shows in this share of the samples, and lowers the clock to this share.
+_THROTTLED_SHARE, _LOW_CLOCK = 0.2, 0.85
 _HOW_TO_RECORD = {
     "kernels": "It has kernel launches but no kernels, so CUPTI failed while it was recorded and nothing can be said "
     "about the GPU. Check the job's log for CUPTI warnings, and record again with no other profiler attached.",
@@ -20,13 +25,13 @@ _HOW_TO_RECORD = {
 }
 
 
-def notes_on(evidence: Evidence) -> list[Note]:
+def notes_on(evidence: Evidence, fired: list[Rule]) -> list[Note]:
     return [
         *_tf32(evidence),
-        *_defects(evidence),
+        *_defects(evidence, fired),
         *_gpu(evidence),
-        *_script(evidence),
-        *_unexplained(evidence),
+        *_script(evidence, fired),
+        *_unexplained(evidence, fired),
         *_file(evidence),
     ]
 
@@ -34,7 +39,7 @@ def notes_on(evidence: Evidence) -> list[Note]:
 def _tf32(evidence: Evidence) -> Iterator[Note]:
     times_by_dtype = evidence.baseline.heavy_time_by_dtype() if evidence.baseline else {}
     fp32, ieee, tf32 = (evidence.variants.get(name) for name in ("fp32", "ieee", "tf32"))
-    if times_by_dtype.get("tf32", 0.0) > 0.25 * sum(times_by_dtype.values()):
+    if times_by_dtype.get("tf32", 0.0) > _NOTABLE_SHARE * sum(times_by_dtype.values()):
         text = (
             "The fp32 baseline already uses Tensor Cores through TF32, so half precision can at most double its "
             "matmul rate."
@@ -42,20 +47,27 @@ def _tf32(evidence: Evidence) -> Iterator[Note]:
         if ieee and ieee.step_ms and ieee.is_slower_than_fp32:
             text += f" Strict fp32 takes {ms(ieee.step_ms)}."
         yield Note("tf32-baseline", text)
-    elif fp32 and tf32 and tf32.versus_fp32 and tf32.versus_fp32.verdict == "faster" and tf32.versus_fp32.speedup > 1.2:
-        text = (
-            f"TF32 alone makes fp32 {times(tf32.versus_fp32.speedup)} faster: "
-            'torch.set_float32_matmul_precision("high").'
-        )
+    elif (
+        fp32
+        and tf32
+        and tf32.versus_fp32
+        and tf32.versus_fp32.verdict == "faster"
+        and tf32.versus_fp32.speedup > _NOTABLE_GAIN
+    ):
+        text = f"TF32 alone makes fp32 {times(tf32.versus_fp32.speedup)} faster: {evidence.words.use_tf32}."
         yield Note("tf32-unused", text)
 
 
-def _defects(evidence: Evidence) -> Iterator[Note]:
+def _defects(evidence: Evidence, fired: list[Rule]) -> Iterator[Note]:
     kinds = {
         op.kind for op in evidence.profile.operators if op.kind in (*HEAVY, "scatter") and evidence.matters(op.ms * 5)
     }
     for defect in matching_defects(evidence.environment, evidence.device):
-        if evidence.dtype in defect.dtypes and kinds & set(defect.kinds) and set(defect.rules) & evidence.fired:
+        if (
+            evidence.dtype in defect.dtypes
+            and kinds & set(defect.kinds)
+            and any(rule.name in defect.rules for rule in fired)
+        ):
             yield Note("known-defect", defect.text)
 
 
@@ -67,8 +79,8 @@ def _gpu(evidence: Evidence) -> Iterator[Note]:
         yield Note(
             "shared-gpu", f"{gpu.other_processes} other process(es) used the GPU meanwhile, which disturbs all timings."
         )
-    reasons = [reason for reason, share in gpu.throttled.items() if share > 0.2]
-    if reasons and gpu.clock_mhz and gpu.max_clock_mhz and gpu.clock_mhz[0] < 0.85 * gpu.max_clock_mhz:
+    reasons = [reason for reason, share in gpu.throttled.items() if share > _THROTTLED_SHARE]
+    if reasons and gpu.clock_mhz and gpu.max_clock_mhz and gpu.clock_mhz[0] < _LOW_CLOCK * gpu.max_clock_mhz:
         text = (
             f"The GPU's {' and '.join(reasons)} limit lowered its clock to {gpu.clock_mhz[0]} of {gpu.max_clock_mhz} "
             "MHz at times."
@@ -76,7 +88,7 @@ def _gpu(evidence: Evidence) -> Iterator[Note]:
         yield Note("throttled", text)
 
 
-def _script(evidence: Evidence) -> Iterator[Note]:
+def _script(evidence: Evidence, fired: list[Rule]) -> Iterator[Note]:
     script = evidence.script
     if script is None:
         return
@@ -100,7 +112,7 @@ def _script(evidence: Evidence) -> Iterator[Note]:
     fp32 = evidence.variants.get("fp32")
     if fp32 is not None and not fp32.finite:
         yield Note("not-finite", "The outputs are not finite in fp32 either, so precision is not the cause of that.")
-    elif not evidence.fired & {"overflow"}:
+    elif not any(rule.kind == "numbers" for rule in fired):
         for name, variant in evidence.variants.items():
             if not variant.finite and variant.name == name:
                 yield Note(
@@ -108,18 +120,14 @@ def _script(evidence: Evidence) -> Iterator[Note]:
                 )
 
 
-def _unexplained(evidence: Evidence) -> Iterator[Note]:
+def _unexplained(evidence: Evidence, fired: list[Rule]) -> Iterator[Note]:
     profile = evidence.profile
     idle = profile.ledger.get(HOST, 0.0) + profile.ledger.get(REMAINDER, 0.0)
-    explained = evidence.fired & {
-        "launch-bound",
-        "shape-churn",
-        "debug-mode",
-        "fallback-kernel",
-        "memory-growth",
-        "wrong-device",
-    }
-    if explained or idle < 0.25 * profile.step_ms or "kernels" in profile.missing:
+    if (
+        any(rule.explains_idle for rule in fired)
+        or idle < _NOTABLE_SHARE * profile.step_ms
+        or "kernels" in profile.missing
+    ):
         return
     text = f"For {ms(idle)} of {ms(profile.step_ms)} the host is busy outside any operator, which no precision changes."
     if profile.host_lines and profile.host_lines[0].ms > idle / 3:
@@ -130,15 +138,14 @@ def _unexplained(evidence: Evidence) -> Iterator[Note]:
 
 def _file(evidence: Evidence) -> Iterator[Note]:
     profile = evidence.profile
-    if profile.unknown_share >= 0.005:
+    if profile.unknown_share >= _UNKNOWN_SHARE:
         yield Note(
             "unknown-kernels",
             f"{profile.unknown_share:.1%} of the kernel time is in kernels that ampdoctor does not know.",
         )
     if evidence.is_live:
         return
-    if profile.format in ("mxnet", "xla"):
-        lacks = "kernels, shapes, dtypes or steps" if profile.format == "mxnet" else "shapes or source lines"
+    if lacks := evidence.words.profile_lacks:
         yield Note(
             "missing", f"This format records no {lacks}, so only some rules can apply. Two profiles say more than one."
         )

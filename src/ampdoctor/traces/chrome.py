@@ -1,8 +1,9 @@
 """Streams the events of a Chrome trace a few megabytes at a time, repairing what profilers write wrongly."""
 
+import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -15,7 +16,7 @@ MAX_EVENT_BYTES = 64 << 20
 MAX_NESTING = 200
 _MAX_DAMAGED_EVENTS = 20_000
 _EMPTY = Raw(b"")
-_EVENTS_START = re.compile(rb'"traceEvents"\s*:\s*\[|\A\s*\[')
+_EVENTS_START = re.compile(rb'"traceEvents"\s*:\s*\[|\A(?:\xef\xbb\xbf)?\s*\[')
 _SEAM = re.compile(rb'\}\s*,\s*(?=\{\s*"(?:ph|name|args|cat|pid|tid|ts|dur|id|bp)"\s*:)')
 _EVENTS_END = re.compile(rb"(?:\A|\})\s*,?\s*(\])\s*(?:\Z|\}\s*\Z|,\s*\")")
 _TOO_DEEP = re.compile(rb'(?:\[\s*|\{\s*"[^"]{0,40}"\s*:\s*){%d}' % MAX_NESTING)
@@ -59,15 +60,15 @@ _decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
 
 
 def is_chrome_trace(head: bytes) -> bool:
-    start = head.lstrip()[:1]
+    start = head.removeprefix(codecs.BOM_UTF8).lstrip()[:1]
     return (start == b"{" and b'"traceEvents"' in head) or (start == b"[" and b'"ph"' in head)
 
 
 class ChromeTrace:
     """After `batches` is exhausted, `metadata` holds the top-level keys and `warnings` what was lost."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, chunks: Iterable[bytes]) -> None:
+        self._source, self._chunks = source, chunks
         self._envelope = b""
         self._read = self._dropped = self._cut_bytes = 0
         self._complete = False
@@ -75,7 +76,7 @@ class ChromeTrace:
     def batches(self) -> Iterator[list[Event]]:
         pending = b""
         started = False
-        for chunk in self._source.chunks():
+        for chunk in self._chunks:
             pending += chunk
             if not started:
                 start = _EVENTS_START.search(pending)

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ampdoctor.record.profile import Profile, Wait
+from ampdoctor.record.profile import Cause, Profile, Wait
 from ampdoctor.traces.pacing import at_step
 
 INPUT, HOST, SYNC, REMAINDER = "waiting for input", "host overhead", "synchronisation", "remainder"
@@ -45,7 +45,7 @@ def scaled_to(profile: Profile, step_ms: float, loader_ms: float) -> Profile:
     """
     ledger = profile.ledger
     work_ms = sum(ms for row, ms in ledger.items() if row not in (*IDLE_ROWS, REMAINDER))
-    loaders = [wait for wait in profile.inputs if (wait.place.op or "").startswith("DataLoader")]
+    loaders = [wait for wait in profile.inputs if wait.cause is not Cause.PREPARING]
     preparing = sum(wait.ms for wait in profile.inputs if wait not in loaders)
     stalled = sum(operator.stall_ms for operator in profile.operators) + sum(wait.ms for wait in profile.stalls)
     launching = max(0.0, ledger[HOST] - stalled) + ledger[SYNC]
@@ -101,6 +101,11 @@ def scaled_to(profile: Profile, step_ms: float, loader_ms: float) -> Profile:
         stalls=_scaled(profile.stalls, stall_scale),
         host_lines=_scaled(profile.host_lines, host_scale),
     )
+
+
+def straggler(profiles: list[Profile]) -> int:
+    """The rank that the others wait for is the one that spends least time communicating."""
+    return min(range(len(profiles)), key=lambda index: profiles[index].ledger.get("communication", 0.0))
 
 
 def _scaled(waits: list[Wait], scale: float) -> list[Wait]:

@@ -44,9 +44,14 @@ def matmul_sizes(operator: Operator) -> tuple[int, int, int, int] | None:
     return prod(left[:-2]), left[-2], left[-1], right[-1]
 
 
+def image_index(operator: Operator) -> int:
+    """Which of its tensors is the input. A convolution's backward pass takes the gradient first."""
+    return int(operator.name == "aten::convolution_backward")
+
+
 def convolution_shapes(operator: Operator) -> tuple[list[int], list[int]] | None:
     """The input's shape and the weight's."""
-    first = 1 if operator.name == "aten::convolution_backward" else 0
+    first = image_index(operator)
     if operator.name not in ("aten::convolution", "aten::_convolution", "aten::convolution_backward"):
         return None
     shapes = operator.shapes[first : first + 2]

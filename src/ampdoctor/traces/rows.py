@@ -8,11 +8,11 @@ from ampdoctor.record.profile import HEAVY, Operator, Place
 from ampdoctor.traces.context import Context
 from ampdoctor.traces.kernels import classify
 from ampdoctor.traces.operators import kind_of
+from ampdoctor.traces.roles import MATH_ATTENTION, call_of, role_of
 from ampdoctor.traces.signature import FLOATING, decode
 from ampdoctor.traces.timeline import Floats, Ints, SpanKind, WorkKind
 from ampdoctor.traces.window import Window
 
-_MATH_ATTENTION = "aten::_scaled_dot_product_attention_math"
 _KERNELS_KEPT = 6
 _KERNEL_NAME_LENGTH = 300
 
@@ -61,7 +61,8 @@ class OperatorRows:
             longest = sorted(row.kernels.items(), key=lambda item: -item[1])[:_KERNELS_KEPT]
             row.kernels = {name: window.per_step_ms(us) for name, us in longest}
             row.inner = sorted({name for owner in owners for name in inner.get(owner, ())} - {row.name})
-            row.dtype = _dtype(row)
+            row.dtype, row.role = _dtype(row), role_of(row)
+            row.call = call_of(row) if row.kind == "scatter" else None
         return rows
 
     def _row(self, owner: int, kernel_kind: str | None) -> Operator:
@@ -104,7 +105,7 @@ class OperatorRows:
         name = context.name(owner)
         if kernel_kind in ("layout", "communication"):
             return kernel_kind
-        if origin == _MATH_ATTENTION:
+        if origin == MATH_ATTENTION:
             return "attention"
         if owner in context.casts:
             return "cast"
@@ -133,6 +134,6 @@ def _dtype(row: Operator) -> str | None:
         kernels = [classify(name) for name in row.kernels]
         by_kernel = next((kernel.dtype for kernel in kernels if kernel.dtype), None)
     recorded = next((dtype for dtype in row.dtypes if dtype in FLOATING), None)
-    if row.kind == "attention" and _MATH_ATTENTION in (row.name, row.origin):
+    if row.kind == "attention" and MATH_ATTENTION in (row.name, row.origin):
         return None  # it computes in fp32 whatever it is given
     return "tf32" if recorded == "fp32" and by_kernel == "tf32" else recorded or by_kernel

@@ -60,7 +60,14 @@ def summarise(timeline: Timeline, on_gpu: bool | None = None) -> Profile:
         _unknown_share(timeline, window),
         _missing(timeline, context, window, on_gpu),
         waits.paces,
+        _framework(timeline),
     )
+
+
+def _framework(timeline: Timeline) -> str | None:
+    if timeline.format in ("xla", "mxnet"):
+        return timeline.format
+    return "torch" if timeline.format == "kineto" or named(timeline, "aten::").any() else None
 
 
 def has_launches(timeline: Timeline) -> bool:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ampdoctor.record.profile import Pace, Place, Wait
+from ampdoctor.record.profile import Cause, Pace, Place, Wait
 from ampdoctor.traces import pacing
 from ampdoctor.traces.context import INPUT_PREFIX, Context
 from ampdoctor.traces.intervals import Intervals, exclusive_durations
+from ampdoctor.traces.roles import sync_cause
 from ampdoctor.traces.timeline import Floats, Ints, SpanKind, WorkKind
 from ampdoctor.traces.window import Window, named
 
@@ -18,6 +19,13 @@ _LOADER = r"enumerate\(DataLoader\)|enumerate\(DataPipe\)|IteratorGetNext"
 _BLOCKING = r"(cuda|hip|cu)((Stream|Device|Event|Ctx)Synchronize|Memcpy)"
 COMPILING = r"_compile\.|entire_frame_compile|.*\(dynamo_timed\)|compile_inner"
 _ALLOCATING = r"(cuda|hip)(Malloc|Free|HostAlloc)"
+# The name that a report gives a wait's place, and its cause.
+_CAUSES = {
+    "DataLoader": Cause.LOADER,
+    "DataLoader without workers": Cause.SERIAL_LOADER,
+    "compiling": Cause.COMPILING,
+    "allocating": Cause.ALLOCATING,
+}
 # Launching an operator takes tens of microseconds, and building a plan for it tens of milliseconds.
 _STALL_US = 2000.0
 _SLOW_HOST_OPERATOR_US = 300.0
@@ -87,6 +95,10 @@ def explain_idle(context: Context, window: Window, idle: Intervals, heavy_owners
             found.sync_us = min(
                 splitter.idle.total, 1000 * (window.steps or 1) * (profiled.step_ms - profiled.unsynced_ms)
             )
+    for wait in (*found.inputs, *found.stalls):
+        wait.cause = _CAUSES.get(wait.place.op or "", Cause.PREPARING)
+    for wait in found.syncs:
+        wait.cause = sync_cause(wait.place.op or "")
     found.launch_gaps = splitter.idle
     if context.lines:
         starts = np.array(context.line_starts)

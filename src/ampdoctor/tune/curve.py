@@ -4,7 +4,8 @@ from dataclasses import replace
 from statistics import fmean
 
 from ampdoctor.measure.twin.agreement import TIGHT
-from ampdoctor.measure.twin.runs import Conditions, Runs
+from ampdoctor.measure.twin.runs import Runs
+from ampdoctor.probe.wire import Conditions
 from ampdoctor.record.results import Curve
 from ampdoctor.record.setting import Setting
 
@@ -13,7 +14,7 @@ _LARGEST_CURVE_GAP = 0.1
 
 def compare_curves(runs: Runs, setting: Setting, steps: int) -> Curve | None:
     """Both runs start from the same seed. None for a script that has no loss."""
-    conditions = Conditions(0, min(steps, (runs.session.lifetime or 1 << 60) - 1))
+    conditions = Conditions(0, min(steps, (runs.pool.lifetime or 1 << 60) - 1))
     fp32 = Setting("fp32", env=setting.env, in_recipe=True)
     reference = runs.get(fp32, conditions).losses
     curve = curve_of(reference, runs.get(setting, conditions).losses)

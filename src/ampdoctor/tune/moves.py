@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ampdoctor.changes import specs_of
-from ampdoctor.hardware import supports
+from ampdoctor.hardware.devices import supports
 from ampdoctor.record.profile import HALF
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Script
@@ -111,3 +111,21 @@ def may_choose(precision: str, record: Record) -> bool:
     script, variant = record.script, record.variant(precision)
     adds_scaling = precision == "fp16" and script is not None and script.trains and not script.scaler
     return not (variant is None or variant.error or (adds_scaling and script is not None and script.is_sharded))
+
+
+def is_the_precisions_fault(record: Record) -> bool:
+    """Whether a finding has no cure but another precision, as where the device emulates this one."""
+    return any(trial.decisive and trial.change.precision for finding in record.findings for trial in finding.trials)
+
+
+def cures_a_fault(move: Change, record: Record, is_finite: bool) -> bool:
+    """Such a move is kept even if it gains no time. A setting whose outputs are finite has its numbers right."""
+    faults = [
+        each for each in record.findings if each.severity == "wrong" and not (each.kind == "numbers" and is_finite)
+    ]
+    return any(move == trial.change for finding in faults for trial in finding.trials)
+
+
+def replaces(move: Change, earlier: Change) -> bool:
+    names = {use.name for use in move.remedies}
+    return bool(move.precision and earlier.precision) or any(use.name in names for use in earlier.remedies)

@@ -1,7 +1,6 @@
 """The recipe file: a setting in TOML."""
 
 import dataclasses
-import json
 import sys
 from difflib import get_close_matches
 from pathlib import Path
@@ -12,11 +11,13 @@ from msgspec import Struct
 
 from ampdoctor.changes import options_of, specs_of
 from ampdoctor.errors import BadInput
+from ampdoctor.probe import wire
 from ampdoctor.record.environment import Environment
 from ampdoctor.record.results import Tuning
 from ampdoctor.record.setting import Precision, RemedyUse, Setting
 from ampdoctor.remedies import catalog
 from ampdoctor.remedies.spec import Scope
+from ampdoctor.text import text_of
 
 FORMAT = 1
 _LARGEST_BYTES = 1 << 20
@@ -63,11 +64,11 @@ class Recipe(Struct, forbid_unknown_fields=True, omit_defaults=True):
         for message in self.left_out().values():
             print(f"ampdoctor: {message}", file=sys.stderr, flush=True)
 
-    def for_probe(self) -> dict[str, Any]:
-        remedies = [use for use in self.setting().remedies if use.name not in self.left_out()]
-        setting = {"precision": self.precision, "remedies": remedies, "in_recipe": True}
-        unset = [name for name in self.unset if name not in self.env]
-        return dict(msgspec.to_builtins({"setting": setting, "unset": unset, "device": self.tuned_on or TunedOn()}))
+    def for_probe(self, unapplied_mark: str | None = None) -> wire.RecipePlan:
+        remedies = [wire.RemedyUse(*use) for use in self.remedies.items() if use[0] not in self.left_out()]
+        unset, device = [name for name in self.unset if name not in self.env], self.tuned_on or TunedOn()
+        setting = wire.Setting(self.precision, remedies, in_recipe=True)
+        return wire.RecipePlan(setting, unset, device.kind, device.name, unapplied_mark)
 
 
 def recipe_text(tuning: Tuning, environment: Environment) -> bytes:
@@ -94,8 +95,7 @@ def read_recipe(path: Path) -> Recipe:
     try:
         if path.stat().st_size > _LARGEST_BYTES:
             raise BadInput(f"{path} is over 1 MB, the limit for a recipe. Pass the file that `ampdoctor tune` wrote.")
-        raw = path.read_bytes()
-        fields = msgspec.toml.decode(raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n"))
+        fields = msgspec.toml.decode(text_of(path.read_bytes()))
         if isinstance(fields.get("format"), int) and fields["format"] > FORMAT:
             raise BadInput(
                 f"{path} has format {fields['format']}, and this ampdoctor reads up to {FORMAT}. Upgrade ampdoctor."

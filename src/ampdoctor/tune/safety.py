@@ -10,10 +10,11 @@ from functools import cache
 from msgspec import structs
 
 from ampdoctor.changes import specs_of
-from ampdoctor.measure.session import Session
 from ampdoctor.measure.twin import agreement
 from ampdoctor.measure.twin.agreement import CURVE, LOOSE, OUTPUTS, TIGHT, UPDATES, Bounds, Control, failed
-from ampdoctor.measure.twin.runs import Conditions, Runs, TwinRun
+from ampdoctor.measure.twin.runs import Runs, TwinRun
+from ampdoctor.probe.wire import Conditions
+from ampdoctor.process.pool import ProcessPool
 from ampdoctor.record.results import Check
 from ampdoctor.record.setting import Setting
 from ampdoctor.remedies import catalog
@@ -26,15 +27,6 @@ _FP32, _STRICT = Setting("fp32", in_recipe=True), "ieee"
 
 
 @dataclass(frozen=True)
-class Side:
-    runs: Runs
-    setting: Setting
-
-    def run(self, conditions: Conditions) -> TwinRun:
-        return self.runs.get(self.setting, conditions)
-
-
-@dataclass(frozen=True)
 class Pair:
     reference: TwinRun
     candidate: TwinRun
@@ -43,26 +35,26 @@ class Pair:
 
 
 class Judge:
-    def __init__(self, session: Session, step_s: float, curve_s: float, is_broken: bool, has_scaler: bool) -> None:
+    def __init__(self, pool: ProcessPool, step_s: float, curve_s: float, is_broken: bool, has_scaler: bool) -> None:
         """`is_broken`: as written, the script's numbers are not finite. A loss curve may take `curve_s`."""
-        self.runs = Runs(session)
+        self.runs = Runs(pool)
         self._is_broken, self._has_scaler = is_broken, has_scaler
-        most = (session.lifetime or 1 << 30) - 1
+        most = (pool.lifetime or 1 << 30) - 1
         is_slow = step_s > _SLOW_STEP_S
         curve = max(0 if is_slow else agreement.SHORTEST_CURVE + 10, min(_LONGEST_CURVE, int(curve_s / step_s)))
         self._conditions = Conditions(min(most, _STEPS_IF_SLOW if is_slow else _STEPS), min(most, curve))
 
     def precision(self, setting: Setting) -> Check:
         """Of the setting's precision, with those remedies that are a matter of precision."""
-        written, candidate = Side(self.runs, Setting()), Side(self.runs, _precision_of(setting))
-        if candidate.setting == written.setting:
+        written, candidate = Setting(), _precision_of(setting)
+        if candidate == written:
             return Check(not self._is_broken, reason="its outputs are not finite" if self._is_broken else None)
-        changes_results = any(spec.fidelity is Fidelity.CHANGES for spec in specs_of(candidate.setting))
+        changes_results = any(spec.fidelity is Fidelity.CHANGES for spec in specs_of(candidate))
         # A GradScaler skips its first updates, which a run in another precision makes.
         if not (self._is_broken or self._has_scaler) or changes_results:
             return self._loosely(written, candidate, steady=True, curve_decides=changes_results)
-        if candidate.setting != _FP32:
-            return structs.replace(self._loosely(Side(self.runs, _FP32), candidate, steady=True), against="fp32")
+        if candidate != _FP32:
+            return structs.replace(self._loosely(_FP32, candidate, steady=True), against="fp32")
         if not self._is_broken:
             return self._loosely(written, candidate, steady=True, curve_decides=True)
         check = self._pair(written, candidate, replace(self._conditions, steady=True), LOOSE).check
@@ -75,18 +67,20 @@ class Judge:
         if not precision.passed or base.key == setting.key:
             return precision
         remedies = [use for use in setting.remedies if not catalog()[use.name].half_only]
-        strict = Setting(_STRICT, remedies, setting.env, in_recipe=True)
-        return _merged(precision, self._exactly(Side(self.runs, base), Side(self.runs, setting), strict, setting))
+        strict = Setting(_STRICT, remedies, setting.env, in_recipe=True, edits=setting.edits)
+        return _merged(precision, self._exactly(base, setting, strict, setting))
 
-    def patch(self, patched: Session, setting: Setting) -> Check:
+    def patch(self, patched: Setting, setting: Setting) -> Check:
         """`setting` is the part of the recipe that the patch holds."""
         precision = self.precision(setting)
-        base, candidate = Side(self.runs, _precision_of(setting)), Side(Runs(patched), Setting())
+        base, candidate = _precision_of(setting), patched
         if not precision.passed:
             return precision
-        return _merged(precision, self._exactly(base, candidate, Setting(_STRICT, in_recipe=True), setting))
+        return _merged(
+            precision, self._exactly(base, candidate, Setting(_STRICT, in_recipe=True, edits=patched.edits), setting)
+        )
 
-    def _exactly(self, base: Side, candidate: Side, strict: Setting, setting: Setting) -> Check:
+    def _exactly(self, base: Setting, candidate: Setting, strict: Setting, setting: Setting) -> Check:
         cuts_epochs = any(spec.changes_loading for spec in specs_of(setting))
         conditions = replace(self._conditions, epoch_batches=_EPOCH_BATCHES if cuts_epochs else None)
         pair = self._pair(base, candidate, replace(conditions, curve_steps=0), TIGHT)
@@ -104,7 +98,7 @@ class Judge:
             return _needing_evidence(check)
         # Other kernels round differently. In strict fp32 that is too little to hide a fault behind.
         held = replace(conditions, curve_steps=0, steady=True, hold=True)
-        pair = self._pair(Side(base.runs, Setting(_STRICT, in_recipe=True)), Side(candidate.runs, strict), held, TIGHT)
+        pair = self._pair(Setting(_STRICT, in_recipe=True), strict, held, TIGHT)
         if pair.check.passed:
             agreement.short_run(pair.check, pair.reference, pair.candidate, TIGHT, pair.control)
         if not _needing_evidence(pair.check).passed:
@@ -114,7 +108,12 @@ class Judge:
         return _merged(pair.check, whole) if whole.passed else whole
 
     def _loosely(
-        self, reference: Side, candidate: Side, steady: bool, curve_decides: bool = False, is_vouched_for: bool = False
+        self,
+        reference: Setting,
+        candidate: Setting,
+        steady: bool,
+        curve_decides: bool = False,
+        is_vouched_for: bool = False,
     ) -> Check:
         pair = self._pair(reference, candidate, replace(self._conditions, steady=steady), LOOSE)
         check = pair.check
@@ -124,18 +123,18 @@ class Judge:
             agreement.loss_curve(check, pair.reference, pair.candidate, pair.control)
         return check if is_vouched_for else _needing_evidence(check)
 
-    def _pair(self, reference: Side, candidate: Side, conditions: Conditions, bounds: Bounds) -> Pair:
+    def _pair(self, reference: Setting, candidate: Setting, conditions: Conditions, bounds: Bounds) -> Pair:
         conditions = self._reachable(reference, conditions)
-        ours = reference.run(conditions)
-        theirs = ours if ours.failure else candidate.run(conditions)
+        ours = self.runs.get(reference, conditions)
+        theirs = ours if ours.failure else self.runs.get(candidate, conditions)
         if not (ours.failure or theirs.failure) and agreement.first_other_batch(ours, theirs, conditions.steps):
-            again = reference.runs.make(reference.setting, replace(conditions, curve_steps=0))
+            again = self.runs.make(reference, replace(conditions, curve_steps=0))
             if not again.failure and agreement.first_other_batch(ours, again, conditions.steps):
                 return self._unseeded_pair(reference, candidate, conditions, bounds)
 
         @cache
         def control() -> TwinRun | None:
-            run = reference.run(replace(conditions, nudge=bounds.nudge))
+            run = self.runs.get(reference, replace(conditions, nudge=bounds.nudge))
             return None if run.failure else run
 
         if ours.failure:
@@ -149,20 +148,20 @@ class Judge:
             check.not_checked["batches"] = "they cannot be seeded, so both runs were given the same recorded ones"
         return Pair(ours, theirs, check, control)
 
-    def _unseeded_pair(self, reference: Side, candidate: Side, conditions: Conditions, bounds: Bounds) -> Pair:
+    def _unseeded_pair(self, reference: Setting, candidate: Setting, conditions: Conditions, bounds: Bounds) -> Pair:
         if conditions.batches is not None:
             reason = "not checked: the script reads other data in each run, and not through a DataLoader"
             return Pair(TwinRun(), TwinRun(), Check(False, reason=reason), lambda: None)
-        folder = self.runs.session.sandbox.exchange / "batches"
+        folder = self.runs.pool.sandbox.exchange / "batches"
         folder.mkdir(exist_ok=True)
         self._conditions = replace(self._conditions, batches=str(folder))
         return self._pair(reference, candidate, replace(conditions, batches=str(folder)), bounds)
 
-    def _reachable(self, reference: Side, conditions: Conditions) -> Conditions:
+    def _reachable(self, reference: Setting, conditions: Conditions) -> Conditions:
         """A script may not survive a short epoch, or may end before it has been seen to."""
-        if conditions.epoch_batches and reference.run(conditions).failure:
+        if conditions.epoch_batches and self.runs.get(reference, conditions).failure:
             conditions = replace(conditions, epoch_batches=None)
-        reached = reference.run(conditions).reached
+        reached = self.runs.get(reference, conditions).reached
         return replace(conditions, steps=reached - 1, curve_steps=0) if reached and reached > 2 else conditions
 
 

@@ -1,5 +1,6 @@
 """Sums a diagnosis up for the remedies, which know nothing of records."""
 
+from ampdoctor.frameworks import words_for
 from ampdoctor.record.profile import Profile
 from ampdoctor.record.results import shapes_vary
 from ampdoctor.record.run import Record
@@ -27,7 +28,7 @@ def workload_of(record: Record, profile: Profile | None) -> Workload:
         casts_weights=script.casts_weights,
         has_model=bool(script.models),
         model_variable=script.variable,
-        framework=script.framework,
+        workers_keyword=words_for("torch", script).workers_keyword(),
         loader_line=made_at[1] if made_at and script.site and made_at[0] == script.site[0] else None,
         on_gpu=bool(profile and profile.on_gpu),
         packages=list(environment.versions) if environment else [],

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from ampdoctor.measure.twin import differences
 from ampdoctor.measure.twin.differences import joined, norm, ratio, relative
-from ampdoctor.measure.twin.runs import TwinRun, Vector
+from ampdoctor.measure.twin.runs import TwinRun
+from ampdoctor.probe.wire import Vector
 from ampdoctor.record.results import Check
 
 Control = Callable[[], TwinRun | None]  # the reference with its first weights nudged, made only when needed

@@ -4,7 +4,8 @@ import math
 from collections.abc import Collection, Iterable
 from statistics import fmean
 
-from ampdoctor.measure.twin.runs import Movement, TwinRun, Vector
+from ampdoctor.measure.twin.runs import TwinRun
+from ampdoctor.probe.wire import Movement, Vector
 
 # Masked scores hold minus infinity or a dtype's lowest value.
 _MASKED = -6e4

@@ -2,8 +2,8 @@ from __future__ import annotations
 
 import torch
 
-from ...probe.patching import Patches
-from ...probe.remedy import Remedy
+from ...probe.core.patching import Patches
+from ...probe.torch.remedy import Remedy
 from ..flags import HeldFlags
 from .spec import Options
 

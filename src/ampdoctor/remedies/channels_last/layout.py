@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ...probe.patching import Function
-from ...probe.tensors import ORDINARY, tensors_in
+from ...probe.core.patching import Function
+from ...probe.torch.tensors import ORDINARY, tensors_in
 
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 

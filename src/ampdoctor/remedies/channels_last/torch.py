@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ...probe import private
-from ...probe.operators import Replacement
-from ...probe.patching import Function
-from ...probe.remedy import Remedy
-from ...probe.tensors import map_tensors
+from ...probe.core.patching import Function
+from ...probe.torch import compat
+from ...probe.torch.operators import Replacement
+from ...probe.torch.remedy import Remedy
+from ...probe.torch.tensors import map_tensors
 from ..spec import NoOptions
 from .layout import FORMATS, Rearranged, marked, settled
 
@@ -41,7 +41,7 @@ class Implementation(Remedy[NoOptions]):
 
 def _rearranged(tensor: torch.Tensor) -> torch.Tensor:
     """One copy does both the cast and the change of layout."""
-    dtype = private.autocast_dtype(tensor.device.type) if tensor.dtype == torch.float32 else None
+    dtype = compat.autocast_dtype(tensor.device.type) if tensor.dtype == torch.float32 else None
     if tensor.requires_grad and type(tensor) is not Rearranged:
         tensor = tensor.view(-1).view(tensor.shape)  # its gradient then comes back in the usual layout
     return tensor.to(dtype or tensor.dtype, memory_format=FORMATS[tensor.dim()])

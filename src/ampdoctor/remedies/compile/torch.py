@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from ...probe.job import Job
-from ...probe.patching import Function, Patches
-from ...probe.remedy import Obstacles, Remedy
-from ...probe.status import headline_of
-from ...probe.tracing import dynamo
-from ...probe.tracing.runs import Direct, Refused, Run, Runner
+from ...probe.core.patching import Function, Patches
+from ...probe.core.status import headline_of
+from ...probe.torch.job import Job
+from ...probe.torch.remedy import Obstacles, Remedy
+from ...probe.torch.tracing import dynamo
+from ...probe.torch.tracing.runs import Direct, Refused, Run, Runner
 from .spec import Options
 
 
@@ -20,13 +20,13 @@ class Implementation(Remedy[Options]):
     @classmethod
     def obstacles(cls, job: Job) -> Obstacles:
         """torch.compile in the source does not need our tracer."""
-        return Obstacles(next(filter(None, map(job.tracer.obstacle, job.registry.modules())), None))
+        return Obstacles(next(filter(None, map(job.tracing_obstacle, job.registry.modules())), None))
 
     def activate(self, undo: Patches) -> None:
         self._is_configured = False
 
     def prepare(self, model: torch.nn.Module, undo: Patches) -> None:
-        if not self._is_configured and self.job.tracer.obstacle(model) is None and dynamo.obstacle() is None:
+        if not self._is_configured and self.job.tracing_obstacle(model) is None and dynamo.obstacle() is None:
             undo.enter_context(dynamo.cautious_compiler())
             self._is_configured = True
 

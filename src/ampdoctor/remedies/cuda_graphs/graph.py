@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from ...probe import private
-from ...probe.autocasting import own_autocast
-from ...probe.gradients import differentiate, learns, like_sources
-from ...probe.patching import Function
-from ...probe.replaying import Moment
-from ...probe.status import headline_of
-from ...probe.tracing.runs import Refused, Run, needs_gradient
+from ...probe.core.patching import Function
+from ...probe.core.status import headline_of
+from ...probe.torch import compat
+from ...probe.torch.autocasting import own_autocast
+from ...probe.torch.gradients import differentiate, learns, like_sources
+from ...probe.torch.replaying import Moment
+from ...probe.torch.tracing.runs import Refused, Run, needs_gradient
 from .recorder import Recorder
 
 _MOST_BACKWARD_GRAPHS = 3
@@ -34,7 +34,7 @@ class Graph:
         self._device = devices.pop()
         self._recorder = Recorder(self._device)
         self._constant = [at for at in on_device if at in constant]
-        self._addresses = [private.address(inputs[at]) for at in self._constant]
+        self._addresses = [compat.address(inputs[at]) for at in self._constant]
         self._inputs = [_static(value, at in constant) if at in on_device else value for at, value in enumerate(inputs)]
         self._copied = [(at, self._inputs[at].data) for at in on_device if at not in constant]
         self._sources = list(filter(learns, self._inputs))
@@ -57,7 +57,7 @@ class Graph:
         return self._pending() is not None
 
     def fits(self, inputs: Sequence[Any]) -> bool:
-        return [private.address(inputs[at]) for at in self._constant] == self._addresses
+        return [compat.address(inputs[at]) for at in self._constant] == self._addresses
 
     def replay(self, inputs: Sequence[Any]) -> Run:
         for at, static in self._copied:
@@ -77,7 +77,7 @@ class Graph:
             if static is not None:
                 static.copy_(cotangent)
         replay()
-        copies = iter(private.scaled_copies([gradient for gradient in gradients if gradient is not None], 1))
+        copies = iter(compat.scaled_copies([gradient for gradient in gradients if gradient is not None], 1))
         return [None if gradient is None else next(copies) for gradient in gradients]
 
     def _record_backward(self, used: _Used) -> None:
@@ -141,4 +141,4 @@ def _static(tensor: torch.Tensor, is_constant: bool) -> torch.Tensor:
 
 
 def _was_written(copy: torch.Tensor, original: torch.Tensor) -> bool:
-    return bool(private.tensor_version(copy)) or not bool(((copy == original) | (original != original)).all())
+    return bool(compat.tensor_version(copy)) or not bool(((copy == original) | (original != original)).all())

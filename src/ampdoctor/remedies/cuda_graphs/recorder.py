@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...probe.patching import Patches
+from ...probe.core.patching import Patches
 
 
 class Recorder:

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ...probe import private
-from ...probe.channel import is_distributed
-from ...probe.job import Job
-from ...probe.patching import Patches
-from ...probe.remedy import Obstacles, Remedy
-from ...probe.tracing.runs import Refused, Run, Runner
+from ...probe.core.patching import Patches
+from ...probe.torch import compat
+from ...probe.torch.job import Job
+from ...probe.torch.ranks import is_distributed
+from ...probe.torch.remedy import Obstacles, Remedy
+from ...probe.torch.tracing.runs import Refused, Run, Runner
 from ..spec import NoOptions
 from .graph import Graph
 from .recorder import Recorder
@@ -31,7 +31,7 @@ class Implementation(Remedy[NoOptions]):
 
     @classmethod
     def obstacles(cls, job: Job) -> Obstacles:
-        found = [_obstacle(job), *map(job.tracer.obstacle, job.registry.modules())]
+        found = [_obstacle(job), *map(job.tracing_obstacle, job.registry.modules())]
         return Obstacles(next(filter(None, found), None))
 
     def activate(self, undo: Patches) -> None:
@@ -105,7 +105,7 @@ class _Graphs(Runner):
         if self._weights is None:
             self._weights = [at for at, value in enumerate(inputs) if isinstance(value, torch.nn.Parameter)]
             self._others = sorted(set(range(len(inputs))) - set(self._weights))
-        addresses = [private.address(inputs[at]) for at in self._weights]
+        addresses = [compat.address(inputs[at]) for at in self._weights]
         return *addresses, *[_describe(inputs[at]) for at in self._others], torch.is_inference_mode_enabled()
 
 

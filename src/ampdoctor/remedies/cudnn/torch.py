@@ -4,8 +4,8 @@ from functools import partial
 
 import torch
 
-from ...probe.patching import Patches
-from ...probe.remedy import Remedy
+from ...probe.core.patching import Patches
+from ...probe.torch.remedy import Remedy
 from ..flags import HeldFlags
 from .spec import Options
 

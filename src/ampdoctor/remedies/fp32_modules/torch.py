@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ...probe.models import named_modules
-from ...probe.patching import ByIdentity, Function, Patches
-from ...probe.remedy import Remedy
-from ...probe.tensors import HALF, map_tensors, tensors_in, widen
+from ...probe.core.patching import ByIdentity, Function, Patches
+from ...probe.torch.models import named_modules
+from ...probe.torch.remedy import Remedy
+from ...probe.torch.tensors import HALF, map_tensors, tensors_in, widen
 from .spec import Options
 
 

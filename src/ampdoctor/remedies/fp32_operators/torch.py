@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ...probe import private
-from ...probe.operators import Operators, Replacement
-from ...probe.patching import Function, Patches
-from ...probe.remedy import Remedy
-from ...probe.tensors import HALF, map_tensors, widen
+from ...probe.core.patching import Function, Patches
+from ...probe.torch import compat
+from ...probe.torch.operators import Operators, Replacement
+from ...probe.torch.remedy import Remedy
+from ...probe.torch.tensors import HALF, map_tensors, widen
 from .spec import Options
 
 
@@ -20,7 +20,7 @@ class Implementation(Remedy[Options]):
             owners = [owner for owner in (torch, torch.Tensor, functional) if hasattr(owner, name)]
             if not owners:
                 return self.step_aside(f"torch has no operator named {name}")
-            if private.returns_alias(name):
+            if compat.returns_alias(name):
                 return self.step_aside(f"{name} may return a view, which a cast would turn into a copy")
             self._replacements += [Replacement(owner, name, _in_fp32) for owner in owners]
             self._replacements.append(Replacement(torch.Tensor, f"{name}_", _in_fp32_in_place))

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ...probe import private
-from ...probe.job import Job
-from ...probe.operators import Replacement
-from ...probe.patching import Function, Patches
-from ...probe.remedy import Obstacles, Remedy
-from ...probe.tensors import HALF
+from ...probe.core.patching import Function, Patches
+from ...probe.torch import compat
+from ...probe.torch.job import Job
+from ...probe.torch.operators import Replacement
+from ...probe.torch.remedy import Obstacles, Remedy
+from ...probe.torch.tensors import HALF
 from ..spec import NoOptions
 
 # Below this width, finding the scales costs more than the matmul saves.
@@ -41,7 +41,7 @@ class Implementation(Remedy[NoOptions]):
         return [Replacement(functional, "linear", self._linear)]
 
     def _linear(self, linear: Function, input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> Any:
-        dtype = private.autocast_dtype("cuda") or input.dtype
+        dtype = compat.autocast_dtype("cuda") or input.dtype
         is_wide = weight.dim() == 2 and min(weight.shape) >= _SMALLEST_WIDTH and not input.is_nested
         if (
             not is_wide

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ...probe import private
-from ...probe.frames import all_frames
-from ...probe.tensors import ORDINARY
+from ...probe.core.frames import all_frames
+from ...probe.torch import compat
+from ...probe.torch.tensors import ORDINARY
 
 ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 _DTYPES = {"cpu": (torch.float32, torch.float64), "cuda": (torch.float32, torch.float64, torch.float16, torch.bfloat16)}
@@ -27,7 +27,7 @@ def update_obstacle(optimizer: Any, group: dict[str, Any], weights: list[torch.T
     if not set(map(type, weights)) <= ORDINARY:
         return "the weights are sharded, or tensors of another class"
     for dtype, device in set(map(_KIND, weights)):
-        if dtype not in _DTYPES.get(device.type, ()) or not private.can_fuse_updates(device.type):
+        if dtype not in _DTYPES.get(device.type, ()) or not compat.can_fuse_updates(device.type):
             return f"there is no dependable fused update for {dtype} on {device.type}"
     states = [optimizer.state.get(weight) or {} for weight in weights]
     if group.get("momentum") and len({state.get("momentum_buffer") is None for state in states}) > 1:

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ...probe import private
-from ...probe.job import Job
-from ...probe.patching import ByIdentity, Function, Patches
-from ...probe.remedy import Obstacles, Remedy
-from ...probe.tensors import weights_of
+from ...probe.core.patching import ByIdentity, Function, Patches
+from ...probe.torch import compat
+from ...probe.torch.job import Job
+from ...probe.torch.remedy import Obstacles, Remedy
+from ...probe.torch.tensors import weights_of
 from ..spec import NoOptions
 from .preconditions import ADAMS, edit_obstacle, update_obstacle
 from .spec import FUSABLE
@@ -47,7 +47,7 @@ class Implementation(Remedy[NoOptions]):
             ("accelerate", "lightning", "pytorch_")
         ):
             reason = f"{type(wrapper).__name__} may change the gradients before it updates"
-        if reason or private.has_step_hooks(optimizer):
+        if reason or compat.has_step_hooks(optimizer):
             self._count_on_host(optimizer)
             self.pass_over(reason or "the optimizer has hooks, which may change the gradients")
             return None
@@ -62,7 +62,7 @@ class Implementation(Remedy[NoOptions]):
             group.update(fused=True, foreach=None)
         # Fused SGD mishandles a skipped first step. And a wrapper of `step` would take a skipped one for an update.
         if by_scaler and is_adam and not _watches_steps(optimizer):
-            private.let_optimizer_unscale(optimizer, scope)
+            compat.let_optimizer_unscale(optimizer, scope)
         return None
 
     def _count_on_device(self, optimizer: Any, batches: list[list[torch.Tensor]], states: list[list[Any]]) -> None:
@@ -95,9 +95,7 @@ def _watches_steps(optimizer: Any) -> bool:
 
 
 def _suits_kernel(group: dict[str, Any], weights: list[torch.Tensor], states: list[Any]) -> bool:
-    return (
-        private.has_fused_adam_kernel() and not group["amsgrad"] and all(states) and len(set(map(_KIND, weights))) < 2
-    )
+    return compat.has_fused_adam_kernel() and not group["amsgrad"] and all(states) and len(set(map(_KIND, weights))) < 2
 
 
 def _update_directly(optimizer: Any, batches: list[list[torch.Tensor]], states: list[list[Any]]) -> None:
@@ -106,12 +104,12 @@ def _update_directly(optimizer: Any, batches: list[list[torch.Tensor]], states: 
         for group, weights, group_states in zip(optimizer.param_groups, batches, states):
             if weights:
                 decoupled = group.get("decoupled_weight_decay", type(optimizer) is torch.optim.AdamW)
-                private.fused_adam(weights, group_states, group, decoupled)
+                compat.fused_adam(weights, group_states, group, decoupled)
 
 
 def _zero_grad(zero_grad: Function, optimizer: Any, set_to_none: bool = True) -> None:
     """torch's own spends longer on telling the profiler and the compiler than on the work."""
-    if not set_to_none or private.is_compiling():
+    if not set_to_none or compat.is_compiling():
         zero_grad(optimizer, set_to_none)
         return
     for weight in weights_of(optimizer):

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ...probe import private
-from ...probe.copies import Cached, notice_foreach_writes
-from ...probe.job import Job
-from ...probe.operators import Replacement
-from ...probe.patching import ByIdentity, Function, Patches
-from ...probe.remedy import Obstacles, Remedy
-from ...probe.tensors import HALF
+from ...probe.core.patching import ByIdentity, Function, Patches
+from ...probe.torch import compat
+from ...probe.torch.copies import Cached, notice_foreach_writes
+from ...probe.torch.job import Job
+from ...probe.torch.operators import Replacement
+from ...probe.torch.remedy import Obstacles, Remedy
+from ...probe.torch.tensors import HALF
 from ..spec import NoOptions
 
 _OPERATORS = ("linear", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
@@ -24,7 +24,7 @@ class Implementation(Remedy[NoOptions]):
 
     @classmethod
     def obstacles(cls, job: Job) -> Obstacles:
-        return Obstacles(None if private.watch_for_writes(torch.ones(1)) else "it needs torch 2.3")
+        return Obstacles(None if compat.watch_for_writes(torch.ones(1)) else "it needs torch 2.3")
 
     def set_up(self) -> None:
         self._copies: ByIdentity[Cached] = ByIdentity()
@@ -44,12 +44,12 @@ class Implementation(Remedy[NoOptions]):
 
     def before_call(self, model: torch.nn.Module, undo: Patches) -> None:
         # A recorded graph reads the copies without asking.
-        if self.job.prepared.runners:
+        if self.job.graph_runners:
             for weight, cached in self._copies.items():
                 self._still_holds(weight, cached)
 
     def _with_copies(self, operator: Function, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        dtype = private.autocast_dtype(input.device.type)
+        dtype = compat.autocast_dtype(input.device.type)
         if dtype in HALF:
             args = (*[self._in_half(value, dtype) for value in args[:2]], *args[2:])
         return operator(input, *args, **kwargs)
@@ -77,7 +77,7 @@ class Implementation(Remedy[NoOptions]):
 
     def _drop(self, weight: torch.Tensor) -> None:
         self._copies.discard(weight)
-        self.job.prepared.runners.clear()
+        self.job.graph_runners.clear()
         self._leave_alone(weight, "some weights change, or lie in memory whose changes it cannot see")
 
     def _leave_alone(self, weight: torch.Tensor, reason: str) -> None:

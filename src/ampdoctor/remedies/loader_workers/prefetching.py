@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ...probe.tensors import map_tensors
+from ...probe.torch.tensors import map_tensors
 from .state import Fingerprint, Unforkable
 
 _TRUSTED_SAMPLERS = ("torch.utils.data", "builtins", "accelerate.", "transformers.", "lightning", "pytorch_lightning")

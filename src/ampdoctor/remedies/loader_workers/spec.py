@@ -11,8 +11,9 @@ class Options:
 
 
 def _edit(options: Options, workload: Workload) -> list[Edit]:
-    if workload.framework == "transformers":
-        return [SetKeywords("TrainingArguments", {"dataloader_num_workers": str(options.workers)})]
+    if workload.workers_keyword:
+        callee, keyword = workload.workers_keyword
+        return [SetKeywords(callee, {keyword: str(options.workers)})]
     keywords = {"num_workers": str(options.workers), **({"pin_memory": "True"} if workload.on_gpu else {})}
     return [SetKeywords("DataLoader", keywords, workload.loader_line)] if workload.loader_line else []
 

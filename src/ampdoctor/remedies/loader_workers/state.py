@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch.utils.data import Subset
 
-from ...probe import private
-from ...probe.frames import is_users
+from ...probe.core.frames import is_users
+from ...probe.torch import compat
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, range, type(...), torch.dtype, torch.device, torch.Size}
 # Their objects do not change, or change in ways that no sample depends on.
@@ -111,7 +111,7 @@ class Fingerprint:
         if isinstance(array, torch.Tensor):
             if not array.is_cpu or array.requires_grad:
                 raise Unforkable("the data set holds a tensor that is on the GPU or needs a gradient")
-            self._facts.append(private.tensor_version(array))
+            self._facts.append(compat.tensor_version(array))
             if array.layout != torch.strided or array.is_quantized:
                 return []
         elif array.dtype.hasobject:
@@ -133,7 +133,7 @@ def _checksum(array: Any, most_hashed_whole: int) -> int:
     count = array.numel()
     stride = 1 if count <= most_hashed_whole else count // _SAMPLED_ELEMENTS + 1
     chosen = (array.reshape(-1) if stride == 1 else array.take(torch.arange(0, count, stride))).clone()
-    return zlib.crc32(private.raw_bytes(chosen))
+    return zlib.crc32(compat.raw_bytes(chosen))
 
 
 def _generator_state(value: Any) -> str | None:

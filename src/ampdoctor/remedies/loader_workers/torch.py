@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, dataloader, get_worker_info
 
-from ...probe.job import Job
-from ...probe.patching import Function, Patches
-from ...probe.remedy import Obstacles, Remedy
+from ...probe.core.patching import Function, Patches
+from ...probe.torch.job import Job
+from ...probe.torch.remedy import Obstacles, Remedy
 from .prefetching import CHANGES, Checked, Prefetcher, Source, sampler_obstacle
 from .spec import Options
 from .state import Unforkable

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from ...probe import private
-from ...probe.autocasting import own_autocast
-from ...probe.patching import Function, Patches
-from ...probe.remedy import Remedy
-from ...probe.tensors import map_tensors, state_tensors
+from ...probe.core.patching import Function, Patches
+from ...probe.torch import compat
+from ...probe.torch.autocasting import own_autocast
+from ...probe.torch.remedy import Remedy
+from ...probe.torch.tensors import map_tensors, state_tensors
 from ..spec import NoOptions
 
 
@@ -36,7 +36,7 @@ class Implementation(Remedy[NoOptions]):
         def on_gpu(*args: Any, **kwargs: Any) -> Any:
             args, kwargs = map_tensors(self.upload, (args, kwargs))
             # The script's own autocast region is for the CPU.
-            dtype = private.autocast_dtype("cuda") or self.job.precision.autocasting.requested("cpu")
+            dtype = compat.autocast_dtype("cuda") or self.job.precision.autocasting.requested("cpu")
             dtype = None if self.job.precision.policy.compute == "fp32" else dtype
             with own_autocast("cuda", dtype):
                 return map_tensors(self.download, call(*args, **kwargs))

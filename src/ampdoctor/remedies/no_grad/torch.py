@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from ...probe import private
-from ...probe.gradients import differentiate, leaves_of, nodes_behind
-from ...probe.job import Job
-from ...probe.patching import ByIdentity, Function, Patches
-from ...probe.remedy import Obstacles, Remedy
-from ...probe.replaying import Moment
-from ...probe.tensors import map_tensors, tensors_in
+from ...probe.core.patching import ByIdentity, Function, Patches
+from ...probe.torch import compat
+from ...probe.torch.gradients import differentiate, leaves_of, nodes_behind
+from ...probe.torch.job import Job
+from ...probe.torch.remedy import Obstacles, Remedy
+from ...probe.torch.replaying import Moment
+from ...probe.torch.tensors import map_tensors, tensors_in
 from ..spec import NoOptions
 
 _CONSTANTS = (type(None), bool, int, float, str)
@@ -87,7 +87,7 @@ class _Study:
         self.learning, self.draws = [tensor.requires_grad for tensor in tensors], self._moment.has_drawn()
         if not set(map(id, leaves_of(nodes_behind(tensors)))) <= set(map(id, self.weights)):
             return "the model uses a tensor that needs a gradient and is none of its parameters"
-        if len({private.storage_id(tensor) for tensor in tensors}) < len(tensors):
+        if len({compat.storage_id(tensor) for tensor in tensors}) < len(tensors):
             return "the model returns views of one tensor"
         is_read_back = self._state != _state_of(model)
         return "a call changes the model's state, and so cannot be repeated" if is_read_back else None
@@ -102,7 +102,7 @@ def _state_of(model: torch.nn.Module) -> list[Any]:
 
 def _summary(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return id(value), private.tensor_version(value)
+        return id(value), compat.tensor_version(value)
     return value if isinstance(value, _CONSTANTS) else (id(value), len(value) if isinstance(value, list) else 0)
 
 
@@ -140,4 +140,4 @@ class _Deferred(torch.autograd.Function):
         return None, None, None, *gradients, *[None] * (len(tensors) - len(weights))
 
 
-_defer = private.direct_apply(_Deferred)
+_defer = compat.direct_apply(_Deferred)

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ...probe import private
-from ...probe.operators import Replacement
-from ...probe.patching import Function
-from ...probe.remedy import Remedy
-from ...probe.tensors import HALF, is_plain
+from ...probe.core.patching import Function
+from ...probe.torch import compat
+from ...probe.torch.operators import Replacement
+from ...probe.torch.remedy import Remedy
+from ...probe.torch.tensors import HALF, is_plain
 from ..spec import NoOptions
 
 _MULTIPLE = 64
@@ -33,7 +33,7 @@ def _linear(linear: Function, input: torch.Tensor, weight: torch.Tensor, bias: t
     is_aligned = outputs % 8 == 0 and inputs % 8 == 0
     if is_aligned or input.numel() * outputs < _SMALLEST_PRODUCT or (bias is not None and bias.shape != (outputs,)):
         return linear(input, weight, bias)
-    dtype = private.autocast_dtype(weight.device.type)
+    dtype = compat.autocast_dtype(weight.device.type)
     # Casting first halves what the padding has to copy.
     weight = weight.to(dtype) if dtype in HALF and weight.dtype == torch.float32 else weight
     weight = functional.pad(weight, (0, _padding(inputs), 0, _padding(outputs)))

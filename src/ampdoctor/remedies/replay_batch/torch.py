@@ -2,8 +2,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...probe.patching import Function, Patches
-from ...probe.remedy import Remedy
+from ...probe.core.patching import Function, Patches
+from ...probe.torch.remedy import Remedy
 from ..spec import NoOptions
 
 

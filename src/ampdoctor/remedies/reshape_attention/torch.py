@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ...probe.operators import Replacement
-from ...probe.patching import Function, Patches
-from ...probe.remedy import Remedy
+from ...probe.core.patching import Function, Patches
+from ...probe.torch.operators import Replacement
+from ...probe.torch.remedy import Remedy
 from ..spec import NoOptions
 
 

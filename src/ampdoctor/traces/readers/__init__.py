@@ -1,5 +1,6 @@
 """Chooses a reader by a file's content."""
 
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def read_timeline(path: Path) -> Timeline:
     elif nsys_sqlite.is_report(head, path):
         timeline = nsys_sqlite.read_report(path)
     elif is_chrome_trace(head):
-        timeline = _read_chrome(source)
+        timeline = _read_chrome(source, source.chunks())
     else:
         timeline = _read_text(source, head)
     if not len(timeline.spans) and not len(timeline.work):
@@ -35,8 +36,8 @@ def read_timeline(path: Path) -> Timeline:
     return timeline
 
 
-def _read_chrome(source: Source) -> Timeline:
-    trace = ChromeTrace(source)
+def _read_chrome(source: Source, chunks: Iterable[bytes]) -> Timeline:
+    trace = ChromeTrace(source, chunks)
     batches = trace.batches()
     first = next(batches)
     events = chain(first, chain.from_iterable(batches))
@@ -51,12 +52,13 @@ def _read_chrome(source: Source) -> Timeline:
 
 
 def _read_text(source: Source, head: bytes) -> Timeline:
-    if b"\0" not in head[:4096]:
-        text = source.text()
-        for reader in (torch_table.read, nsys_summary.read, nvprof.read, mxnet.read_aggregate):
-            timeline = reader(text)
-            if timeline is not None:
-                return timeline
     if source.path.name.endswith(".xplane.pb"):
         raise BadInput(f"{source.path} is a raw XPlane file. Pass the .trace.json.gz that lies beside it.")
+    text = source.text()
+    if is_chrome_trace(text[: len(head)].encode()):
+        return _read_chrome(source, [text.encode()])
+    for reader in (torch_table.read, nsys_summary.read, nvprof.read, mxnet.read_aggregate):
+        timeline = reader(text)
+        if timeline is not None:
+            return timeline
     raise BadInput(f"{source.path} is not a profile that ampdoctor knows. {_FORMATS}")

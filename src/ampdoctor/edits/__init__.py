@@ -1,0 +1,1 @@
+"""Edits of the user's source. They are tried on copies, and never written into the user's files."""

@@ -1,0 +1,188 @@
+"""DeviceLock the ingredients of a recipe into edits of the user's source, where they are plain ones."""
+
+from typing import Any
+
+import libcst as cst
+from libcst import matchers
+from libcst.helpers import get_full_name_for_node
+from libcst.metadata import MetadataWrapper, PositionProvider
+
+from ampdoctor.changes import options_of
+from ampdoctor.frameworks import words_for
+from ampdoctor.frameworks.torch import DTYPES
+from ampdoctor.record.profile import HALF
+from ampdoctor.record.script import Script
+from ampdoctor.record.setting import Change, RemedyUse
+from ampdoctor.remedies import catalog
+from ampdoctor.remedies.spec import BeforeLoop, Edit, SetKeywords, Workload
+
+_EQUALS = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
+_PARAMETERS = {
+    "autocast": ["device_type", "dtype", "enabled"],
+    "DataLoader": ["dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers"],
+}
+
+
+class Editor(cst.CSTTransformer):
+    """Collects edits with `add`, and makes them in one pass, while the recorded line numbers still hold."""
+
+    METADATA_DEPENDENCIES = (PositionProvider,)
+
+    def __init__(self, source: bytes, script: Script, workload: Workload, device: str) -> None:
+        super().__init__()
+        self._wrapper = MetadataWrapper(cst.parse_module(source))
+        self._script, self._workload, self._device = script, workload, device
+        self._line = script.site[1] if script.site else 0
+        self._calls = [
+            call for call in matchers.findall(self._wrapper.module, matchers.Call()) if isinstance(call, cst.Call)
+        ]
+        self._keywords: dict[cst.Call, dict[str, str]] = {}
+        self._first: list[str] = []
+        self._before_loop: list[str] = []
+        self._around_loop: list[str] = []
+        self._autocast: str | None = None
+        self._depth = 0
+
+    def add(self, change: Change) -> bool:
+        """False when the change is no plain edit of this source."""
+        if change.env.keys() & self._script.sets_variables.keys():
+            return False  # its own line comes later, and would undo ours
+        for name, value in change.env.items():
+            self._first.append(
+                f"os.environ.pop({name!r}, None)" if value is None else f"os.environ[{name!r}] = {value!r}"
+            )
+        if change.precision:
+            return self._set_precision(change.precision)
+        return all(map(self._add_remedy, change.remedies))
+
+    def edited(self) -> bytes:
+        module = self._wrapper.visit(self)
+        lines = ["import os", *self._first] if self._first else []
+        imports = matchers.findall(module, matchers.Import())
+        has_torch = any(
+            isinstance(i, cst.Import)
+            and any(a.evaluated_name.split(".")[0] == "torch" and not a.asname for a in i.names)
+            for i in imports
+        )
+        if not has_torch and "torch." in module.code and module.code != self._wrapper.module.code:
+            lines.append("import torch")
+        body = list(module.body)
+        start = int(module.get_docstring() is not None)
+        while start < len(body) and module.code_for_node(body[start]).lstrip().startswith("from __future__"):
+            start += 1
+        body[start:start] = map(cst.parse_statement, lines)
+        return module.with_changes(body=body).bytes
+
+    def _set(self, callee: str, line: int | None = None, /, **keywords: str) -> bool:
+        positions = self._wrapper.resolve(PositionProvider)
+        calls = [
+            call
+            for call in self._calls
+            if _callee(call) == callee
+            and (line is None or positions[call].start.line <= line <= positions[call].end.line)
+        ]
+        for call in calls:
+            if not (callee == "autocast" and _is_turned_off(call)):
+                self._keywords.setdefault(call, {}).update(keywords)
+        return any(call in self._keywords for call in calls)
+
+    def _set_precision(self, precision: str) -> bool:
+        script = self._script
+        if script.casts_weights or precision == "ieee":
+            return False
+        if precision == "tf32":
+            self._before_loop.append('torch.set_float32_matmul_precision("high")')
+        if call := words_for("torch", script).precision_keywords(precision):
+            return self._add_edit(call)
+        if precision == "fp16" and script.trains and not script.scaler:
+            return False  # adding a GradScaler rewrites the loop
+        # A GradScaler stays: it also skips the update after a bad batch.
+        if precision not in HALF:
+            return not script.autocast or self._set("autocast", enabled="False")
+        if not self._set("autocast", dtype=DTYPES[precision]) and script.autocast:
+            return False
+        if not all(around or inside for phase in script.phases for _, around, inside in phase.models):
+            self._autocast = f'torch.autocast("{self._device}", {DTYPES[precision]})'
+        return True
+
+    def _add_remedy(self, remedy: RemedyUse) -> bool:
+        if remedy.name in self._script.edit_obstacles:
+            return False
+        edits = catalog()[remedy.name].edit(options_of(remedy), self._workload)
+        return bool(edits) and all(map(self._add_edit, edits))
+
+    def _add_edit(self, edit: Edit) -> bool:
+        if isinstance(edit, SetKeywords):
+            return self._set(edit.callee, edit.line, **edit.keywords)
+        if isinstance(edit, BeforeLoop):
+            self._before_loop.append(edit.statement)
+        else:
+            self._around_loop.append(edit.context)
+        return True
+
+    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
+        arguments = list(updated_node.args)
+        order = _positional_names(original_node)
+        for keyword, value in self._keywords.get(original_node, {}).items():
+            names = [
+                argument.keyword.value if argument.keyword else (order[at:] or [""])[0]
+                for at, argument in enumerate(arguments)
+            ]
+            if keyword in names:
+                at = names.index(keyword)
+                arguments[at] = arguments[at].with_changes(value=cst.parse_expression(value))
+            else:
+                arguments.append(cst.Arg(cst.parse_expression(value), cst.Name(keyword), _EQUALS))
+        return updated_node.with_changes(args=arguments)
+
+    def on_visit(self, node: cst.CSTNode) -> bool:
+        self._depth += isinstance(node, (cst.For, cst.While))
+        return super().on_visit(node)
+
+    def on_leave(self, original_node: Any, updated_node: Any) -> Any:
+        result: Any = super().on_leave(original_node, updated_node)
+        is_loop = isinstance(original_node, (cst.For, cst.While))
+        self._depth -= is_loop
+        if not (is_loop or isinstance(original_node, cst.SimpleStatementLine)):
+            return result
+        position = self.get_metadata(PositionProvider, original_node)
+        if not position.start.line <= self._line <= position.end.line:
+            return result
+        if self._autocast and not is_loop:
+            result = _inside(self._autocast, result)
+        for context in () if self._depth else self._around_loop:
+            result = _inside(context, result)
+        if self._depth or not self._before_loop:
+            return result
+        return cst.FlattenSentinel([*map(cst.parse_statement, self._before_loop), result])
+
+
+def _callee(call: Any) -> str:
+    return (get_full_name_for_node(call.func) or "").rpartition(".")[2]
+
+
+def _inside(context: str, statement: Any) -> cst.With:
+    block = cst.IndentedBlock([statement.with_changes(leading_lines=[])])
+    return cst.With([cst.WithItem(cst.parse_expression(context))], block, leading_lines=statement.leading_lines)
+
+
+def _positional_names(call: cst.Call) -> list[str]:
+    full = get_full_name_for_node(call.func) or ""
+    first = call.args[0] if call.args and not call.args[0].keyword else None
+    # torch.cuda.amp.autocast, however it was imported, takes no device first.
+    takes_no_device = full.endswith((".cuda.amp.autocast", ".cpu.amp.autocast")) or (
+        first is not None and matchers.matches(first.value, matchers.Name("True") | matchers.Name("False"))
+    )
+    return (
+        ["enabled", "dtype"] if takes_no_device and _callee(call) == "autocast" else _PARAMETERS.get(_callee(call), [])
+    )
+
+
+def _is_turned_off(autocast: cst.Call) -> bool:
+    """An island of fp32, which every edit leaves alone."""
+    names = _positional_names(autocast)
+    return any(
+        (argument.keyword.value if argument.keyword else (names[at:] or [""])[0]) == "enabled"
+        and matchers.matches(argument.value, matchers.Name("False"))
+        for at, argument in enumerate(autocast.args)
+    )

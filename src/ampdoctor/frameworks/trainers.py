@@ -1,0 +1,36 @@
+"""Libraries that run a PyTorch loop, and whose own arguments choose its precision."""
+
+from ampdoctor.frameworks.torch import DTYPES, Torch
+from ampdoctor.remedies.spec import SetKeywords
+
+
+class Lightning(Torch):
+    callee = "Trainer"
+
+    def precision_keywords(self, precision: str) -> SetKeywords:
+        value = {"fp16": "16-mixed", "bf16": "bf16-mixed"}.get(precision, "32-true")
+        return SetKeywords(self.callee, {"precision": f'"{value}"'})
+
+
+class Fabric(Lightning):
+    callee = "Fabric"
+
+
+class Accelerate(Torch):
+    def precision_keywords(self, precision: str) -> SetKeywords:
+        return SetKeywords("Accelerator", {"mixed_precision": f'"{precision if precision in DTYPES else "no"}"'})
+
+
+class Transformers(Torch):
+    def precision_keywords(self, precision: str) -> SetKeywords:
+        return SetKeywords("TrainingArguments", {name: str(precision == name) for name in ("bf16", "fp16")})
+
+    def workers_keyword(self) -> tuple[str, str]:
+        return "TrainingArguments", "dataloader_num_workers"
+
+    def fused_optimizer_code(self) -> str:
+        return 'TrainingArguments(optim="adamw_torch_fused")'
+
+    def compiled(self, with_graphs: bool = False) -> str:
+        option = 'torch_compile_mode="reduce-overhead"' if with_graphs else "torch_compile=True"
+        return f"TrainingArguments({option})"

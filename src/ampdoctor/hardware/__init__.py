@@ -1,0 +1,1 @@
+"""What each device can do, and the known defects of devices and builds."""

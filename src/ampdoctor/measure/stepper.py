@@ -1,0 +1,152 @@
+"""Runs steps under one setting: warms it up, times single blocks, and notes its crashes."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TypeVar
+
+from ampdoctor.changes import options_of
+from ampdoctor.measure import schedule
+from ampdoctor.measure.leaks import Leaks
+from ampdoctor.measure.timings import Tally, Timing
+from ampdoctor.probe import wire
+from ampdoctor.process.failures import Blame, Failure
+from ampdoctor.process.pool import ENDLESS, LaunchLost, ProcessPool
+from ampdoctor.record.profile import Device
+from ampdoctor.record.results import Block
+from ampdoctor.remedies import catalog
+
+_Reply = TypeVar("_Reply")
+
+_MB = 2**20
+_UNKNOWN_MEMORY_MB = 16_384
+# A leak may fill this much before the script is restarted. The CPU's memory is also other programs'.
+_USABLE_MEMORY, _USABLE_HOST_MEMORY = 0.7, 0.25
+_BLOCKS_REMEMBERED = 8
+_MOST_POISONINGS = 2
+# A remedy that needs no compiler has hung if it takes this much longer than its steps should.
+_PATIENCE_S, _PATIENCE_FACTOR = 60, 20
+_WAITING_SHARE = 0.2  # of a step, from which the loader sets its pace
+_DRAINED_SHARE = 0.05  # of a block's batches
+_OWN_PROFILER = (
+    "The script's own profiler was on during the timing. It slows the host, and half precision most, since that "
+    "launches more operators. Take it out and run again."
+)
+
+
+class Stepper:
+    """Where the launch is lost, its methods note what that shows in the tally, and raise `LaunchLost`."""
+
+    def __init__(self, pool: ProcessPool, device: Device, workers: int) -> None:
+        usable = _USABLE_HOST_MEMORY if device.kind == "cpu" else _USABLE_MEMORY
+        self.leaks = Leaks((device.memory_mb or _UNKNOWN_MEMORY_MB) * usable)
+        self.edit_obstacles: dict[str, str] = {}  # what remedies have had to handle, and their edits would not
+        self.notes: dict[str, str] = {}
+        self.compile_timeout: float | None = None
+        self._pool, self._workers = pool, workers
+        self._poisonings = 0
+        self._latest: deque[Block] = deque(maxlen=_BLOCKS_REMEMBERED)  # of any setting, warm-ups too
+
+    def send(self, tally: Tally, order: wire.Order[_Reply]) -> list[_Reply]:
+        timing, timeout = tally.timing, self._pool.options.timeout
+        if timing.starts_slowly:
+            timeout = self.compile_timeout or timeout
+        elif timing.setting.remedies:
+            timeout = min(timeout, _PATIENCE_S + _PATIENCE_FACTOR * order.length * (timing.step_s or 1))
+        try:
+            return self._pool.request(timing, order, timeout, timing.crashes)
+        except LaunchLost as lost:
+            tally.timing = _after(lost.failure, timing)
+            raise
+
+    def lock_for(self, timing: Timing) -> contextlib.AbstractContextManager[None]:
+        """Compiling takes long and leaves the device idle, so other runs need not wait for it."""
+        return contextlib.nullcontext() if timing.starts_slowly else self._pool.lock.take()
+
+    def warm_up(self, tally: Tally, most_steps: int = ENDLESS) -> None:
+        if not self._pool.serves(tally.timing):
+            self.send(tally, wire.Observe(0))
+        with self.lock_for(tally.timing):
+            self._pool.options.progress(f"Warming up {tally.timing.name}")
+            began = time.monotonic()
+            replies = self.send(tally, wire.CheckFinite())
+            first_s = time.monotonic() - began
+            tally.timing = replace(tally.timing, finite=tally.timing.finite and all(each.finite for each in replies))
+            step_s, excess_s = tally.step_s or first_s, 0.0
+            if most_steps > 1:
+                fewest = tally.timing.warm_up_steps - 1
+                step_s, excess_s = schedule.warm_up(lambda steps: self.block(tally, steps)[0], fewest, most_steps - 1)
+        known_ms = tally.timing.warm_up_ms
+        warm_up_ms = 1000 * (excess_s + max(0.0, first_s - step_s)) if known_ms is None else known_ms
+        tally.timing = replace(tally.timing, step_s=step_s, warm_up_ms=warm_up_ms)
+        self._pool.note_warm(tally.timing)
+
+    def block(self, tally: Tally, steps: int, settle: int = 0) -> tuple[Block, bool]:
+        """Also tells whether the block is sound."""
+        replies = self.send(tally, wire.TimeBlock(steps, settle))
+        self._check_health(tally, replies)
+        first = replies[0]
+        if first.profiling:
+            self.notes["own-profiler"] = _OWN_PROFILER
+        waits = [1000 * reply.loader_seconds / steps for reply in replies]
+        block = Block(
+            self._pool.launches,
+            -1,
+            steps,
+            max(1e-6, 1000 * max(reply.seconds for reply in replies) / steps),
+            max(waits),
+            max(reply.peak_bytes for reply in replies) / _MB,
+            max(reply.bytes_in_use[1] - reply.bytes_in_use[0] for reply in replies) / _MB / steps,
+            first.skipped,
+            first.new_shapes,
+            waits if len(replies) > 1 else [],
+        )
+        self._latest.append(block)
+        if self.leaks.note(tally.timing.setting, block.growth_mb, first.bytes_in_use[1] / _MB, self._pool.step):
+            self._pool.limit_steps(self.leaks.reach(tally.timing.setting))
+        return block, not any(reply.disturbed or _drained_queue(reply, steps) for reply in replies)
+
+    def workers_for(self, timing: Timing) -> int:
+        return max([self._workers, *(catalog()[use.name].workers(options_of(use)) for use in timing.setting.remedies)])
+
+    def waits_for_workers(self, timing: Timing) -> bool:
+        # Workers are added only where the step waits for them.
+        is_added = self.workers_for(timing) > self._workers
+        return is_added or _waits_for_loader(timing.blocks[-1:]) or _waits_for_loader(self._latest)
+
+    def _check_health(self, tally: Tally, replies: list[wire.BlockResult]) -> None:
+        self.edit_obstacles.update(replies[0].edit_obstacles)
+        if problem := next((reply.problem for reply in replies if reply.problem), None):
+            tally.timing = replace(tally.timing, error=problem)
+            raise LaunchLost(Failure(Blame.THIS_SETTING, problem))
+        if all(reply.weights_finite for reply in replies):
+            return
+        # NaN weights would spoil every other variant, and run faster too. Alone, a setting shows if it was the cause.
+        if tally.timing.alone or self._poisonings >= _MOST_POISONINGS or self._pool.several_nodes:
+            tally.timing = replace(tally.timing, finite=False)
+            return
+        self._poisonings += 1
+        tally.timing = replace(tally.timing, alone=True)
+        self._pool.release()
+        raise LaunchLost(Failure(Blame.ANOTHER_SETTING))
+
+
+def _after(failure: Failure, timing: Timing) -> Timing:
+    return replace(
+        timing,
+        crashes=timing.crashes + (failure.blame is not Blame.NOTHING),
+        alone=timing.alone or failure.blame is Blame.ANOTHER_SETTING,
+        error=failure.detail if failure.blame is Blame.THIS_SETTING else timing.error,
+    )
+
+
+def _waits_for_loader(blocks: Collection[Block]) -> bool:
+    return sum(block.loader_ms for block in blocks) > _WAITING_SHARE * sum(block.step_ms for block in blocks)
+
+
+def _drained_queue(reply: wire.BlockResult, steps: int) -> bool:
+    """Whether the block used batches that loader workers had prepared before it."""
+    before, after = reply.queued
+    return before is not None and after is not None and before - after > max(1, _DRAINED_SHARE * steps)

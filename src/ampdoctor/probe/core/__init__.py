@@ -1,0 +1,1 @@
+"""The probe's work that is the same in every framework. Nothing here imports one."""

@@ -1,0 +1,148 @@
+"""The base of every framework's adapter. It hands control to ampdoctor's orders at each step boundary."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .. import wire
+from . import variables
+from .channel import Channel, Ranks, connect
+from .clocks import Clocks, now
+from .device import Device
+from .frames import user_site
+from .loop import Loop
+from .status import StatusFile, summary_of
+from .timing import BlockTimer
+from .user_timers import Markers, UserTimerLog
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """Inside the user's own process there is no socket, and nothing needs to outlive a crash."""
+
+    folder: str
+    clocks: Clocks
+    socket: str | None = None
+    status: StatusFile | None = None
+
+
+class Adapter(wire.Probe, ABC):
+    """A subclass tells `loop` what the script does, calls `boundary` when the loop says so, and carries out orders."""
+
+    def __init__(self, framework: str, measuring: wire.Measuring, surroundings: Surroundings, markers: Markers) -> None:
+        self.measuring, self.surroundings = measuring, surroundings
+        self.user_timers = UserTimerLog(surroundings.clocks, markers)
+        self.timer = BlockTimer(self.device)
+        self.loop = Loop(measuring, self.timer, self.user_timers)
+        self.site: wire.Site | None = None  # where a step begins
+        self._channel: Channel | None = None
+        self._orders: Iterator[None] | None = None
+        if surroundings.status is not None:
+            surroundings.status.attached(framework, self._fill_in)
+
+    @abstractmethod
+    def device(self) -> Device:
+        """The one on which the model runs."""
+
+    @abstractmethod
+    def switch(self, setting: wire.Setting) -> None: ...
+
+    @abstractmethod
+    def environment(self) -> wire.Environment: ...
+
+    @abstractmethod
+    def script(self) -> wire.Script:
+        """What only the framework can tell. The core adds the rest."""
+
+    def ranks(self) -> Ranks | None:
+        return None
+
+    def unavailable(self) -> dict[str, str]:
+        """By precision: why this build cannot run it."""
+        return {}
+
+    def phases(self) -> list[wire.Phase]:
+        return self.loop.phases((False, False))
+
+    def boundary_outside_model(self) -> None:
+        self.boundary()
+
+    def mark_step(self) -> None:
+        # The first step shows what the script does; there is nothing to tell before it.
+        if self.loop.manual or self.measuring.setting is not None:
+            self.boundary_outside_model()
+        self.loop.manual = True
+
+    def boundary(self) -> None:
+        self.loop.next_step()
+        if self._orders is None:
+            assert self.surroundings.socket is not None
+            self.site = user_site()
+            self.note_work("calls")
+            self._channel = connect(self.surroundings.socket, self.surroundings.folder, self.ranks())
+            self._orders = self._follow(self._channel)
+        next(self._orders)
+
+    def closed(self, is_boundary: bool) -> None:
+        """Takes what `loop` has said of a backward pass or an update."""
+        if is_boundary:
+            self.boundary_outside_model()
+        if self.loop.finder.outgrown and self._channel is not None:
+            self._channel.send(wire.Outgrown(self.loop.finder.outgrown))
+
+    def model_failed(self, error: Exception) -> None:
+        if self._channel is not None:
+            self._channel.send(wire.Raised(summary_of(error)))
+
+    def note_work(self, kind: str) -> None:
+        if self.surroundings.status is not None:
+            self.surroundings.status.note_work(kind)
+
+    def carry_out(self, request: wire.Request) -> wire.Steps[Any]:
+        if request.setting is not None:
+            self.user_timers.stop_watching()
+            self.switch(request.setting)
+        return request.order.carry_out(self)
+
+    def observe(self, order: wire.Observe) -> wire.Steps[wire.Observation]:
+        yield from pass_steps(order.steps)
+        script = replace(
+            self.script(),
+            site=self.site,
+            gradients_off=self.loop.gradients_off,
+            manual_steps=self.loop.manual,
+            sets_variables={name: site for name, site in variables.set_at.items() if name in variables.RECORDED},
+            other_calls=self.timer.foreign_calls,
+        )
+        cycle = None if self.loop.manual else self.loop.finder.cycle
+        return wire.Observation(self.environment(), script, cycle, self.unavailable())
+
+    def stop(self, order: wire.Stop) -> wire.Steps[wire.Done]:
+        yield from ()
+        time.sleep(60)
+        return wire.Done()
+
+    def _follow(self, channel: Channel) -> Iterator[None]:
+        reply: object = None
+        while True:
+            # The greeting carries no readings, since fetching them would empty the device's queue in mid-observation.
+            readings = [] if reply is None else self.user_timers.drain()
+            progress = wire.Progress(self.loop.step_count, self.phases(), readings)
+            asked = now()
+            request = channel.exchange(reply, progress)
+            self.user_timers.paused += now() - asked
+            reply = yield from self.carry_out(request)
+
+    def _fill_in(self, status: wire.Status) -> None:
+        status.calls, status.cycle = self.user_timers.calls, self.loop.finder.best_guess()
+        readings = status.progress.readings + self.user_timers.drain_safely()
+        status.progress = wire.Progress(self.loop.step_count, self.phases(), readings)
+
+
+def pass_steps(count: int) -> wire.Steps[None]:
+    for _ in range(count):
+        yield

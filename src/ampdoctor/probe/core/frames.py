@@ -1,0 +1,61 @@
+"""Tells the user's code from libraries."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from functools import cache
+from types import FrameType
+
+from ..wire import Site as Site
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_AMPDOCTOR = os.path.abspath(os.path.join(__file__, "..", "..", "..")) + os.sep
+
+
+# These are often run from a checkout, and their lines are no more the user's for that.
+_FRAMEWORKS = (
+    *("torch", "torchvision", "transformers", "accelerate", "diffusers", "peft", "timm", "deepspeed", "apex"),
+    *("lightning", "lightning_fabric", "pytorch_lightning", "hydra"),
+)
+
+
+@cache
+def is_users(filename: str) -> bool:
+    packages = [str(vars(sys.modules[name]).get("__file__")) for name in _FRAMEWORKS if sys.modules.get(name)]
+    folders = tuple(file[: -len("__init__.py")] for file in packages if file.endswith("__init__.py"))
+    return not filename.startswith(folders) and is_outside_libraries(filename)
+
+
+def is_outside_libraries(filename: str) -> bool:
+    if filename.startswith("<"):
+        return sys.argv[:1] == ["-c"] if filename == "<string>" else filename.startswith("<ipython")
+    if filename.startswith(_AMPDOCTOR):
+        return filename.startswith(os.path.join(_AMPDOCTOR, "examples"))
+    if "site-packages" in filename or "dist-packages" in filename:
+        # `run -m package` makes an installed package the user's code.
+        spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+        return spec is not None and f"-packages{os.sep}{spec.name.partition('.')[0]}{os.sep}" in filename
+    return not filename.startswith(_STANDARD_LIBRARY) and "torchinductor_" not in filename
+
+
+def all_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_frames() -> Iterator[FrameType]:
+    """Innermost first."""
+    return (frame for frame in all_frames() if is_users(frame.f_code.co_filename))
+
+
+def site_of(frame: FrameType) -> Site:
+    filename = frame.f_code.co_filename
+    return filename if filename.startswith("<") else os.path.abspath(filename), frame.f_lineno
+
+
+def user_site() -> Site | None:
+    return next(map(site_of, user_frames()), None)

@@ -1,0 +1,105 @@
+"""Follows the script's own loop, from the model calls, backward passes and updates that an adapter reports."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .. import wire
+from .clocks import now
+from .steps import BACKWARD, BOUNDARY, FOREIGN, MODEL, UPDATE, StepFinder
+from .timing import BlockTimer
+from .user_timers import UserTimerLog
+
+Kind = tuple[str, int]  # the class and the size of a model or an optimizer
+_MOST_PHASES = 20
+
+
+class CallPrecision(NamedTuple):
+    """How the script itself ran a model call."""
+
+    weights: str | None
+    around: str | None  # the dtype of an autocast around the call
+    inside: str | None
+    tf32: tuple[bool, bool]  # matmul, convolution
+
+
+class Loop:
+    def __init__(self, measuring: wire.Measuring, timer: BlockTimer, user_timers: UserTimerLog) -> None:
+        self.finder = StepFinder(now, measuring.cycle, measuring.lowest_level)
+        self.step_count = 0
+        self.manual = False  # the script marks its steps itself
+        self._timer, self._user_timers = timer, user_timers
+        self._phases: list[dict[str, CallPrecision]] = [{}]  # by the token of a model call
+        self._stand_ins: dict[tuple[int, int], int] = {}
+        self._kinds: dict[tuple[int, int], Kind] = {}
+        self._first_call = self._token = ""
+        self._is_foreign = False
+
+    @property
+    def gradients_off(self) -> bool:
+        return all(token.endswith("0") for token in self._phases[-1])
+
+    def model_called(self, number: int, kind: Kind, training: bool, with_gradients: bool) -> bool:
+        """True when a step begins with this call. `call_begins` follows, once the boundary has been dealt with."""
+        self._token = f"{self._number(MODEL, number, kind)}:{training:d}{with_gradients:d}"
+        event = None if self.manual else self.finder.model_called(self._token, training and with_gradients)
+        self._is_foreign = event is FOREIGN
+        return event is BOUNDARY
+
+    def call_begins(self) -> None:
+        if not self.manual and (self._is_foreign or self._timer.in_foreign_call):
+            self._timer.foreign(self._is_foreign)
+        if not (self.manual or self._is_foreign):
+            self._first_call = self._first_call or self._token
+
+    def note_precision(self, precision: CallPrecision) -> None:
+        """Of the latest model call."""
+        token, phases = self._token, self._phases
+        # One that comes and goes within every step is part of the step.
+        if (
+            phases[-1].get(token, precision) != precision
+            and len(phases) < _MOST_PHASES
+            and not any(phase.get(token) == precision for phase in phases[-2:-1])
+        ):
+            phases.append({})
+            self._user_timers.new_phase(self._user_timers.calls - 1)
+        phases[-1].setdefault(token, precision)
+
+    def backward_done(self) -> bool:
+        """True when that ends a step which has no model call to begin with."""
+        token, self._first_call = self._first_call, ""
+        return not self.manual and self.finder.closed(BACKWARD, token)
+
+    def update_done(self, number: int, kind: Kind) -> bool:
+        """As `backward_done`."""
+        token = str(self._number(UPDATE, number, kind))
+        return not self.manual and self.finder.closed(UPDATE, token)
+
+    def next_step(self) -> None:
+        self.step_count += 1
+        self._timer.next_step()
+
+    def phases(self, tf32: tuple[bool, bool]) -> list[wire.Phase]:
+        """`tf32` stands for a phase in which no model has been called."""
+        cycle = None if self.manual else self.finder.cycle
+        return [
+            wire.Phase(
+                first_call,
+                next((call.tf32 for call in calls.values()), tf32),
+                [call[:3] for token, call in calls.items() if cycle is None or token in cycle.members],
+            )
+            for first_call, calls in zip(self._user_timers.phase_starts, self._phases)
+        ]
+
+    def _number(self, level: int, number: int, kind: Kind) -> int:
+        """A model or optimizer that is made anew for a later phase stands in for the first of its kind."""
+        key = (level, number)
+        if key not in self._kinds:
+            if self.step_count > 1:
+                alike = [other for other, known in self._kinds.items() if other[0] == level and known == kind]
+                originals = [other[1] for other in alike if other not in self._stand_ins]
+                if originals:
+                    self._stand_ins[key] = originals[len(alike) % len(originals)]
+                    self._timer.disturbed = True
+            self._kinds[key] = kind
+        return self._stand_ins.get(key, number)

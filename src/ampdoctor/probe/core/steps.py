@@ -1,0 +1,124 @@
+"""Finds the step: the shortest repeating cycle of model calls, backward passes and optimizer updates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..wire import Cycle
+
+MODEL, BACKWARD, UPDATE = 0, 1, 2
+BOUNDARY, FOREIGN, INSIDE = "boundary", "foreign", "inside"
+
+# How long to hold out for a fuller cycle, such as an optimizer that exists and has not stepped yet.
+_PATIENCE_S = 20.0
+_PATIENCE_CYCLES = 50
+_LONGEST_PERIOD = 512
+_HISTORY = 20_000
+
+
+class StepFinder:
+    def __init__(self, clock: Callable[[], float], cycle: Cycle | None = None, lowest_level: int = MODEL) -> None:
+        self.cycle = cycle
+        self.optimizers = 0  # how many the script has made
+        self.outgrown = 0  # a level above the cycle's at which an event has turned up
+        self._clock, self._lowest_level = clock, lowest_level
+        self._history: list[tuple[int, str]] = []
+        self._tokens: list[list[str]] = [[], [], []]  # by level
+        self._began: float | None = None
+        self._position = 0
+        self._armed = cycle is not None
+
+    def model_called(self, token: str, learns: bool) -> str:
+        """`learns` is False for a call in eval mode or without gradients, as in validation."""
+        cycle = self.cycle
+        if cycle is None:
+            self._remember(MODEL, token)
+            return INSIDE
+        if token not in cycle.members and (cycle.level == MODEL or not learns):
+            return FOREIGN
+        begins, self._armed = self._armed, False
+        self._advance(cycle, MODEL, token)
+        return BOUNDARY if begins else INSIDE
+
+    def closed(self, level: int, token: str) -> bool:
+        """Notes a backward pass or an update. True when it ends a step that has no model call to begin with."""
+        if self.cycle is None:
+            self._remember(level, token)
+        elif level > self.cycle.level:
+            self.outgrown = level
+        else:
+            self._advance(self.cycle, level, token)
+        if self.cycle is not None and not self.cycle.members and self._armed:
+            self._armed = False
+            return True
+        return False
+
+    def best_guess(self) -> Cycle | None:
+        """For a script that has ended: its highest repeating cycle, however short-lived."""
+        if self.cycle is not None:
+            return self.cycle
+        for level in (UPDATE, BACKWARD, MODEL):
+            tokens = self._tokens[level]
+            for end in range(2, min(len(tokens), 4 * _LONGEST_PERIOD) + 1):
+                period = _period(tokens[:end], 2, len(set(tokens))) or (end == len(tokens) and _period(tokens, 2, 1))
+                if period:
+                    return self._cycle(level, period, end)
+        return None
+
+    def _advance(self, cycle: Cycle, level: int, token: str) -> None:
+        if level != cycle.level:
+            return
+        if token == cycle.closers[self._position]:
+            self._position += 1
+        elif token == cycle.closers[0] and self._position and cycle.closers[self._position - 1] != token:
+            self._position = 1
+        if self._position == len(cycle.closers):
+            self._position, self._armed = 0, True
+
+    def _remember(self, level: int, token: str) -> None:
+        if len(self._history) > _HISTORY:
+            del self._history[: _HISTORY // 2]
+            self._tokens = [[token for at, token in self._history if at == kind] for kind in (MODEL, BACKWARD, UPDATE)]
+        self._history.append((level, token))
+        tokens = self._tokens[level]
+        tokens.append(token)
+        self._began = self._clock() if self._began is None else self._began
+        waited = self._clock() - self._began
+        if level < self._lowest_level or any(self._tokens[level + 1 :]):
+            return
+        if level == UPDATE:
+            patient = waited < _PATIENCE_S and len(tokens) < _PATIENCE_CYCLES
+            period = _period(tokens, 2, max(self.optimizers if patient else 0, len(set(tokens[-_PATIENCE_CYCLES:]))))
+        elif self.optimizers and (waited < _PATIENCE_S or len(tokens) < _PATIENCE_CYCLES):
+            return
+        elif level == BACKWARD:
+            period = _period(tokens, 2, 1)
+        else:
+            # One module called a few times in a row may be a shared layer and not the loop.
+            period = _period(tokens, 3, len(set(tokens[-8:]))) if len(tokens) >= 8 or waited > 1 else 0
+        if period:
+            self.cycle, self._armed = self._cycle(level, period, len(tokens)), True
+
+    def _cycle(self, level: int, period: int, end: int) -> Cycle:
+        """The cycle whose last repeat ends with the `end`-th event of its level."""
+        marks = [index for index, (at, _) in enumerate(self._history) if at == level][:end]
+
+        def calls(first: int, last: int) -> list[str]:
+            return [token for at, token in self._history[first + 1 : last + 1] if at == MODEL]
+
+        last = calls(marks[-period - 1], marks[-1])
+        before = calls(marks[-2 * period - 1] if len(marks) > 2 * period else -1, marks[-period - 1])
+        # A validation pass may have fallen into one of the two repeats.
+        members = [token for token in last if token in before] or last
+        return Cycle(level, self._tokens[level][end - period : end], sorted(set(members)), max(1, len(members)))
+
+
+def _period(tokens: list[str], repeats: int, distinct: int) -> int:
+    """The shortest period with which `tokens` ends, that has this many distinct tokens; 0 when there is none."""
+    for period in range(1, min(len(tokens) // repeats, _LONGEST_PERIOD) + 1):
+        if tokens[-1] != tokens[-1 - period]:
+            continue
+        tail = tokens[-period:]
+        if tokens[-period * repeats :] == tail * repeats and len(set(tail)) >= distinct:
+            return period
+    return 0

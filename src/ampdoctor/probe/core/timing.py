@@ -1,0 +1,106 @@
+"""Times blocks of steps, with a synchronisation at each edge and none between."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from .. import wire
+from .clocks import now
+from .device import Device
+from .patching import Function
+
+_MOST_SHAPES = 10_000
+# The usual batch and the last one, of training and of validation.
+_FEW_SHAPES = 4
+
+
+class BlockTimer:
+    def __init__(self, device: Callable[[], Device]) -> None:
+        self.disturbed = False  # the script did something in this block that is no part of a step
+        self.in_foreign_call = self.in_loader = False
+        self.wants_shapes = False  # those of this step's first model call
+        self.foreign_calls = self.loader_passes = 0
+        self._device = device
+        self._loader_s = self._paused_s = 0.0
+        self._paused_at: float | None = None
+        self._timing = False
+        self._shapes: set[Hashable] = set()
+        self._recent_shapes: set[Hashable] = set()
+        self._shapes_by_setting: dict[str, set[Hashable]] = {}
+
+    @property
+    def interruptions(self) -> int:
+        """Calls that are no part of the step, and new passes over a loader."""
+        return self.foreign_calls + self.loader_passes
+
+    @property
+    def shapes_seen(self) -> int:
+        return len(self._shapes)
+
+    def new_shapes_since(self, seen: int) -> int:
+        """The very first shape is not new."""
+        return self.shapes_seen - max(1, seen)
+
+    def next_step(self) -> None:
+        self.wants_shapes = len(self._shapes) < _MOST_SHAPES
+
+    def note_shapes(self, shapes: Hashable) -> None:
+        self.wants_shapes = False
+        self._shapes.add(shapes)
+        self._recent_shapes.add(shapes)
+
+    def foreign(self, is_foreign: bool) -> None:
+        """Stops the clock for calls that are not the step's, such as a validation pass."""
+        self.in_foreign_call = is_foreign
+        self.foreign_calls += is_foreign
+        if not is_foreign:
+            self._resume()
+        elif self._timing and self._paused_at is None:
+            self._device().synchronize()
+            self._paused_at = now()
+
+    def fetch(self, fetch: Function, iterator: Any) -> Any:
+        begin, self.in_loader = now(), True
+        try:
+            return fetch(iterator)
+        finally:
+            self.in_loader = False
+            if self._paused_at is None:
+                self._loader_s += now() - begin
+
+    def time_block(self, steps: int, setting: wire.Setting) -> wire.Steps[wire.BlockResult]:
+        device = self._device()
+        device.synchronize()
+        shapes, memory = self.shapes_seen, device.memory_in_use()
+        device.reset_peak_memory()
+        self._loader_s = self._paused_s = 0.0
+        self._recent_shapes.clear()
+        self._timing = True
+        begin = now()
+        for _ in range(steps):
+            yield
+        self._resume()
+        device = self._device()  # a remedy may have moved the model
+        device.synchronize()
+        seconds = now() - begin - self._paused_s
+        self._timing = False
+        disturbed, self.disturbed = self._met_rare_shape(setting) or self.disturbed, False
+        in_use = (memory, device.memory_in_use())
+        new_shapes = self.new_shapes_since(shapes)
+        return wire.BlockResult(seconds, self._loader_s, device.peak_memory(), in_use, new_shapes, disturbed)
+
+    def _met_rare_shape(self, setting: wire.Setting) -> bool:
+        """A setting plans, autotunes or compiles once for an epoch's short last batch, which is no part of a step."""
+        if len(self._shapes) > _FEW_SHAPES:
+            return False
+        known = self._shapes_by_setting.setdefault(setting.key, set())
+        is_cold = bool(known) and not self._recent_shapes <= known
+        known |= self._recent_shapes
+        return is_cold
+
+    def _resume(self) -> None:
+        if self._paused_at is not None:
+            self._device().synchronize()
+            self._paused_s += now() - self._paused_at
+            self._paused_at = None

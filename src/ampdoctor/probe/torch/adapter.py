@@ -1,0 +1,195 @@
+"""Tells the core what a PyTorch script does, and carries out ampdoctor's orders in it."""
+
+from __future__ import annotations
+
+import gc
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from .. import wire
+from ..core.adapter import Adapter, Surroundings, pass_steps
+from ..core.channel import Ranks
+from ..core.device import Device
+from ..core.loop import CallPrecision, Kind
+from ..core.patching import Function
+from . import compat, environment, holders, hooks, overflow, profiling, script
+from .devices import device_of
+from .loaders import Loaders
+from .markers import CudaMarkers
+from .models import Model
+from .ranks import job_ranks
+from .remedy import implementation
+from .runner import Listener, SettingRunner
+from .taps import StepContext
+from .tensors import tensors_in, weights_of
+from .twin.run import Twin
+
+
+class TorchAdapter(Adapter, Listener):
+    def __init__(self, measuring: wire.Measuring, surroundings: Surroundings) -> None:
+        self.runner = SettingRunner(self, measuring=True)
+        self.job = job = self.runner.job
+        super().__init__("torch", measuring, surroundings, CudaMarkers(job, surroundings.clocks))
+        job.any_module = measuring.any_module
+        self._loaders = Loaders(job)
+        self._context = StepContext(self.runner, self.timer, self.user_timers, surroundings.folder)
+        self._optimizer_kinds: dict[int, Kind] = {}
+        hooks.install(self.runner, whole_generate=not measuring.any_module, late=surroundings.status is None)
+        self._twin = Twin(self.runner, measuring.twin) if measuring.twin else None
+        if measuring.setting is not None:
+            self.user_timers.stop_watching()
+            self.switch(measuring.setting)
+
+    def device(self) -> Device:
+        return device_of(self.job.device, self.job.device_index)
+
+    def switch(self, setting: wire.Setting) -> None:
+        self.runner.switch(setting)
+
+    def environment(self) -> wire.Environment:
+        return environment.fingerprint(self.job.device, self.job.device_index)
+
+    def script(self) -> wire.Script:
+        return script.describe(self.job, self._loaders.first)
+
+    def ranks(self) -> Ranks | None:
+        return job_ranks()
+
+    def unavailable(self) -> dict[str, str]:
+        has_fp16 = compat.can_autocast_to_fp16(self.job.device)
+        return {} if has_fp16 else {"fp16": "this torch has no fp16 autocast on this device"}
+
+    def phases(self) -> list[wire.Phase]:
+        return self.loop.phases(self.job.precision.tf32.scripts)
+
+    def mark_step(self) -> None:
+        if self.job.busy or self.runner.is_elsewhere():
+            self.loop.manual = True
+        else:
+            super().mark_step()
+
+    def boundary_outside_model(self) -> None:
+        self.hold_autocast_without_model()
+        self.boundary()
+        self.job.precision.autocasting.refresh_held()
+
+    def hold_autocast_without_model(self) -> None:
+        """A loop of plain functions has no model call around which a variant could put its autocast."""
+        if not self.job.registry.models():
+            self.job.device = "cuda" if torch.cuda.is_initialized() else "cpu"
+            self.job.precision.autocasting.held_for = self.job.device
+
+    def before_model(self, model: Model, module: torch.nn.Module, inputs: Any) -> None:
+        if not self.user_timers.calls:
+            self.note_work("calls")
+        self._count_optimizers()
+        if self.loop.model_called(model.number, (model.name, model.size), module.training, torch.is_grad_enabled()):
+            self.boundary()
+        self.loop.call_begins()
+        if self.timer.wants_shapes:
+            self.timer.note_shapes(_shapes_of(*inputs))
+        self.user_timers.model_called()
+
+    def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
+        tap = self._context.tap
+        return call if tap is None or self.timer.in_foreign_call else tap.around_model(model, module, call)
+
+    def looks_inside(self) -> bool:
+        return self._context.tap is not None
+
+    def after_model(self, precision: CallPrecision) -> None:
+        self.user_timers.work_queued()
+        # A remedy may replay the model without running its Python.
+        if not (self.timer.in_foreign_call or self.runner.active.remedies):
+            self.loop.note_precision(precision)
+
+    def after_backward(self, losses: Any) -> None:
+        self.user_timers.work_queued()
+        if self.job.backward_passes == 1:
+            self.note_work("training")
+        if self._context.tap is not None:
+            self._context.tap.after_backward(tensors_in(losses))
+        self.closed(self.loop.backward_done())
+
+    def after_grad(self, losses: Any) -> None:
+        if self._twin is not None:
+            self._twin.after_backward(tensors_in(losses))
+
+    def after_update(self, optimizer: Any) -> None:
+        self.user_timers.work_queued()
+        inner = getattr(optimizer, "optimizer", optimizer)
+        number = self.job.registry.optimizer_number(inner)
+        if number not in self._optimizer_kinds:
+            self._optimizer_kinds[number] = type(inner).__name__, sum(weight.numel() for weight in weights_of(inner))
+        self._count_optimizers()
+        self.closed(self.loop.update_done(number, self._optimizer_kinds[number]))
+
+    def around_loader(self, fetch: Function, iterator: Any) -> Any:
+        self.timer.loader_passes += self._loaders.note_fetch(iterator)
+        return self.timer.fetch(partial(self._twin.fetch, fetch) if self._twin else fetch, iterator)
+
+    def time_block(self, order: wire.TimeBlock) -> wire.Steps[wire.BlockResult]:
+        yield from pass_steps(order.settle)
+        self.device().synchronize()
+        scaling, remedies = self.job.precision.scaling, self.runner.active
+        scale, skipped, queued = scaling.scale(), scaling.skipped, self._loaders.ready_batches()
+        result = yield from self.timer.time_block(order.steps, self.runner.setting)
+        return replace(
+            result,
+            peak_bytes=result.peak_bytes - self.job.precision.recasting.shadowed_bytes(),
+            queued=(queued, self._loaders.ready_batches()),
+            skipped=max(scaling.skipped - skipped, _halvings(scale, scaling.scale(), order.steps)),
+            profiling=compat.is_profiling(),
+            weights_finite=overflow.are_weights_finite(self.job),
+            problem=self.runner.problem,
+            edit_obstacles={each.name: each.edit_obstacle for each in remedies.remedies if each.edit_obstacle},
+        )
+
+    def profile(self, order: wire.Profile) -> wire.Steps[wire.Trace]:
+        return profiling.profile(self._context, order)
+
+    def check_finite(self, order: wire.CheckFinite) -> wire.Steps[wire.Finiteness]:
+        return overflow.check_finite(self._context, order)
+
+    def find_holders(self, order: wire.FindHolders) -> wire.Steps[wire.Holders]:
+        return holders.find(order)
+
+    def find_obstacles(self, order: wire.FindObstacles) -> wire.Steps[wire.Obstacles]:
+        yield from ()
+        found = {name: implementation(name).obstacles(self.job) for name in order.remedies}
+        return wire.Obstacles(
+            {name: each.remedy for name, each in found.items() if each.remedy},
+            {name: each.edit for name, each in found.items() if each.edit},
+        )
+
+    def follow_twin(self, order: wire.FollowTwin) -> wire.Steps[wire.TwinSteps]:
+        assert self._twin is not None
+        self._context.tap = self._twin
+        return self._twin.follow(order)
+
+    def forget(self, order: wire.Forget) -> wire.Steps[wire.Done]:
+        self.runner.forget_all_but(order.kept)
+        gc.collect()
+        torch.cuda.empty_cache()
+        yield from ()
+        return wire.Done()
+
+    def _count_optimizers(self) -> None:
+        if self.loop.finder.cycle is None:
+            self.loop.finder.optimizers = len(self.job.registry.optimizers())
+
+
+def _shapes_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[torch.Size, ...]:
+    is_one_tensor = len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor
+    return tuple([each.shape for each in (args if is_one_tensor else tensors_in((args, kwargs))) if not each.is_nested])
+
+
+def _halvings(before: float | None, after: float | None, steps: int) -> int:
+    """A fused optimizer skips on the device, where only the falling scale shows it."""
+    if before is None or after is None or after > before:
+        return 0
+    return steps if after == 0 else min(steps, round(math.log2(before / after)))

@@ -1,0 +1,317 @@
+"""Runs the script's model calls, backward passes and updates under one setting: a precision and some remedies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from threading import current_thread, get_ident, main_thread
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from ..core.loop import CallPrecision
+from ..core.patching import Function, Patches
+from ..core.policy import Policy, policy_for
+from ..core.status import headline_of
+from ..wire import Setting
+from . import compat
+from .active import ActiveRemedies
+from .autocasting import own_autocast
+from .job import Job
+from .models import Model
+from .operators import Operators
+from .outputs import grad_by_origins
+from .ranks import is_distributed
+from .tensors import DTYPE_NAMES, tensors_in
+from .tracer import Tracer
+
+_NAME: Callable[[Any], str | None] = DTYPE_NAMES.get
+
+
+class Listener:
+    """What a runner tells whoever is measuring the job."""
+
+    def looks_inside(self) -> bool:
+        """While it does not, `around_model` has nothing to do."""
+        return False
+
+    def before_model(self, model: Model, module: torch.nn.Module, inputs: Any) -> None: ...
+
+    def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
+        return call
+
+    def after_model(self, precision: CallPrecision) -> None: ...
+
+    def stepped_aside(self, name: str, reason: str) -> None:
+        """`name` is a remedy's, or the precision's."""
+
+    def model_failed(self, error: Exception) -> None: ...
+
+    def after_backward(self, losses: Any) -> None: ...
+
+    def after_grad(self, losses: Any) -> None: ...
+
+    def after_update(self, optimizer: Any) -> None: ...
+
+    def around_loader(self, fetch: Function, iterator: Any) -> Any:
+        return fetch(iterator)
+
+
+class SettingRunner:
+    def __init__(self, listener: Listener, measuring: bool) -> None:
+        self.listener = listener
+        self.job = Job(measuring, self.give_up_precision)
+        self.active = ActiveRemedies(self.job, listener.stepped_aside)
+        self.setting = Setting()
+        self.nested: Function | None = None  # sees the calls of submodules, when set
+        self._tracer = Tracer(self.job, self.active)
+        self._precision_problems: dict[str, str] = {}  # by the key of a setting
+        self._recomputes_with = Operators()
+        self._thread: int | None = None
+        self._updates = 0
+        self._is_paused = False
+
+    @property
+    def problem(self) -> str | None:
+        """Why some part of the setting is not in force."""
+        return self._precision_problems.get(self.setting.key) or self.active.problem
+
+    def switch(self, setting: Setting) -> None:
+        if setting != self.setting:
+            self.active.deactivate()
+            self.setting, self.job.in_recipe = setting, setting.in_recipe
+            self.job.precision.switch(self._policy(), self.job.device)
+            self.active.activate(setting)
+
+    def give_up_precision(self, reason: str) -> None:
+        if self.job.precision.policy.compute is not None:
+            self._precision_problems[self.setting.key] = reason
+            self.job.graph_runners.clear()
+            self.job.precision.switch(Policy(), self.job.device)
+            self.listener.stepped_aside(self.setting.precision, reason)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For an export, which must hold the user's model and nothing of ours."""
+        if self._is_paused or self.job.busy or self.is_elsewhere():
+            yield
+            return
+        self._is_paused = True
+        self.job.precision.switch(Policy(), self.job.device)
+        try:
+            yield
+        finally:
+            self._is_paused = False
+            self.job.precision.switch(self._policy(), self.job.device)
+
+    def forget_all_but(self, kept: list[Setting]) -> None:
+        self.active.forget_all_but([*kept, self.setting])
+
+    def is_elsewhere(self) -> bool:
+        """True in loader workers, and in threads other than the one that runs the model."""
+        is_other_thread = self._thread not in (None, get_ident())
+        if is_other_thread and (self.job.measuring or self.job.busy or current_thread() is not main_thread()):
+            return True
+        return get_worker_info() is not None
+
+    def call_model(self, module: torch.nn.Module, call: Function, args: Any, kwargs: Any, whole: bool = True) -> Any:
+        """`whole` is False for a method such as `generate`, which remedies must not replace."""
+        if self._is_paused or self.is_elsewhere():
+            return call(*args, **kwargs)
+        if compat.is_exporting():
+            with self.paused():
+                return call(*args, **kwargs)
+        model = self.job.registry.model(module)
+        if not (model.has_weights or self.job.any_module):
+            return call(*args, **kwargs)
+        self._thread = get_ident()
+        self.job.busy = True
+        try:
+            sample = model.weight if model.weight is not None else next(iter(tensors_in((args, kwargs))), None)
+            if sample is not None and (self.job.device == "cpu" or not self.job.measuring) and not sample.is_meta:
+                self.job.device, self.job.device_index = sample.device.type, sample.device.index
+            self.listener.before_model(model, module, (args, kwargs))
+            precision = self.job.precision
+            precision.autocasting.last_entered = None
+            precision.note_call(self.job.device)
+            dtype = precision.recasting.scripts_dtype(module, sample.dtype) if sample is not None else torch.float32
+            requested = precision.autocasting.requested(self.job.device)
+            is_plain_call = not (self.active.remedies or self.active.operators or self.listener.looks_inside())
+            if is_plain_call and precision.is_the_scripts_own(dtype, requested):
+                precision.hold_flags(self.job.device)
+                output = call(*args, **kwargs)
+            else:
+                run = partial(self._run if self.job.measuring else self._run_or_step_aside, model, module, call, whole)
+                output = self.listener.around_model(model, module, run)(*args, **kwargs)
+            inner = None if requested else precision.autocasting.last_entered
+            self.listener.after_model(
+                CallPrecision(_NAME(dtype), _NAME(requested), _NAME(inner), precision.tf32.scripts)
+            )
+            return output
+        except Exception as error:
+            self.listener.model_failed(error)
+            raise
+        finally:
+            self.job.busy = False
+
+    def _run_or_step_aside(
+        self, model: Model, module: torch.nn.Module, call: Function, whole: bool, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A call that fails under the recipe, and works as written, ends the recipe and not the job."""
+        try:
+            return self._run(model, module, call, whole, *args, **kwargs)
+        except Exception as error:
+            # One rank alone must not repeat a collective.
+            if is_distributed() or not (self.active.remedies or self.job.precision.policy.compute):
+                raise
+            reason = f"a model call failed under the recipe ({headline_of(error)})"
+        self.job.graph_runners.clear()
+        self.job.precision.switch(Policy(), self.job.device)
+        try:
+            output = call(*args, **kwargs)
+        finally:
+            self.job.precision.switch(self._policy(), self.job.device)
+        self._recomputes_with, self.job.precision.lent = Operators(), None
+        self.give_up_precision(reason)
+        for remedy in self.active.remedies:
+            remedy.step_aside(reason)
+        return output
+
+    def _run(
+        self, model: Model, module: torch.nn.Module, call: Function, whole: bool, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.active.remedies:
+            given = (*args, *kwargs.values())
+            self.job.differentiates_inputs = any(
+                type(x) is torch.Tensor and x.requires_grad and x.is_leaf for x in given
+            )
+            for remedy in self.active.remedies:
+                if remedy.problem is None:
+                    remedy.before_call(module, self.active.undo[remedy])
+        if self.active.remedies or self.active.operators:
+            call = partial(self._call_with_operators, model, module, call, whole)
+            for remedy in self.active.remedies if whole else ():
+                call = remedy.wrap(module, call)
+        elif torch.is_grad_enabled():
+            self._recomputes_with = self.active.operators
+        weight = model.weight
+        device = (
+            self.job.device if weight is None or weight.is_meta else "cuda" if weight.is_cuda else weight.device.type
+        )
+        return self.job.precision.run(model, module, device, self.job.trains, call, args, kwargs)
+
+    def _call_with_operators(
+        self, model: Model, module: torch.nn.Module, call: Function, whole: bool, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        traced = self._tracer.traced(model, module) if whole else None
+        # Dynamo must see torch's own operators. They are replaced in the graphs that it finds.
+        operators = self.active.lasting_operators if traced else self.active.operators
+        if torch.is_grad_enabled():
+            self._recomputes_with = operators
+        with operators:
+            return self.active.finished((traced or call)(*args, **kwargs))
+
+    def backward(self, backward: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.job.busy or self._is_paused or self.is_elsewhere():
+            return backward(tensors, *args, **kwargs)
+        self.job.trains = True
+        with self._backward_scope():
+            self.job.precision.scaling.backward(backward, tensors, *args, **kwargs)
+            self.listener.after_backward(tensors)
+
+    def grad(self, grad: Function, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.job.busy or self._is_paused or self.is_elsewhere() or compat.is_exporting():
+            return grad(outputs, inputs, *args, **kwargs)
+        inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
+        with self._backward_scope():
+            found = self.job.precision.scaling.grad(partial(grad_by_origins, grad), outputs, inputs, *args, **kwargs)
+            self.listener.after_grad(outputs)
+        return found
+
+    def _backward_scope(self) -> Patches:
+        scope = Patches()
+        scope.callback(setattr, self.job, "busy", False)
+        self.job.busy = True
+        self.job.backward_passes += 1
+        if self._recomputes_with:
+            scope.enter_context(self._recomputes_with)
+        if self.job.precision.lent is not None:
+            self.job.precision.lent.lend(scope, in_backward=True)
+        for remedy in self.active.remedies:
+            remedy.enter_backward(scope)
+        if self.job.precision.autocasting.held_for:
+            scope.enter_context(own_autocast(self.job.device, None))
+        return scope
+
+    def update(self, step: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        self._updates += 1
+        if self.job.busy or self.is_elsewhere():
+            return step(optimizer, *args, **kwargs)
+        given = [value for value in (*args, *kwargs.values()) if value is not None]
+        closure = given[0] if len(given) == 1 and callable(given[0]) else None
+        if any(map(callable, given)) and not (closure and _calls_closure_first(optimizer)):
+            result = step(optimizer, *args, **kwargs)
+            self._updated(optimizer)
+            return result
+        loss = None
+        if closure is not None:
+            # Calling it here keeps forward and backward out of the update.
+            with torch.enable_grad():
+                loss = closure()
+            args, kwargs = (), {}
+        with self._update_scope() as scope:
+            instead = self._enter_update(optimizer, scope, by_scaler=False) if self.active.remedies else None
+            result = instead() if instead else step(optimizer, *args, **kwargs)
+            self._updated(optimizer)
+            return result if closure is None else loss
+
+    def scaler_update(self, step: Function, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """GradScaler.step marks an update even when it skips the optimizer."""
+        if self.job.busy or not scaler.is_enabled() or self.is_elsewhere():
+            return step(scaler, optimizer, *args, **kwargs)
+        with self._update_scope() as scope:
+            self._enter_update(optimizer, scope, by_scaler=True)
+            before = self._updates
+            result = step(scaler, optimizer, *args, **kwargs)
+            self.job.precision.scaling.skipped += self._updates == before
+            self._updated(optimizer)
+            return result
+
+    def _update_scope(self) -> Patches:
+        scope = Patches()
+        scope.callback(setattr, self.job, "busy", False)
+        self.job.busy = True
+        return scope
+
+    def _enter_update(self, optimizer: Any, scope: Patches, by_scaler: bool) -> Function | None:
+        offers = [remedy.enter_update(optimizer, scope, by_scaler) for remedy in self.active.remedies]
+        return next(filter(None, offers), None)
+
+    def _updated(self, optimizer: Any) -> None:
+        if self.job.precision.autocasting.held_for:
+            torch.clear_autocast_cache()
+        self.listener.after_update(optimizer)
+
+    def next_batch(self, fetch: Function, iterator: Any) -> Any:
+        if self.job.busy or self.is_elsewhere():
+            return fetch(iterator)
+        # Modules that transform samples are no part of the model. Another thread's loader must not hide ours.
+        self.job.busy = current_thread() is main_thread()
+        try:
+            for remedy in self.active.remedies:
+                fetch = remedy.wrap_loader(fetch)
+            return self.listener.around_loader(fetch, iterator)
+        finally:
+            self.job.busy = False
+
+    def _policy(self) -> Policy:
+        has_failed = self.setting.key in self._precision_problems
+        return Policy() if has_failed else policy_for(self.setting.precision, self.setting.in_recipe)
+
+
+def _calls_closure_first(optimizer: Any) -> bool:
+    """torch's own optimizers call it once, before anything but their hooks."""
+    is_torchs = type(optimizer).__module__.startswith("torch.optim") and not isinstance(optimizer, torch.optim.LBFGS)
+    return is_torchs and not compat.has_step_hooks(optimizer)

@@ -1,0 +1,65 @@
+"""Describes the script: its models, optimizers, trainer and precision."""
+
+from __future__ import annotations
+
+import sys
+
+from .. import wire
+from ..core.frames import all_frames, user_frames
+from . import compat
+from .job import Job
+from .ranks import rank_count
+from .tensors import DTYPE_NAMES
+
+# Outermost first: the Hugging Face Trainer runs on Accelerate.
+_TRAINERS = {
+    "transformers.trainer": "transformers",
+    "lightning.pytorch.trainer.trainer": "lightning",
+    "pytorch_lightning.trainer.trainer": "lightning",
+}
+_MODELS_NAMED = 5
+
+
+def describe(job: Job, loader: wire.Loader | None) -> wire.Script:
+    models = sorted(job.registry.models(), key=lambda model: -model.size)
+    parts = {type(part).__name__ for module in job.registry.modules() for part in module.modules()}
+    return wire.Script(
+        models=[model.name for model in models[:_MODELS_NAMED]],
+        variable=_variable_of(models[0].reference()) if models else None,
+        parameters=sum(model.size for model in models),
+        trains=job.trains,
+        optimizers=[
+            wire.Optimizer(type(each).__name__, all(group.get("fused") for group in each.param_groups))
+            for each in job.registry.optimizers()
+        ],
+        scaler=job.precision.scaling.script_scales,
+        autocast=[
+            (device, DTYPE_NAMES[dtype], site) for (device, dtype), site in job.precision.autocasting.asked.items()
+        ],
+        turns_autocast_off=job.precision.turned_off,
+        loader=loader,
+        framework="fabric" if "_FabricModule" in parts else _trainer(),
+        apex=_uses_apex(),
+        compiled=job.script_compiles or compat.has_compiled(),
+        parallel=sorted(part for part in parts if "DataParallel" in part or part.startswith("FSDP")),
+        ranks=rank_count(),
+    )
+
+
+def _variable_of(module: object) -> str | None:
+    frame = next(user_frames(), None)
+    scope = {**frame.f_globals, **frame.f_locals} if frame else {}
+    return next((name for name, value in scope.items() if value is module and name != "self"), None)
+
+
+def _uses_apex() -> bool:
+    """Libraries import apex wherever it is installed, so only an initialised one counts."""
+    state = getattr(sys.modules.get("apex.amp._amp_state"), "_amp_state", None)
+    return getattr(getattr(state, "opt_properties", None), "opt_level", None) not in (None, "O0")
+
+
+def _trainer() -> str | None:
+    running = {frame.f_globals.get("__name__") for frame in all_frames()}
+    found = next((name for module, name in _TRAINERS.items() if module in running), None)
+    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+    return found or ("accelerate" if getattr(state, "_shared_state", None) else None)

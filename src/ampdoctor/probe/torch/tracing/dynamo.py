@@ -1,0 +1,120 @@
+"""Sets Dynamo up so that its guards can be relied on. Everything here uses private torch APIs."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import os
+from functools import cache
+from typing import Any
+
+import torch
+
+from ...core.patching import Function, Patches
+
+_CAUTIOUS = {
+    # These shortcuts leave out guards. With them, a new hook or an unfrozen weight goes unnoticed.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "specialize_float": True,
+    "trace_numpy": False,
+    "optimize_ddp": False,
+    "suppress_errors": True,  # what cannot be traced runs as it is
+}
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"torch.{name}")
+
+
+def compile_own(function: Function, **options: Any) -> Function:
+    """`torch.compile`, without the hook that takes its result for the script's."""
+    compiled: Function = getattr(torch.compile, "__wrapped__", torch.compile)(function, **options)
+    return compiled
+
+
+def cautious(most_traces: int) -> Patches:
+    """The scope in which to call a function that may be traced."""
+    scope = Patches()
+    scope.enter_context(_configuration(most_traces))
+    scope.set(_module("_dynamo.variables").UserDefinedClassVariable, "var_getattr", _guarding_getattr())
+    scope.set(logging.getLogger("torch._dynamo"), "level", logging.CRITICAL)
+    return scope
+
+
+@cache
+def _configuration(most_traces: int) -> Any:
+    config = _module("_dynamo.config")
+    known = {name: value for name, value in _CAUTIOUS.items() if name in config._config}
+    return config.patch(**known, cache_size_limit=most_traces)
+
+
+@cache
+def _guarding_getattr() -> Function:
+    """torch 2.11 takes a class's plain attributes, as in `CFG.temperature`, for constants."""
+    variables, guards = _module("_dynamo.variables"), _module("_dynamo.guards")
+    original = variables.UserDefinedClassVariable.var_getattr
+
+    def var_getattr(self: Any, tx: Any, name: str) -> Any:
+        found = original(self, tx, name)
+        is_constant = type(found).__name__ in ("ConstantVariable", "EnumVariable", "TupleVariable", "ListVariable")
+        if is_constant and self.source is not None and found.source is None and not name.startswith("__"):
+            source = _module("_dynamo.source").AttrSource(self.source, name)
+            match = "ID_MATCH" if type(found).__name__ == "EnumVariable" else "CONSTANT_MATCH"
+            guards.install_guard(source.make_guard(getattr(guards.GuardBuilder, match)))
+        return found
+
+    return var_getattr
+
+
+@cache
+def obstacle() -> str | None:
+    """Tries the guard that we add, which another release of torch might not take."""
+    if torch.__version__ < "2.5":
+        return "it needs torch 2.5"
+
+    class Settings:
+        gain = 1.0
+
+    try:
+        scaled = compile_own(lambda x: x * Settings.gain, backend="eager")
+        with cautious(2):
+            scaled(torch.ones(()))
+            Settings.gain = 2.0
+            return None if scaled(torch.ones(())) == 2 else "this torch's guards miss a changed class attribute"
+    except Exception as error:
+        return f"Dynamo does not work here ({type(error).__name__})"
+
+
+def environment() -> dict[Any, Any]:
+    """`os.environ._data`, which is quick to compare."""
+    return getattr(os.environ, "_data", None) or dict(os.environ)
+
+
+def make_code(graph: Any) -> None:
+    """A lazy graph's `forward` is only made by its first call."""
+    getattr(graph, "real_recompile", bool)()
+
+
+def cautious_compiler() -> Patches:
+    """Inductor draws eager's random numbers, and leaves saved tensors alone so that a backward pass can be repeated."""
+    scope = Patches()
+    scope.enter_context(_module("_inductor.config").patch(fallback_random=True))
+    scope.enter_context(_module("_functorch.config").patch(donated_buffer=False))
+    # These settings must reach the backward pass, and some releases keep them by thread.
+    scope.enter_context(torch.autograd.set_multithreading_enabled(False))
+    return scope
+
+
+@cache
+def raising_errors() -> Any:
+    return _module("_dynamo.config").patch(suppress_errors=False)
+
+
+def compiler_errors() -> type[Exception]:
+    """They are raised before any of the graph has run."""
+    found: type[Exception] = _module("_dynamo.exc").TorchDynamoException
+    return found

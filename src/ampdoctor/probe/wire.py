@@ -1,0 +1,501 @@
+"""Everything that ampdoctor and the probe say to each other.
+
+ampdoctor starts the job with a plan. At each step boundary the probe sends an event, and waits for the next request.
+A request holds an order, whose class fixes the type of its reply on both sides. Orders count steps and never seconds,
+so that ranks stay together.
+
+The annotations are evaluated, on Python 3.9 too, since `codec` reads them.
+"""
+
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Optional, Protocol, TypeVar, Union
+
+# Both sides come from one installation, unless it is upgraded under a running job or differs between nodes.
+VERSION = 1
+
+Reply = TypeVar("Reply")
+Steps = Generator[None, None, Reply]  # each `yield` lets the script run one step
+Site = tuple[str, int]
+Vector = list[Optional[float]]  # None stands for a value that is not finite
+
+
+@dataclass(frozen=True)
+class RemedyUse:
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Setting:
+    precision: str = "as-written"
+    remedies: list[RemedyUse] = field(default_factory=list)
+    in_recipe: bool = False  # it must be safe for a real job, and not only for timing
+
+    @property
+    def key(self) -> str:
+        return repr(self)
+
+
+@dataclass(frozen=True)
+class Cycle:
+    """A step. Its tokens number models and optimizers in order of first use, so they also hold in the next process."""
+
+    level: int  # the highest kind of event in a step
+    closers: list[str]  # a step's events of that kind
+    members: list[str]  # its model calls
+    calls: int
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What both runs of a twin pair share. A control run differs from its reference in `nudge` alone."""
+
+    steps: int  # after these the weights and other state are compared
+    curve_steps: int = 0  # the losses are followed this far
+    steady: bool = False  # dropout is off, since other kernels draw other masks
+    hold: bool = False  # every step starts from the first weights
+    epoch_batches: Optional[int] = None  # loaders end after so many batches, so that the run meets an epoch's end
+    batches: Optional[str] = None  # a folder through which all runs get the first one's batches
+    nudge: float = 0.0  # relative noise on the first weights; the run also draws other numbers after `steps`
+
+
+@dataclass(frozen=True)
+class Measuring:
+    cycle: Optional[Cycle] = None  # the step, where an earlier process has found it
+    any_module: bool = False  # modules without weights count as models
+    lowest_level: int = 0  # cycles below it are a prelude
+    setting: Optional[Setting] = None  # one that has to act from the script's start
+    twin: Optional[Conditions] = None
+
+
+@dataclass(frozen=True)
+class Guarding:
+    protection: str
+    network: bool
+    scratch: str
+
+
+@dataclass(frozen=True)
+class MeasuringPlan:
+    measuring: Measuring
+    guarding: Guarding
+    socket: str
+    folder: str
+    unset: list[str]
+    sources: dict[str, str]  # by real path: the text to run in place of a file
+
+
+@dataclass(frozen=True)
+class RecipePlan:
+    setting: Setting
+    unset: list[str] = field(default_factory=list)
+    device_kind: str = ""  # of the device that it was tuned on
+    device_name: str = ""
+    unapplied_mark: Optional[str] = None  # a file to remove once the recipe is in force
+
+
+Plan = Union[MeasuringPlan, RecipePlan]
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+    name: str
+    capability: Optional[tuple[int, int]] = None
+    processors: Optional[int] = None
+    memory_mb: Optional[float] = None
+    features: Optional[list[str]] = None
+
+
+@dataclass(frozen=True)
+class Environment:
+    device: Device
+    cpu: Device
+    gpu_available: bool
+    system: str
+    versions: dict[str, str]
+    settings: dict[str, bool]
+    variables: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    name: str
+    fused: bool
+
+
+@dataclass(frozen=True)
+class Loader:
+    workers: int
+    site: Optional[Site]
+    made_at: Optional[Site]
+
+
+@dataclass(frozen=True)
+class Script:
+    """The record's `Script` says what each field means."""
+
+    site: Optional[Site] = None
+    models: list[str] = field(default_factory=list)
+    variable: Optional[str] = None
+    parameters: int = 0
+    trains: bool = False
+    gradients_off: bool = False
+    optimizers: list[Optimizer] = field(default_factory=list)
+    scaler: bool = False
+    autocast: list[tuple[str, str, Optional[Site]]] = field(default_factory=list)
+    turns_autocast_off: bool = False
+    loader: Optional[Loader] = None
+    framework: Optional[str] = None
+    apex: bool = False
+    compiled: bool = False
+    parallel: list[str] = field(default_factory=list)
+    ranks: int = 1
+    manual_steps: bool = False
+    sets_variables: dict[str, Site] = field(default_factory=dict)
+    other_calls: int = 0
+
+
+@dataclass(frozen=True)
+class Observation:
+    environment: Environment
+    script: Script
+    cycle: Optional[Cycle]
+    unavailable: dict[str, str]  # by precision: why this build cannot run it
+
+
+@dataclass(frozen=True)
+class BlockResult:
+    seconds: float
+    loader_seconds: float = 0.0
+    peak_bytes: int = 0
+    bytes_in_use: tuple[int, int] = (0, 0)  # before and after
+    new_shapes: int = 0
+    disturbed: bool = False  # the script did something that is no part of a step
+    queued: tuple[Optional[int], Optional[int]] = (None, None)  # batches that loader workers held ready
+    skipped: int = 0  # updates, for an overflow
+    profiling: bool = False  # the script's own profiler is on
+    weights_finite: bool = True
+    problem: Optional[str] = None  # why some part of the setting is not in force
+    edit_obstacles: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Trace:
+    path: str
+    interrupted: bool  # by an epoch's end or by validation
+    new_shapes: int
+
+
+@dataclass(frozen=True)
+class FirstNotFinite:
+    site: Optional[Site]
+    module: Optional[str] = None
+    kind: Optional[str] = None
+    largest_input: Optional[float] = None
+
+
+@dataclass(frozen=True)
+class Finiteness:
+    finite: bool
+    first: Optional[FirstNotFinite] = None
+
+
+@dataclass(frozen=True)
+class Holder:
+    name: str
+    file: str
+    keeps_graph: bool
+
+
+@dataclass(frozen=True)
+class Holders:
+    growing: list[Holder]
+
+
+@dataclass(frozen=True)
+class Obstacles:
+    """By remedy: why this job cannot have it, and why it cannot have its source edit."""
+
+    to_remedies: dict[str, str] = field(default_factory=dict)
+    to_edits: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class TwinStep:
+    batches: list[Vector] = field(default_factory=list)
+    inputs: list[Vector] = field(default_factory=list)
+    outputs: list[Vector] = field(default_factory=list)
+    losses: Vector = field(default_factory=list)
+
+
+@dataclass
+class Movement:
+    moved: Vector
+    learns: bool
+    dtype: str
+
+
+@dataclass(frozen=True)
+class TwinSteps:
+    steps: list[TwinStep]
+    tensors: dict[str, Movement]
+    epochs: int
+    problem: Optional[str]
+
+
+@dataclass(frozen=True)
+class Done:
+    pass
+
+
+class Probe(Protocol):
+    """What carries orders out."""
+
+    def observe(self, order: "Observe") -> Steps[Observation]: ...
+
+    def time_block(self, order: "TimeBlock") -> Steps[BlockResult]: ...
+
+    def profile(self, order: "Profile") -> Steps[Trace]: ...
+
+    def check_finite(self, order: "CheckFinite") -> Steps[Finiteness]: ...
+
+    def find_holders(self, order: "FindHolders") -> Steps[Holders]: ...
+
+    def find_obstacles(self, order: "FindObstacles") -> Steps[Obstacles]: ...
+
+    def follow_twin(self, order: "FollowTwin") -> Steps[TwinSteps]: ...
+
+    def forget(self, order: "Forget") -> Steps[Done]: ...
+
+    def stop(self, order: "Stop") -> Steps[Done]: ...
+
+
+class Order(Generic[Reply]):
+    reply: ClassVar[type]
+
+    @property
+    def length(self) -> int:
+        """The steps that it takes."""
+        return 0
+
+    def carry_out(self, probe: Probe) -> Steps[Reply]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Observe(Order[Observation]):
+    """Let the script run, and tell what it does."""
+
+    steps: int
+    reply = Observation
+
+    @property
+    def length(self) -> int:
+        return self.steps
+
+    def carry_out(self, probe: Probe) -> Steps[Observation]:
+        return probe.observe(self)
+
+
+@dataclass(frozen=True)
+class TimeBlock(Order[BlockResult]):
+    steps: int
+    settle: int = 0  # untimed steps before them
+    reply = BlockResult
+
+    @property
+    def length(self) -> int:
+        return self.settle + self.steps
+
+    def carry_out(self, probe: Probe) -> Steps[BlockResult]:
+        return probe.time_block(self)
+
+
+@dataclass(frozen=True)
+class Profile(Order[Trace]):
+    steps: int
+    settle: int = 0
+    reply = Trace
+
+    @property
+    def length(self) -> int:
+        return self.settle + self.steps
+
+    def carry_out(self, probe: Probe) -> Steps[Trace]:
+        return probe.profile(self)
+
+
+@dataclass(frozen=True)
+class CheckFinite(Order[Finiteness]):
+    deep: bool = False  # look inside the model for the first value that is not finite
+    reply = Finiteness
+
+    @property
+    def length(self) -> int:
+        return 1
+
+    def carry_out(self, probe: Probe) -> Steps[Finiteness]:
+        return probe.check_finite(self)
+
+
+@dataclass(frozen=True)
+class FindHolders(Order[Holders]):
+    """Find the script's variables that keep a little more alive after every step."""
+
+    reply = Holders
+
+    @property
+    def length(self) -> int:
+        return 2
+
+    def carry_out(self, probe: Probe) -> Steps[Holders]:
+        return probe.find_holders(self)
+
+
+@dataclass(frozen=True)
+class FindObstacles(Order[Obstacles]):
+    """Apply these remedies' preconditions to the job as it is."""
+
+    remedies: list[str]
+    reply = Obstacles
+
+    def carry_out(self, probe: Probe) -> Steps[Obstacles]:
+        return probe.find_obstacles(self)
+
+
+@dataclass(frozen=True)
+class FollowTwin(Order[TwinSteps]):
+    steps: int
+    detailed: bool  # report more than the losses
+    tensors: bool  # report how the state has moved
+    other_draws: bool  # go on with other random numbers
+    reply = TwinSteps
+
+    @property
+    def length(self) -> int:
+        return self.steps
+
+    def carry_out(self, probe: Probe) -> Steps[TwinSteps]:
+        return probe.follow_twin(self)
+
+
+@dataclass(frozen=True)
+class Forget(Order[Done]):
+    """Free the graphs and compiled code of every other setting."""
+
+    kept: list[Setting]
+    reply = Done
+
+    def carry_out(self, probe: Probe) -> Steps[Done]:
+        return probe.forget(self)
+
+
+@dataclass(frozen=True)
+class Stop(Order[Done]):
+    """ampdoctor is about to end the job."""
+
+    reply = Done
+
+    def carry_out(self, probe: Probe) -> Steps[Done]:
+        return probe.stop(self)
+
+
+@dataclass(frozen=True)
+class Request:
+    order: Order[Any]
+    setting: Optional[Setting] = None  # to switch to first; until one is given, the script's own timers are watched
+
+
+@dataclass
+class Reading:
+    """A reading of a clock by the script, or with line 0 the start of a model call."""
+
+    file: str
+    line: int
+    time: float
+    watched: bool = True  # the script was running as written
+    calls: int = 0
+    work: int = 0
+    paused: float = 0.0
+    done: Optional[float] = None  # when the device had finished all that was queued
+    unsynced: bool = False
+    on_device: bool = False  # an event on the device, which times the device itself
+
+    @property
+    def true_time(self) -> float:
+        return (self.time if self.done is None else self.done) - self.paused
+
+    @property
+    def shown_time(self) -> float:
+        return self.true_time if self.on_device else self.time - self.paused
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stretch of the script in one precision."""
+
+    first_call: int
+    tf32: tuple[bool, bool]
+    models: list[tuple[Optional[str], Optional[str], Optional[str]]]
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int = 0
+    phases: list[Phase] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)  # since the last event
+
+
+@dataclass(frozen=True)
+class Replied:
+    replies: list[Any]  # for each rank, of the order's type
+    progress: Progress
+    several_nodes: bool = False
+
+
+@dataclass(frozen=True)
+class Outgrown:
+    """What was taken for the step has turned out to be only a prelude to training."""
+
+    level: int
+
+
+@dataclass(frozen=True)
+class Raised:
+    """A model call failed. The script may catch that and go on, which would look like a hang."""
+
+    error: str
+
+
+@dataclass(frozen=True)
+class Unmeasurable:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Follows:
+    """This node is one of several, and another one leads."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The node that leads is done."""
+
+
+Event = Union[Replied, Outgrown, Raised, Unmeasurable, Follows, Finished]
+
+
+@dataclass
+class Status:
+    """How far a process got. It is kept in a file, and so outlives a crash."""
+
+    python: str = ""
+    framework: Optional[str] = None  # once the script has imported one
+    calls: int = 0
+    cycle: Optional[Cycle] = None  # the best guess
+    progress: Progress = field(default_factory=Progress)
+    error: Optional[str] = None
+    causes: str = ""  # the errors behind `error`, a line each
+    failed_at: float = 0.0

@@ -1,0 +1,48 @@
+"""Decides what the end of a launch in mid-measurement says about the setting that was running."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from ampdoctor.process.ended import Ended
+
+# Memory that ran out at some step may do so a little earlier next time.
+_SAFE_SHARE_OF_STEPS = 0.8
+_FEWEST_STEPS = 3
+
+
+class Blame(Enum):
+    NOTHING = auto()  # the script came to its end, or the sandbox has been mended
+    THE_STEP = auto()  # the script may fail at this step in any precision
+    ANOTHER_SETTING = auto()  # state that one left behind; alone in a process, this one may work
+    THIS_SETTING = auto()
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    reached: int  # the step
+    was_warm: bool = False  # the setting had run well in this launch
+    was_first: bool = True  # no other setting had run in it
+    was_timing: bool = False
+    has_remedies: bool = False
+    earlier_crashes: int = 0
+    refusal: str | None = None  # what the sandbox has to say about the error
+
+
+@dataclass(frozen=True)
+class Failure:
+    blame: Blame
+    detail: str = ""
+    last_step: int | None = None  # that later launches should run
+
+
+def classify(ended: Ended, given: Circumstances) -> Failure:
+    if ended.is_clean:
+        return Failure(Blame.NOTHING, last_step=given.reached)
+    detail = f"{ended.headline}. {given.refusal}" if given.refusal else ended.headline
+    is_plain_timing = given.was_timing and not given.has_remedies
+    if given.was_warm and not given.earlier_crashes and (is_plain_timing or not ended.hung):
+        last = int(_SAFE_SHARE_OF_STEPS * given.reached) if ended.is_out_of_memory else given.reached
+        return Failure(Blame.THE_STEP, detail, max(_FEWEST_STEPS, last))
+    if not (given.earlier_crashes or given.was_first or given.has_remedies or ended.hung):
+        return Failure(Blame.ANOTHER_SETTING, detail)
+    return Failure(Blame.THIS_SETTING, "out of memory" if ended.is_out_of_memory else detail)

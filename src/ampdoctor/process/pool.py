@@ -1,0 +1,323 @@
+"""The one owner of the user's command: it starts it, starts it again as needed, and ends it."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from ampdoctor.errors import AmpdoctorError, ScriptFailed
+from ampdoctor.probe import wire
+from ampdoctor.process import failures, refusals, start_errors
+from ampdoctor.process.clock import BudgetClock
+from ampdoctor.process.configuration import Configuration, for_probe
+from ampdoctor.process.device_lock import DeviceLock
+from ampdoctor.process.ended import Ended
+from ampdoctor.process.failures import Blame, Circumstances, Failure
+from ampdoctor.process.launch import Launch, Running
+from ampdoctor.process.sandbox.sandbox import Sandbox
+from ampdoctor.process.target import Target
+from ampdoctor.record.setting import AS_WRITTEN, Setting
+
+_Reply = TypeVar("_Reply")
+Launcher = Callable[[wire.Measuring, Setting], Running]
+
+ENDLESS = 1 << 60
+# Observation goes on for this long after the step is found.
+_OBSERVED_STEPS, _OBSERVED_S = 4, 0.5
+_STEPS_TO_FIND = 2
+_MOST_SEARCHES, _FEWEST_STEPS = 3, 3
+_WRITTEN = Configuration(AS_WRITTEN, Setting(), is_as_written=True)
+_NO_RESTART = "it needs a restart, which a job on several nodes does not allow"
+_NO_TURN = "Another run of ampdoctor kept this device for minutes, and may have disturbed these timings."
+
+
+@dataclass(frozen=True)
+class Options:
+    budget: float | None = None
+    timeout: float = 300.0
+    prove: bool = True
+    progress: Callable[[str], None] = lambda _: None
+    network: bool = False
+    sandbox: bool = True
+
+
+class LaunchLost(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+@dataclass(frozen=True)
+class History:
+    """What the launches so far have seen of the script."""
+
+    steps_seen: int = 0  # the most in any one launch
+    phases: list[wire.Phase] = field(default_factory=list)
+    readings: list[list[wire.Reading]] = field(default_factory=list)  # by launch
+
+    def including(self, progress: wire.Progress) -> "History":
+        is_fuller = len(progress.phases) > len(self.phases) or not any(phase.models for phase in self.phases)
+        phases = progress.phases if is_fuller else self.phases
+        return History(max(self.steps_seen, progress.step), phases, [*self.readings, progress.readings])
+
+
+@dataclass
+class _Process:
+    launch: Running
+    key: str
+    has_searched: bool  # it had to find its step first
+    warm: set[str] = field(default_factory=set)  # the keys of settings
+    is_profiled: bool = False  # the profiler leaves its host slower for good
+
+
+class ProcessPool:
+    def __init__(self, target: Target, folder: Path, options: Options, launcher: Launcher | None = None) -> None:
+        """By default a launch is a process in a sandbox."""
+        self.target, self.folder, self.options = target, folder, options
+        self.sandbox = Sandbox(folder, target.command, options.network, options.sandbox)
+        self.is_sandboxed = launcher is None
+        self.clock = BudgetClock()
+        self.lock = DeviceLock(self._waiting)
+        self.launches = 0
+        self.start_up_s = 0.0
+        self.several_nodes = False  # such a job cannot be started again from one of them
+        self._launcher = launcher or partial(Launch, self.sandbox, target, folder)
+        self._process: _Process | None = None
+        self._plan = wire.Measuring()
+        self._history = History()
+        self._own_end: int | None = None  # the step boundaries that the script reaches, once known
+        self._memory_end: int | None = None
+        self._crash: str | None = None
+
+    def __enter__(self) -> "ProcessPool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+        self.sandbox.close()
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "script.log"
+
+    @property
+    def lifetime(self) -> int | None:
+        """The steps that one launch can take."""
+        return min(filter(None, (self._own_end, self._memory_end)), default=self._own_end)
+
+    @property
+    def step(self) -> int:
+        return self._process.launch.progress.step if self._process else 1
+
+    @property
+    def history(self) -> History:
+        return self._history.including(self._process.launch.progress) if self._process else self._history
+
+    @property
+    def calls_per_step(self) -> int:
+        return self._plan.cycle.calls if self._plan.cycle else 1
+
+    @property
+    def notes(self) -> dict[str, str]:
+        """By topic: the troubles that measuring went on after."""
+        return ({"turns": _NO_TURN} if self.lock.gave_up else {}) | ({"crash": self._crash} if self._crash else {})
+
+    def limit_steps(self, steps: int | None) -> None:
+        """For as long as settings run whose memory grows."""
+        self._memory_end = steps
+
+    def serves(self, configuration: Configuration, for_timing: bool = False) -> bool:
+        process = self._process
+        if process is None or (for_timing and process.is_profiled and not self.several_nodes):
+            return False
+        return process.key == configuration.process_key
+
+    def steps_left(self, configuration: Configuration) -> int:
+        if self.lifetime is None:
+            return ENDLESS
+        return self.lifetime - (self.step if self.serves(configuration) else 1)
+
+    def is_warm(self, configuration: Configuration) -> bool:
+        return bool(self._process and self.serves(configuration) and configuration.setting.key in self._process.warm)
+
+    def note_warm(self, configuration: Configuration) -> None:
+        if self._process is not None:
+            self._process.warm.add(configuration.setting.key)
+
+    def reserve(self, configuration: Configuration, steps: int, for_timing: bool = False) -> None:
+        """Sees to it that the next request goes to a process with room for `steps`, as far as any has."""
+        is_spoilt = self.serves(configuration) and not self.serves(configuration, for_timing)
+        if is_spoilt or self.steps_left(configuration) < steps:
+            self.release()
+
+    def release(self) -> None:
+        """Ends the running process, if there is one."""
+        self._history, process, self._process = self.history, self._process, None
+        if process is not None:
+            process.launch.close()
+
+    def observe(self) -> wire.Observation:
+        """Starts the script as written and finds its step. Raises the user's error if that fails."""
+        while True:
+            try:
+                launch = self._start(_WRITTEN).launch
+                with self.lock.take():
+                    began = time.monotonic()
+                    for _ in range(max(1, min(_OBSERVED_STEPS, self.steps_left(_WRITTEN)))):
+                        observed = launch.request(wire.Observe(1), None, self.options.timeout)[0]
+                        self._plan = replace(self._plan, cycle=observed.cycle)
+                        if time.monotonic() - began > _OBSERVED_S:
+                            break
+                return observed
+            except Ended as ended:
+                self._prepare_another_search(ended)
+
+    def request(
+        self, configuration: Configuration, order: wire.Order[_Reply], timeout: float, earlier_crashes: int = 0
+    ) -> list[_Reply]:
+        """One reply for each rank. It starts a process if none serves the configuration."""
+        try:
+            process = self._process if self._process and self.serves(configuration) else self._start(configuration)
+            process.is_profiled = process.is_profiled or isinstance(order, wire.Profile)
+            setting = for_probe(configuration.setting)
+            return process.launch.request(order, setting, timeout, stop_on_error=not configuration.is_as_written)
+        except Ended as ended:
+            raise LaunchLost(self._failure(ended, configuration, order, earlier_crashes)) from None
+
+    def forget_all_but(self, kept: list[Setting]) -> None:
+        """Frees the graphs and compiled code of every other setting."""
+        if self._process is not None:
+            self._process.warm &= {setting.key for setting in kept}
+            try:
+                self._process.launch.request(wire.Forget(list(map(for_probe, kept))), None, self.options.timeout)
+            except Ended:
+                self.release()
+
+    def replay(self, steps: int) -> None:
+        """Runs the script as written for some steps, for the sake of its clock readings."""
+        with contextlib.suppress(Ended):
+            launch = self._start(_WRITTEN).launch
+            with self.lock.take():
+                launch.request(wire.Observe(steps), None, self.options.timeout)
+        self.release()
+
+    @contextlib.contextmanager
+    def twin(self, configuration: Configuration, conditions: wire.Conditions) -> Iterator[Running]:
+        """A process of its own, outside the budget."""
+        with self.clock.stopped():
+            try:
+                yield self._start(configuration, conditions).launch
+            finally:
+                if not self.several_nodes:
+                    self.release()
+
+    def start_over(self, lowest_level: int) -> None:
+        """Forgets the step, which was only a prelude."""
+        self.release()
+        self._plan = replace(self._plan, cycle=None, lowest_level=lowest_level)
+        self._own_end, self._history = None, History(self._history.steps_seen)
+
+    def follow(self) -> None:
+        """Waits until the node that leads has finished."""
+        assert self._process is not None
+        try:
+            self._process.launch.follow()
+        except Ended as ended:
+            if not ended.is_clean:
+                raise self._explain(ended) from None
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        self.options.progress("Waiting for another run of ampdoctor to finish its timing")
+        with self.clock.stopped():
+            yield
+
+    def _start(self, configuration: Configuration, twin: wire.Conditions | None = None) -> _Process:
+        if self.several_nodes:
+            raise LaunchLost(Failure(Blame.THIS_SETTING, _NO_RESTART))
+        began = time.monotonic()
+        try:
+            with self.clock.stopped():
+                self.release()
+                self.launches += 1
+                again = f" again, for {configuration.name}" if self.launches > 1 else ""
+                self.options.progress(f"Starting the script{again}")
+                setting = for_probe(configuration.setting) if configuration.from_the_start else None
+                process = self._greeted(configuration, replace(self._plan, setting=setting, twin=twin))
+        finally:
+            self.start_up_s += time.monotonic() - began
+        self.several_nodes = process.launch.several_nodes
+        return process
+
+    def _greeted(self, configuration: Configuration, plan: wire.Measuring) -> _Process:
+        """Starts again where the sandbox itself may be why the script did not reach its first step."""
+        while True:
+            has_files = self.sandbox.carries_files()
+            launch = self._launcher(plan, configuration.setting)
+            self._process = _Process(launch, configuration.process_key, plan.cycle is None)
+            try:
+                launch.greeting(self.options.timeout)
+                return self._process
+            except Ended as ended:
+                is_owners_fault = refusals.prepare_for(ended, self.sandbox)
+                if ended.hung or not (is_owners_fault or (has_files and not ended.status.calls)):
+                    raise
+            self._process = None
+            launch.close()
+            if not is_owners_fault:
+                self.sandbox.stop_carrying()
+
+    def _failure(self, ended: Ended, running: Configuration, order: object, earlier_crashes: int) -> Failure:
+        process, key = self._process, running.setting.key
+        warm = process.warm if process else set()
+        reached = ended.status.progress.step or (self.step if process else 0)
+        self.release()
+        if refusals.prepare_for(ended, self.sandbox):
+            return Failure(Blame.NOTHING)
+        circumstances = Circumstances(
+            reached,
+            was_warm=key in warm,
+            was_first=not warm - {key},
+            was_timing=isinstance(order, wire.TimeBlock),
+            has_remedies=bool(running.setting.remedies),
+            earlier_crashes=earlier_crashes,
+            refusal=refusals.explain(ended, self.sandbox),
+        )
+        failure = failures.classify(ended, circumstances)
+        if failure.blame is Blame.NOTHING:
+            # A launch that had to find its step first has missed some boundaries, which the next one will reach.
+            missed = _STEPS_TO_FIND if process and process.has_searched and self._plan.cycle else 0
+            # Estimates only ever fall, so that a script whose length varies is not retried for ever.
+            self._own_end = min(reached + missed, self._own_end or ENDLESS)
+        elif failure.blame is Blame.THE_STEP:
+            self._own_end = failure.last_step
+            if not (running.setting.remedies or self._crash):
+                self._crash = (
+                    f"After about {reached:,} steps, in {running.name}, the script failed and was restarted: "
+                    f"{failure.detail}"
+                )
+        return failure
+
+    def _prepare_another_search(self, ended: Ended) -> None:
+        """A script that ends before it is measured is started again, now that its cycle is known."""
+        has_searched, status = bool(self._process and self._process.has_searched), ended.status
+        self.release()
+        if refusals.prepare_for(ended, self.sandbox):
+            return
+        if not ended.is_clean or self.launches > _MOST_SEARCHES:
+            raise self._explain(ended)
+        if status.cycle and has_searched:
+            self._plan = replace(self._plan, cycle=status.cycle)
+        elif status.progress.step >= _FEWEST_STEPS and self._own_end is None:
+            self._own_end = status.progress.step
+        elif status.framework and not (self._plan.any_module or status.cycle):
+            self._plan = replace(self._plan, any_module=True)
+        else:
+            raise self._explain(ended)
+
+    def _explain(self, ended: Ended) -> AmpdoctorError:
+        if sentence := refusals.explain(ended, self.sandbox):
+            return ScriptFailed(f"{sentence}\n\n{ended.error or ended.output}\n\nIts whole output is in {self.log}.")
+        return start_errors.explain(ended, self.target, self.log, self.options.timeout)

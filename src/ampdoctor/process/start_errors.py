@@ -1,0 +1,50 @@
+"""DeviceLock the way in which a script ended before its first step into an error that names the cause."""
+
+from pathlib import Path
+
+from ampdoctor.errors import AmpdoctorError, BadInput, ScriptFailed
+from ampdoctor.process.ended import Ended
+from ampdoctor.process.target import Target, has_torch
+
+_MARK = "If its loop calls no nn.Module, call ampdoctor.step() at the top of each iteration."
+
+
+def explain(ended: Ended, target: Target, log: Path, timeout: float) -> AmpdoctorError:
+    output = f"\n\n{ended.output}\n\n" if ended.output else " "
+    error = ended.error or ""
+    python = ended.status.python
+    if ended.hung:
+        return ScriptFailed(
+            f"The script made no step for {timeout:g} s. It was here:{output}"
+            f"If it needs longer, raise --timeout. {_MARK} Its output is in {log}."
+        )
+    if "No module named 'torch'" in error and python and not has_torch(python):
+        return BadInput(f"{python} has no torch. Install it there, or choose another interpreter with --python.")
+    if target.command[1:2] == ["-m"] and ended.code and not error and "No module named" in ended.output:
+        return BadInput(f"{ended.output.splitlines()[-1]}. Check the module's name, and the folder that you are in.")
+    if error.startswith(("EOFError: EOF when reading", "bdb.BdbQuit")):
+        return ScriptFailed(
+            f"The script waits on standard input, which ampdoctor leaves empty since it restarts the script.{output}"
+            "Pass the answer as an argument, or wrap the command: ampdoctor run -- sh -c 'python train.py < answers'."
+        )
+    if not ended.is_clean:
+        cause = f"{error}\n" if error and error not in ended.output else ""
+        how = "" if error else f": {ended.reason}"
+        return ScriptFailed(
+            f"The script failed as written{how}.{output}{cause}Make it run on its own first. Its whole output "
+            f"is in {log}."
+        )
+    if not ended.statuses:
+        return BadInput(
+            "The command ended without starting a Python that ampdoctor could attach to. Python's -S option, "
+            "containers, and wrappers that clear the environment prevent that: run ampdoctor inside them."
+        )
+    if ended.status.framework is None:
+        return BadInput(f"No step was found: the script ended without importing torch. Its output is in {log}.")
+    calls = ended.status.calls
+    if calls:
+        return BadInput(
+            f"No step was found: the script ended after {calls} model call(s). "
+            "ampdoctor needs a loop of at least 3 steps, and 20 or more give better figures."
+        )
+    return BadInput(f"No step was found: the script never called a model. {_MARK} Its output is in {log}.")

@@ -1,0 +1,1 @@
+"""Why a job needs more memory than it should."""

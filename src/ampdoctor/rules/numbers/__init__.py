@@ -1,0 +1,1 @@
+"""Why half precision computes the wrong thing."""

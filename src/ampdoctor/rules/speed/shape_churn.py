@@ -1,0 +1,109 @@
+"""New shapes keep triggering attention plans, convolution autotuning or recompiles.
+
+cuDNN attention, which fp32 never uses, builds a plan for each new sequence length. `cudnn.benchmark` times every
+algorithm for each new shape. `torch.compile` compiles again. A benchmark with one fixed shape hides all three.
+
+**Evidence.** The host is stuck for milliseconds inside an attention or convolution operator, or in the compiler, while
+the device idles, and the shapes differ from step to step.
+
+**Remedy.** `torch.backends.cuda.enable_cudnn_sdp(False)`; `torch.backends.cudnn.benchmark = False`;
+`torch.compile(dynamic=True)`; or pad inputs to a few fixed sizes.
+
+**False alarms.** A job with few distinct shapes stops paying once it has seen them all. So a live run does not
+count a single new shape, or new shapes in under 1% of its timed steps; one that rare and still costly can be missed.
+"""
+
+from ampdoctor.record.profile import HEAVY, Cause, Operator, Role
+from ampdoctor.record.results import Trial, shapes_vary
+from ampdoctor.record.setting import use
+from ampdoctor.rules.evidence import Claim, Evidence, places_of
+from ampdoctor.rules.rule import Rule
+from ampdoctor.rules.wording import ms
+
+_BUCKET = "or pad the inputs to a few fixed sizes."
+# A convolution launches a handful of kernels; autotuning launches every algorithm several times.
+_AUTOTUNING_LAUNCHES = 25
+# An autotuned convolution has this many kinds of kernel, and spends this share of its time on those it rejects.
+_AUTOTUNING_KERNELS, _WASTED_SHARE = 5, 0.9
+
+
+def check(evidence: Evidence) -> Claim | None:
+    profile, words = evidence.profile, evidence.words
+    blocks = evidence.subject.blocks if evidence.subject else []
+    steps = sum(block.steps for block in blocks)
+    new_shapes = sum(block.new_shapes for block in blocks) if shapes_vary(blocks) else 0
+    varying = [op for op in evidence.operators(*HEAVY) if op.shapes and op.calls % 1 and profile.steps]
+    tuned = [op for op in varying if op.kind == "convolution" and _is_autotuned(op)]
+    # A stall on a shape that every step has, or a compile in the first step alone, is a cold start.
+    suspects = evidence.operators(*HEAVY) if new_shapes else varying
+    stuck = [op for op in suspects if op.stall_ms and not any(op is other for other in tuned)]
+    recompiles = new_shapes or profile.marks.get("later_compiles")
+    compiling = [wait for wait in profile.stalls if wait.cause is Cause.COMPILING and recompiles]
+    costs = {
+        "attention": sum(op.stall_ms for op in stuck if op.kind == "attention"),
+        "convolution": sum(op.stall_ms for op in stuck if op.kind == "convolution"),
+        "compiling": sum(wait.ms for wait in compiling),
+    }
+    if tuned:
+        allocating = sum(wait.ms for wait in profile.stalls if wait.cause is Cause.ALLOCATING)
+        costs["convolution"] += allocating + sum(_WASTED_SHARE * op.ms + op.idle_ms + op.stall_ms for op in tuned)
+    cause = max(costs, key=costs.__getitem__)
+    if not evidence.matters(costs[cause]):
+        return None
+
+    operators = [op for op in stuck + tuned if op.kind == cause]
+    trials = []
+    if cause == "attention":
+        summary = "cuDNN attention builds a new plan for every new sequence length"
+        advice = f"{words.disable_cudnn_attention}, {_BUCKET}"
+        trials.append(Trial(use("attention-backend", cudnn=False)))
+    elif cause == "compiling":
+        summary, advice = f"{words.compiler} compiles again for new shapes", f"{words.compile_dynamically}, {_BUCKET}"
+    elif evidence.environment.settings.get("cudnn_benchmark", bool(tuned)):
+        summary = f"{words.autotuner} times every algorithm again for every new shape"
+        advice = f"{words.disable_autotuning}, {_BUCKET}"
+        trials.append(Trial(use("cudnn", benchmark=False)))
+    else:
+        summary, advice = (
+            "cuDNN builds new convolution plans for every new shape",
+            "Pad the inputs to a few fixed sizes.",
+        )
+    facts = [f"{new_shapes} of {steps} timed steps had an input shape not seen before."] if new_shapes else []
+    return RULE.claim(
+        costs[cause],
+        f"{summary}, which takes {ms(costs[cause])} of each step.",
+        advice,
+        operators=operators,
+        where=places_of(operators) or [wait.place for wait in compiling],
+        evidence=[*facts, "The cost falls once shapes repeat, so a long job may gain less from the remedy."],
+        trials=trials,
+        idle_before=[operator for operator in profile.operators if operator.stall_ms],
+    )
+
+
+def _is_autotuned(operator: Operator) -> bool:
+    in_cudnn = operator.role is not Role.IM2COL_CONVOLUTION
+    return (
+        in_cudnn
+        and operator.launches > _AUTOTUNING_LAUNCHES * operator.calls
+        and len(operator.kernels) >= _AUTOTUNING_KERNELS
+    )
+
+
+RULE = Rule(
+    "shape-churn",
+    __doc__,
+    check,
+    before="""\
+torch.backends.cudnn.benchmark = True
+for crop in crops_of_any_size:
+    y = model(crop)
+""",
+    after="""\
+torch.backends.cudnn.benchmark = False
+for crop in crops_of_any_size:
+    y = model(crop)
+""",
+    supersedes=("host-sync",),
+    explains_idle=True,
+)

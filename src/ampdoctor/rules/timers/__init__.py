@@ -1,0 +1,1 @@
+"""Why the script's own timing misleads."""

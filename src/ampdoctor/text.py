@@ -1,0 +1,16 @@
+"""Turns a file, as people save or paste it, into text."""
+
+import json
+
+from charset_normalizer import from_bytes
+
+# The whole file must decode, but only its start has to look like text: an odd name further on is no other encoding.
+_JUDGED_BYTES = 32
+
+
+def text_of(data: bytes) -> str:
+    """With plain line ends. It is empty for data that is no text."""
+    # What editors, PowerShell and spreadsheets write. Tables of figures are too little to guess any other from.
+    usual = ["utf_8", json.detect_encoding(data), "cp1252"]
+    found = from_bytes(data, 1, _JUDGED_BYTES, threshold=10, cp_isolation=usual, preemptive_behaviour=False)
+    return str(found.best() or "").replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,52 @@
+"""Translates a framework's names into the roles and causes that rules go by."""
+
+import re
+
+from ampdoctor.record.profile import Cause, Operator, Role
+
+MATH_ATTENTION = "aten::_scaled_dot_product_attention_math"
+_ROLES = [
+    (Role.LINEAR, r"aten::(mm|addmm)"),
+    (Role.LINEAR_WITH_ACTIVATION, r"aten::_addmm_activation"),
+    (Role.SOFTMAX, r"aten::_softmax"),
+    (Role.MEAN, r"aten::mean"),
+    (Role.BATCH_NORM, r".*batch_norm.*"),
+]
+_IM2COL = re.compile("slow_conv|thnn_conv")
+# What the user calls, by the start of the operator's name.
+_CALLS = {
+    "upsample": "interpolate",
+    "grid_sampler": "grid_sample",
+    "_adaptive_avg_pool2d": "adaptive_avg_pool2d",
+    "reflection_pad": "pad",
+    "replication_pad": "pad",
+    "_index_put_impl": "index_put",
+    "max_pool3d": "max_pool3d",
+}
+_SYNC_CAUSES = {
+    "aten::_local_scalar_dense": Cause.SCALAR_READ,
+    "aten::nonzero": Cause.SHAPE_FROM_DATA,
+    "aten::copy_": Cause.COPY,
+    "GradScaler.step": Cause.OVERFLOW_CHECK,
+}
+
+
+def role_of(operator: Operator) -> Role | None:
+    if MATH_ATTENTION in (operator.name, operator.origin):
+        return Role.UNFUSED_ATTENTION
+    if any(map(_IM2COL.search, (operator.name, *operator.inner))):
+        return Role.IM2COL_CONVOLUTION
+    return next((role for role, pattern in _ROLES if re.fullmatch(pattern, operator.name)), None)
+
+
+def call_of(operator: Operator) -> str:
+    name = plain_name(operator.origin or operator.name).removesuffix("_backward").rstrip("_")
+    return next((call for start, call in _CALLS.items() if name.startswith(start)), name)
+
+
+def plain_name(name: str) -> str:
+    return name.removeprefix("aten::")
+
+
+def sync_cause(name: str) -> Cause | None:
+    return Cause.EXPLICIT_SYNC if "Synchronize" in name else _SYNC_CAUSES.get(name)

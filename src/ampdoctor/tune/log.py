@@ -1,0 +1,35 @@
+"""What a search has tried, and what came of it."""
+
+from dataclasses import dataclass, field
+
+from ampdoctor.measure import stats
+from ampdoctor.measure.timings import Timing
+from ampdoctor.record.results import Candidate, Check, Comparison, Fate
+from ampdoctor.record.setting import Setting
+from ampdoctor.rules.wording import times
+
+
+@dataclass
+class SearchLog:
+    candidates: list[Candidate] = field(default_factory=list)
+    timings: list[Timing] = field(default_factory=list)
+    rejected: list[Timing] = field(default_factory=list)  # each with its twin run's failure as its error
+    left_open: set[str] = field(default_factory=set)  # untried or undecided changes, which may be faster
+
+    def note(self, timing: Timing, fate: Fate, outcome: str) -> None:
+        self.candidates.append(Candidate(timing.name, outcome, timing.step_ms if timing.ran else None, fate))
+        if fate == "open":
+            self.left_open.add(timing.name)
+
+    def note_no_gain(self, timing: Timing, comparison: Comparison) -> None:
+        if stats.is_promising(comparison):
+            self.note(timing, "open", f"undecided: perhaps {times(comparison.speedup)} faster")
+        else:
+            self.note(timing, "dropped", "slower" if comparison.verdict == "slower" else "no clear gain")
+
+    def reject(self, timing: Timing, check: Check, *also: Setting) -> None:
+        self.candidates = [each for each in self.candidates if (each.summary, each.fate) != (timing.name, "kept")]
+        self.note(timing, "rejected", f"rejected: {check.reason}")
+        # The script's own overflow is no reason to doubt the cure for something else.
+        settings = (timing.setting, *also) if timing.finite else also
+        self.rejected += [Timing(timing.name, setting, error=check.reason) for setting in settings]

@@ -1,0 +1,1 @@
+"""What each command does, as stages that pass values on."""

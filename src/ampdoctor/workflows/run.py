@@ -1,0 +1,182 @@
+"""Diagnoses a running script: observe, time, profile, judge, prove."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import median
+
+import msgspec
+from msgspec import structs
+
+from ampdoctor.errors import ScriptFailed
+from ampdoctor.measure import stats, stopwatches
+from ampdoctor.measure.profiles import fitted, profile_ranks
+from ampdoctor.measure.proof import prove
+from ampdoctor.measure.source import line_that_grows
+from ampdoctor.measure.timer import Timer, TimingInterrupted
+from ampdoctor.measure.timings import Timing
+from ampdoctor.measure.variants import equal_variant, variants_for
+from ampdoctor.probe import wire
+from ampdoctor.process.events import carry_out
+from ampdoctor.process.gpu import GpuWatch
+from ampdoctor.process.pool import ProcessPool
+from ampdoctor.record.environment import Environment
+from ampdoctor.record.profile import HALF, Place
+from ampdoctor.record.results import Rank
+from ampdoctor.record.run import Record
+from ampdoctor.record.script import Holder, Overflow, Phase, Script
+from ampdoctor.record.setting import AS_WRITTEN
+from ampdoctor.remedies import catalog
+from ampdoctor.traces.ledger import straggler
+from ampdoctor.workflows.examination import Examination, record_of
+
+DEFAULT_BUDGET_S = 30.0
+_TIMING_SHARE = 0.5
+# A crash ends a job on several nodes for good, so the verdict gets this share of the budget first.
+_VERDICT_SHARE = 1 / 6
+_SMALLEST_GROWTH_MB = 0.01
+_LONGEST_REPLAY_S, _SHORT_REPLAY_STEPS = 15.0, 60
+
+
+def diagnose(pool: ProcessPool) -> Record | None:
+    """None on a node that only follows another's lead."""
+    outcome = carry_out(lambda: stages(pool), pool)
+    return None if outcome is None else record_of(outcome.latest, pool, outcome.interrupted)
+
+
+def stages(pool: ProcessPool) -> Iterator[Examination]:
+    budget = pool.options.budget or DEFAULT_BUDGET_S
+    with GpuWatch() as gpu:
+        yield (examined := observe(pool))
+        for examined in _time_variants(examined, budget):  # noqa: B020
+            yield examined
+        for stage in (_find_overflow, _find_holders, _find_obstacles):
+            yield (examined := stage(examined))
+        for index, timing in enumerate(examined.variants.distinct(examined.subject_name, "fp32")):
+            yield (examined := profile(examined, timing, index))
+        yield (examined := with_gpu_state(_read_stopwatches(notice_fixed_half(examined)), gpu))
+    findings = examined.judged().findings
+    yield replace(examined, findings=findings)
+    if pool.options.prove:
+        seconds = max(0.0, budget - pool.clock())
+        for proven in prove(findings, examined.timer, examined.subject, examined.variants.distinct(), seconds):
+            yield replace(examined, findings=proven)
+
+
+def observe(pool: ProcessPool) -> Examination:
+    stats.load_meanwhile()
+    observed = pool.observe()
+    environment = msgspec.convert(msgspec.to_builtins(observed.environment), Environment)
+    script = _with_history(msgspec.convert(msgspec.to_builtins(observed.script), Script), pool)
+    device = environment.device
+    assert device is not None
+    timer = Timer(pool, device, script.loader.workers if script.loader else 0)
+    return Examination(timer, device, environment, script, variants_for(script, device, observed.unavailable))
+
+
+def profile(examined: Examination, timing: Timing, index: int) -> Examination:
+    """`index` is its place among the variants: the first is the subject, and the second its baseline."""
+    if not timing.blocks or (timing.error and not timing.is_as_written):
+        return examined
+    ranks, problem = profile_ranks(examined.timer, timing, examined.device.kind in ("cuda", "rocm"), index > 1)
+    if problem:
+        return replace(examined, notes={"unprofiled": problem} | examined.notes)
+    ranks = [fitted(each, timing, rank) for rank, each in enumerate(ranks)]
+    variants = replace(examined.variants, profiles={**examined.variants.profiles, timing.name: ranks[straggler(ranks)]})
+    if len(ranks) > 1 and index == 0:
+        examined = replace(examined, ranks=[Rank(rank, each.step_ms, each.ledger) for rank, each in enumerate(ranks)])
+    return replace(examined, variants=variants)
+
+
+def notice_fixed_half(examined: Examination) -> Examination:
+    """FSDP's policies, apex and casts inside a layer show only in the operators that ran."""
+    written = examined.variants.profiles.get(examined.variants[AS_WRITTEN].name)
+    dtype = written.main_dtype() if written else None
+    if dtype is None or dtype not in HALF or examined.script.half:
+        return examined
+    script = structs.replace(examined.script, fixed_half=dtype)
+    return replace(examined, script=script, variants=examined.variants.with_fixed_half(dtype))
+
+
+def with_gpu_state(examined: Examination, gpu: GpuWatch) -> Examination:
+    return replace(examined, environment=structs.replace(examined.environment, gpu=gpu.state()))
+
+
+def _with_history(script: Script, pool: ProcessPool) -> Script:
+    history = pool.history
+    phases = [Phase(phase.first_call, phase.tf32, phase.models) for phase in history.phases]
+    return structs.replace(script, phases=phases, steps_seen=history.steps_seen)
+
+
+def _time_variants(examined: Examination, budget: float) -> Iterator[Examination]:
+    timer, variants, main = examined.timer, examined.variants, (AS_WRITTEN, "fp32", examined.subject_name)
+    try:
+        if timer.pool.several_nodes:
+            timed = timer.compare(variants.distinct(*main, only=True), variants["fp32"], _VERDICT_SHARE * budget)
+            variants = variants.updated(timed.timings)
+        timings = variants.distinct(*main)
+        minor = timings[len(variants.distinct(*main, only=True)) :]
+        timed = timer.compare(timings, variants["fp32"], _TIMING_SHARE * budget, minor)
+    except TimingInterrupted as interrupted:
+        yield replace(examined, variants=variants.updated(interrupted.timed.timings))
+        raise
+    variants, script = variants.updated(timed.timings), _with_history(examined.script, timer.pool)
+    if not any(timing.blocks for timing in timed.timings):
+        raise ScriptFailed(
+            f"The script failed as written: {variants[AS_WRITTEN].error}\n"
+            f"Make it run for a few more steps on its own first. Its whole output is in {timer.pool.log}."
+        )
+    if len(script.phases) > 1:
+        # The script's own blocks mixed its phases. Its half-precision phase stands for it.
+        variants = variants.written_as(equal_variant(script) or "fp32")
+    yield replace(examined, variants=variants, script=script, stopped_because=timed.stopped_because)
+
+
+def _find_overflow(examined: Examination) -> Examination:
+    subject = examined.subject
+    if not subject.blocks or (subject.finite and not any(block.skipped for block in subject.blocks)):
+        return examined
+    for first in filter(None, (reply.first for reply in examined.timer.ask(subject, wire.CheckFinite(True)).replies)):
+        file, line = first.site or (None, None)
+        overflow = Overflow(Place(file, line, first.module), first.kind, first.largest_input)
+        variants = examined.variants.updated([replace(subject, finite=False)])
+        return replace(examined, overflow=overflow, variants=variants)
+    return examined
+
+
+def _find_holders(examined: Examination) -> Examination:
+    subject = examined.subject
+    if not subject.blocks or median(block.growth_mb for block in subject.blocks) <= _SMALLEST_GROWTH_MB:
+        return examined
+    holders = [
+        Holder(held.name, Place(held.file, line_that_grows(held.file, held.name)), held.keeps_graph)
+        for reply in examined.timer.ask(subject, wire.FindHolders()).replies[:1]
+        for held in reply.growing
+    ]
+    holders.sort(key=lambda holder: (not holder.keeps_graph, holder.place.line is None))
+    return replace(examined, script=structs.replace(examined.script, holders=holders))
+
+
+def _find_obstacles(examined: Examination) -> Examination:
+    """Advice, proofs and patches obey the very preconditions that the remedies check."""
+    replies = examined.timer.ask(examined.variants[AS_WRITTEN], wire.FindObstacles(list(catalog()))).replies
+    script = structs.replace(
+        examined.script,
+        obstacles={name: reason for reply in replies for name, reason in reply.to_remedies.items()},
+        edit_obstacles={name: reason for reply in replies for name, reason in reply.to_edits.items()},
+    )
+    return replace(examined, script=script)
+
+
+def _read_stopwatches(examined: Examination) -> Examination:
+    pool = examined.timer.pool
+    script, calls = _with_history(examined.script, pool), pool.calls_per_step
+    longest = max(pool.history.readings, key=lambda readings: max((each.calls for each in readings), default=0))
+    steps = stopwatches.steps_to_replay(longest, script.phases, calls, examined.device.kind != "cpu")
+    step_s = max(timing.step_s or 0.0 for timing in (examined.subject, examined.variants["fp32"]))
+    is_affordable = steps * step_s < _LONGEST_REPLAY_S or (steps <= _SHORT_REPLAY_STEPS and pool.options.budget is None)
+    if steps and is_affordable and not pool.several_nodes:
+        pool.options.progress("Watching the script's own timers")
+        pool.replay(steps)
+    watched = max(pool.history.readings, key=lambda readings: sum(each.watched for each in readings))
+    found = stopwatches.stopwatches_of(watched, longest, script.phases, calls)
+    return replace(examined, script=structs.replace(script, stopwatches=found))

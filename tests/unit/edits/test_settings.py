@@ -1,0 +1,80 @@
+import pytest
+
+from ampdoctor.edits.settings import Editor
+from ampdoctor.record.script import Optimizer, Phase, Script
+from ampdoctor.record.setting import Change, use
+from ampdoctor.remedies.spec import Workload
+
+SOURCE = '''\
+"""Docstring."""
+import torch
+optimizer = torch.optim.AdamW(net.parameters())  # keep me
+for epoch in range(3):
+    for x in DataLoader(data, 8, num_workers=0):
+        loss = net(x)
+'''
+
+
+@pytest.mark.parametrize(
+    ("change", "old", "new"),
+    [
+        (use("fused-optimizer"), "parameters())", "parameters(), fused=True)"),
+        (use("loader-workers", workers=4), "num_workers=0", "num_workers=4, pin_memory=True"),
+        (use("channels-last"), "for epoch", "net.to(memory_format=torch.channels_last)\nfor epoch"),
+        (use("compile"), "for epoch", "net.compile()\nfor epoch"),
+        (use("compile", mode="reduce-overhead"), "", ""),
+        (use("half-weights"), "", ""),
+        (Change(env={"X": None}), "import torch", "import os\nos.environ.pop('X', None)\nimport torch"),
+        (Change(precision="bf16"), "loss =", 'with torch.autocast("cuda", torch.bfloat16):\n            loss ='),
+        (use("cuda-graphs"), "", ""),
+        (Change(precision="fp16"), "", ""),
+    ],
+)
+def test_edits(change, old, new):
+    phases = [Phase(0, (False, True), [("fp32", None, None)])]
+    script = Script(("train.py", 6), variable="net", trains=True, optimizers=[Optimizer("AdamW", False)], phases=phases)
+    workload = Workload(unfused_optimizers=["AdamW"], model_variable="net", loader_line=5, on_gpu=True, image_ranks=[4])
+    editor = Editor(SOURCE.encode(), script, workload, "cuda")
+    assert editor.add(change) == bool(old)
+    assert editor.edited().decode() == SOURCE.replace(old, new)
+
+
+def edited(source, change, **script):
+    script = Script(("train.py", source.count("\n")), autocast=[("cuda", "fp16", None)], **script)
+    editor = Editor(source.encode(), script, Workload(unfused_optimizers=["SGD"], loader_line=1), "cuda")
+    return editor.add(change), editor.edited().decode()
+
+
+@pytest.mark.parametrize(
+    ("call", "new"),
+    [
+        (
+            'torch.autocast("cuda", cache_enabled=False)',
+            'torch.autocast("cuda", cache_enabled=False, dtype=torch.bfloat16)',
+        ),
+        ('torch.autocast("cuda", torch.half)', 'torch.autocast("cuda", torch.bfloat16)'),
+        ('torch.autocast("cuda", enabled=False)', None),
+        ('torch.autocast("cuda", None, False)', None),
+        ("autocast(False)", None),
+    ],
+)
+def test_an_edit_of_autocast_leaves_only_islands_of_fp32_alone(call, new):
+    source = f"import torch\nwith {call}: net(x)\n"
+    assert edited(source, Change(precision="bf16")) == (bool(new), source.replace(call, new or call))
+
+
+def test_an_edit_obeys_the_preconditions_that_the_probe_found():
+    source = "import torch\noptimizer = torch.optim.SGD(weights, momentum=0.9)\n"
+    assert edited(source, use("fused-optimizer"), edit_obstacles={"fused-optimizer": "NaN"}) == (False, source)
+
+
+def test_workers_are_added_only_to_the_loader_that_was_checked():
+    source = "train = DataLoader(first)\ntest = DataLoader(second)\n"
+    assert edited(source, use("loader-workers", workers=2))[1] == source.replace("first", "first, num_workers=2")
+
+
+def test_gradients_are_turned_off_for_the_loop_alone():
+    source = "import torch\nfor x in data:\n    net(x)\n"
+    assert (
+        edited(source, use("no-grad"))[1] == "import torch\nwith torch.no_grad():\n    for x in data:\n        net(x)\n"
+    )

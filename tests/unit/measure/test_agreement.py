@@ -1,0 +1,70 @@
+import math
+
+import pytest
+
+from ampdoctor.measure.twin import agreement
+from ampdoctor.measure.twin.agreement import CURVE, LOOSE, TIGHT, UPDATES
+from ampdoctor.measure.twin.runs import Rank, TwinRun
+from ampdoctor.probe.wire import Movement, TwinStep
+from ampdoctor.record.results import Check
+from ampdoctor.tune.curve import curve_of
+
+
+def run_of(moved, losses=(1.0,)):
+    tensors = {name: Movement(list(vector), True, "fp32") for name, vector in moved.items()}
+    return TwinRun([Rank([TwinStep([], [], [], [loss]) for loss in losses], tensors)])
+
+
+def short_run(candidate, control, bounds):
+    reference = run_of({"weight": (1, 0), "bias": (0, 0.01)})
+    return agreement.short_run(Check(True, steps=1), reference, run_of(candidate), bounds, lambda: run_of(control))
+
+
+@pytest.mark.parametrize("bounds", [TIGHT, LOOSE])
+def test_no_control_run_raises_a_bound_until_it_cannot_fail(bounds):
+    turned = {"weight": (0.5, 0.8), "bias": (0, 0.01)}
+    check = short_run(turned, turned, bounds)
+    assert UPDATES in check.not_checked
+    assert all(bound <= bounds.cap for _, bound in check.errors.values())
+    assert not short_run(turned, {"weight": (1, 0), "bias": (0, 0.01)}, bounds).passed
+
+
+@pytest.mark.parametrize(("control_bias", "passes"), [((0, 0.01), False), ((0.01, 0), True)])
+@pytest.mark.parametrize("bounds", [TIGHT, LOOSE])
+def test_one_small_tensor_counts_unless_its_gradient_is_noise(bounds, control_bias, passes):
+    assert (
+        short_run({"weight": (1, 0), "bias": (0, 0)}, {"weight": (1, 0), "bias": control_bias}, bounds).passed == passes
+    )
+
+
+@pytest.mark.parametrize("moved", [(1e-4, 0), (8, 0), (None, 0)])
+def test_weights_that_move_too_little_or_too_far_fail_however_chaotic_the_job(moved):
+    assert not short_run({"weight": moved, "bias": (0, 0.01)}, {"weight": (0, 1), "bias": (0.01, 0)}, LOOSE).passed
+
+
+FALLING = [10 * math.exp(-step / 20) + 0.5 for step in range(100)]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "control", "outcome"),
+    [
+        (FALLING, [1.02 * loss for loss in FALLING], FALLING, "follows"),
+        (FALLING, [max(1.5, loss) for loss in FALLING], FALLING, "fails"),
+        (FALLING, [1.2 * loss for loss in FALLING], [1.1 * loss for loss in FALLING], "follows"),
+        (FALLING, [2 * loss for loss in FALLING], [2 * loss for loss in FALLING], "not checked"),
+        (100 * [1.0], 100 * [1.0], 100 * [1.0], "not checked"),
+        (FALLING[:20], FALLING[:20], FALLING[:20], "not checked"),
+    ],
+)
+def test_the_loss_curve(ours, theirs, control, outcome):
+    check = agreement.loss_curve(Check(True), run_of({}, ours), run_of({}, theirs), lambda: run_of({}, control))
+    assert ("fails" if not check.passed else "not checked" if CURVE in check.not_checked else "follows") == outcome
+
+
+def test_the_curve_that_the_user_asks_for():
+    assert curve_of(FALLING, [1.01 * loss for loss in FALLING]).follows
+    flat = curve_of(FALLING, [10.0] * 100)
+    assert flat.strays
+    flat.chance_gap = flat.largest_gap
+    assert (flat.follows, flat.strays) == (False, False)
+    assert not curve_of(FALLING, [*FALLING[:99], None]).follows

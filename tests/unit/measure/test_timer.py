@@ -1,0 +1,125 @@
+"""Which timed blocks count, and how long they are."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from in_process import mlp, running
+
+from ampdoctor.measure import stats
+from ampdoctor.measure.timer import Timer, TimingInterrupted
+from ampdoctor.measure.timings import Timing
+from ampdoctor.probe import wire
+from ampdoctor.process.pool import Options, ProcessPool
+from ampdoctor.process.target import Target
+from ampdoctor.record.profile import Device
+from ampdoctor.record.setting import Setting, use
+
+
+def repeated(*blocks):
+    """Each block is one step, given by its precision and batch size."""
+    model, batch = mlp(), SimpleNamespace(size=blocks[0][1])
+    with running(lambda: model(torch.ones(batch.size, 32)), "ieee") as order:
+        for precision, batch.size in blocks:
+            yield order(wire.TimeBlock(1), precision).disturbed
+
+
+def test_each_variant_warms_up_once_on_a_short_last_batch():
+    blocks = [(precision, size) for size in (8, 3, 3, 8) for precision in ("ieee", "bf16")]
+    assert list(repeated(*blocks)) == [False, False, True, True, False, False, False, False]
+
+
+def test_new_shapes_count_where_they_keep_coming():
+    assert list(repeated(*[("bf16", size) for size in range(1, 9)]))[4:] == [False] * 4
+
+
+class SimulatedLaunch:
+    """On a device that takes 2 ms to get going in each block."""
+
+    several_nodes = False
+
+    def __init__(self, step_s, waiting=0.0, on_order=lambda *_: None):
+        self.progress, self._step_s, self._waiting, self._on_order = wire.Progress(1), step_s, waiting, on_order
+
+    def greeting(self, timeout):
+        pass
+
+    def close(self):
+        pass
+
+    def request(self, order, setting, timeout, stop_on_error=False):
+        self._on_order(order, setting)
+        self.progress = wire.Progress(self.progress.step + order.length)
+        if not isinstance(order, wire.TimeBlock):
+            return [wire.Finiteness(True)]
+        seconds = 0.002 + order.steps * self._step_s
+        return [wire.BlockResult(seconds, self._waiting * seconds)]
+
+
+def simulated(folder, steps_s_by_launch, lifetime=500, workers=0, **launch):
+    steps_s = iter(steps_s_by_launch)
+    pool = ProcessPool(Target(["python"], []), folder, Options(), lambda *_: SimulatedLaunch(next(steps_s), **launch))
+    pool._own_end = lifetime
+    return Timer(pool, Device("cuda", ""), workers)
+
+
+def with_remedy(name, **options):
+    return Timing(name, Setting("bf16").changed(use(name, **options)))
+
+
+BF16 = Timing("bf16", Setting("bf16"))
+
+
+def test_added_workers_are_timed_over_whole_bursts(tmp_path):
+    timed = simulated(tmp_path, [0.05]).time(with_remedy("loader-workers", workers=12), 3.0)
+    assert {block.steps for block in timed.blocks} == {12}
+
+
+@pytest.mark.parametrize(("waiting", "steps"), [(0.0, 1), (0.6, 4)])
+def test_a_variants_first_block_spans_a_burst_if_the_warm_up_waited_for_the_workers(tmp_path, waiting, steps):
+    assert simulated(tmp_path, [0.5], workers=4, waiting=waiting).time(BF16, 3.0).blocks[0].steps == steps
+
+
+@pytest.mark.parametrize(("reached", "launches"), [(100, 1), (440, 2), (470, 2)])
+def test_a_short_scripts_last_steps_are_not_used_for_tiny_blocks(tmp_path, reached, launches):
+    timer, best = simulated(tmp_path, [0.003] * 9), Timing("best", Setting("bf16"), step_s=0.003)
+    timer.pool.request(best, wire.Observe(reached), 1)
+    _, new = timer.compare([best, with_remedy("channels-last")], best, 3.0).timings
+    assert new.step_ms == pytest.approx(3.0, rel=0.05)
+    assert timer.pool.launches == launches
+
+
+@pytest.mark.parametrize(
+    ("steps_s", "gain"), [((0.013, 0.01, 0.01), 1.0), ((0.013, 0.01, 0.013), 1.3), ((0.03, 0.01), 3)]
+)
+def test_a_host_that_has_sped_up_does_not_pass_for_a_gain_across_processes(tmp_path, steps_s, gain):
+    timer = simulated(tmp_path, steps_s)
+    best = timer.time(BF16, 3.0)
+    new = timer.time(with_remedy("cudnn", benchmark=True), 3.0, best)
+    reference = timer.surer_reference(best, new, 3.0)
+    assert stats.compare(reference.blocks, new.blocks).speedup == pytest.approx(gain, rel=0.02)
+
+
+def test_compiling_does_not_use_up_the_time_for_timing(tmp_path):
+    now = SimpleNamespace(seconds=0.0)
+
+    def slow_at_first(order, setting):
+        now.seconds += 60 if setting.remedies and isinstance(order, wire.CheckFinite) else 0.003 * order.length
+
+    timer = simulated(tmp_path, [0.003], lifetime=None, on_order=slow_at_first)
+    timer.pool.request(BF16, wire.Observe(0), 1)
+    timer.pool.clock = lambda: now.seconds
+    assert timer.compare([BF16, with_remedy("compile")], BF16, 3.0).stopped_because == "every comparison was settled"
+
+
+def test_an_interruption_hands_over_the_blocks_so_far_and_changes_no_earlier_timing(tmp_path):
+    orders = iter(range(7))
+
+    def interrupt(*_):
+        if next(orders, None) is None:
+            raise KeyboardInterrupt
+
+    with pytest.raises(TimingInterrupted) as interrupted:
+        simulated(tmp_path, [0.01], on_order=interrupt).time(BF16, 3.0)
+    assert interrupted.value.timed.timings[0].blocks
+    assert not BF16.blocks

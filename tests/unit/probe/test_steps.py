@@ -1,0 +1,50 @@
+import itertools
+
+import pytest
+
+from ampdoctor.probe.core.steps import BACKWARD, BOUNDARY, FOREIGN, UPDATE, StepFinder
+
+
+def boundaries(events, optimizers=0):
+    """Lower-case letters are model calls, v one in validation, B a backward pass, and digits optimizers."""
+    steps = StepFinder(itertools.count(0, 0.001).__next__)
+    steps.optimizers = optimizers
+    marked = ""
+    for event in events:
+        if event.islower():
+            marked += {BOUNDARY: "|", FOREIGN: "!"}.get(steps.model_called(event, event != "v"), "")
+        else:
+            steps.closed(BACKWARD if event == "B" else UPDATE, event)
+        marked += event
+    return marked
+
+
+@pytest.mark.parametrize(
+    ("before", "step", "optimizers"),
+    [
+        ("", "mB1", 1),
+        ("", "mBmBmBmB1", 1),
+        ("v" * 40, "mB1", 1),
+        ("", "dBgdB1dB2", 2),
+        ("", "dB1dB1dB1gdB2", 2),
+        ("", "mmmmmmmmmmB1", 1),
+        ("", "mB", 0),
+        ("", "m", 0),
+        ("", "abc", 0),
+        ("p", "ab", 0),
+    ],
+)
+def test_the_step_is_the_whole_cycle(before, step, optimizers):
+    assert boundaries(before + step * 12, optimizers).endswith(f"|{step}" * 3)
+
+
+def test_validation_is_foreign_and_lengths_may_vary():
+    assert boundaries("mB1mmB1mB1vvmmmB1mB1", 1) == "mB1mmB1|mB1!v!v|mmmB1|mB1"
+
+
+def test_training_after_inference_is_noticed():
+    steps = StepFinder(lambda: 0.0)
+    for _ in range(10):
+        steps.model_called("m", False)
+    steps.closed(UPDATE, "1")
+    assert steps.outgrown == UPDATE

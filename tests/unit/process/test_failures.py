@@ -1,0 +1,31 @@
+import pytest
+
+from ampdoctor.process.ended import Ended
+from ampdoctor.process.failures import Blame, Circumstances, classify
+
+CRASH, HANG, FULL = Ended(1, "ValueError: no"), Ended(None, hung=True), Ended(1, "CUDA out of memory. Tried")
+
+
+@pytest.mark.parametrize(
+    ("ended", "given", "blame", "last_step"),
+    [
+        (Ended(0), {}, Blame.NOTHING, 100),
+        (CRASH, {}, Blame.THIS_SETTING, None),
+        (CRASH, {"was_warm": True}, Blame.THE_STEP, 100),
+        (FULL, {"was_warm": True}, Blame.THE_STEP, 80),
+        (CRASH, {"was_warm": True, "earlier_crashes": 1}, Blame.THIS_SETTING, None),
+        (CRASH, {"was_first": False}, Blame.ANOTHER_SETTING, None),
+        (CRASH, {"was_first": False, "has_remedies": True}, Blame.THIS_SETTING, None),
+        (HANG, {"was_first": False}, Blame.THIS_SETTING, None),
+        (HANG, {"was_warm": True, "was_timing": True}, Blame.THE_STEP, 100),
+        (HANG, {"was_warm": True, "was_timing": True, "has_remedies": True}, Blame.THIS_SETTING, None),
+    ],
+)
+def test_who_is_to_blame(ended, given, blame, last_step):
+    failure = classify(ended, Circumstances(100, **given))
+    assert (failure.blame, failure.last_step) == (blame, last_step)
+
+
+def test_the_detail_names_the_error_and_the_sandboxs_part():
+    assert classify(CRASH, Circumstances(1, refusal="Pass --network.")).detail == "ValueError: no. Pass --network."
+    assert classify(FULL, Circumstances(1)).detail == "out of memory"

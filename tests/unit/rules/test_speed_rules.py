@@ -1,0 +1,59 @@
+import pytest
+
+from ampdoctor.record.environment import Environment, GpuState
+from ampdoctor.record.profile import Device, Operator, Profile
+from ampdoctor.record.results import Comparison, Finding, Proof, Variant
+from ampdoctor.record.script import Loader, Optimizer, Script
+from ampdoctor.record.setting import use
+from ampdoctor.rules import ranked
+from ampdoctor.rules.evidence import Evidence
+from ampdoctor.rules.speed import input_bound, launch_bound
+from ampdoctor.traces.ledger import HOST, INPUT
+
+
+def launch_finding(optimizer_ms=0.1, parallel=(), other_processes=0):
+    operators = [
+        Operator("mm", "matmul", ms=7 - optimizer_ms, launches=100, idle_ms=3),
+        Operator("add", "optimizer", ms=optimizer_ms, launches=10),
+    ]
+    script = Script(optimizers=[Optimizer("AdamW", False)], parallel=list(parallel))
+    environment = Environment(gpu=GpuState("", "", other_processes=other_processes))
+    evidence = Evidence(Profile("", True, 10, 7, {}, operators), environment=environment, script=script)
+    return launch_bound.check(evidence).finding
+
+
+@pytest.mark.parametrize(("wrapper", "offered"), [("DataParallel", True), ("DistributedDataParallel", False)])
+def test_graphs_are_not_offered_to_a_distributed_job(wrapper, offered):
+    finding = launch_finding(parallel=[wrapper])
+    tried = {remedy.name for trial in finding.trials for remedy in trial.change.remedies}
+    assert ("CUDA graphs" in finding.advice, "cuda-graphs" in tried) == (offered, offered)
+
+
+def test_idle_time_on_a_shared_gpu_is_put_in_doubt():
+    texts = [" ".join(launch_finding(other_processes=others).evidence) for others in (0, 1)]
+    assert ["Another process" in text for text in texts] == [False, True]
+
+
+@pytest.mark.parametrize(("cores", "workers"), [(2, 8), (16, 12), (96, 16)])
+def test_added_workers_leave_cores_for_the_loop(cores, workers):
+    profile = Profile("", True, 400, 5, {INPUT: 390}, [])
+    claim = input_bound.check(Evidence(profile, environment=Environment(cpu=Device("cpu", "", processors=cores))))
+    assert claim.finding.trials[0].change == use("loader-workers", workers=workers)
+
+
+@pytest.mark.parametrize(
+    ("workers", "wait_ms", "proof", "first"),
+    [(1, 5, None, True), (0, 5, None, False), (1, 1, None, False), (1, 5, Proof(2), False)],
+)
+def test_workers_that_cannot_keep_up_come_before_a_larger_cost_that_they_hide(workers, wait_ms, proof, first):
+    evidence = Evidence(Profile("", True, 13, 1, {INPUT: wait_ms}, []), script=Script(loader=Loader(workers, None)))
+    waiting, launching = input_bound.check(evidence).finding, Finding("launch-bound", 7, [], proof, "", "")
+    assert (ranked([launching, waiting])[0] is waiting) == first
+
+
+@pytest.mark.parametrize(("verdict", "advised"), [("slower", True), ("faster", False), ("undecided", False)])
+def test_fp32_is_advised_for_small_cpu_operators_only_where_half_was_slower(verdict, advised):
+    profile = Profile("", False, 2, 1, {HOST: 1}, [Operator("aten::mm", "matmul", calls=20, ms=1)])
+    subject = Variant("bf16", versus_fp32=Comparison(verdict, 1.0, None))
+    finding = launch_bound.check(Evidence(profile, script=Script(), subject=subject)).finding
+    assert ("fp32" in finding.advice) == advised

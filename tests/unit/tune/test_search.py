@@ -1,0 +1,276 @@
+"""The search, on a timer whose step times come from a formula."""
+
+import math
+from dataclasses import replace
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+
+from ampdoctor.measure.proof import prove
+from ampdoctor.measure.timer import Timed, Timer
+from ampdoctor.measure.timings import Timing
+from ampdoctor.measure.variants import Variants
+from ampdoctor.record.environment import Environment, GpuState
+from ampdoctor.record.profile import Device, Operator, Profile
+from ampdoctor.record.results import Block, Check, Finding, Trial, Variant
+from ampdoctor.record.run import Record
+from ampdoctor.record.script import Optimizer, Script
+from ampdoctor.record.setting import Change, Setting, use
+from ampdoctor.rules import RULES
+from ampdoctor.rules.evidence import Evidence
+from ampdoctor.rules.speed import launch_bound
+from ampdoctor.tune.moves import moves_for
+from ampdoctor.tune.search import Search
+
+GPU = Device("cuda", "NVIDIA H100", (9, 0))
+
+
+class FormulaTimer(Timer):
+    def __init__(self, price):
+        options = SimpleNamespace(progress=lambda _: None, budget=None)
+        super().__init__(SimpleNamespace(clock=lambda: 0.0, forget_all_but=lambda _: None, options=options), GPU, 0)
+        self.price, self.timed, self._launches = price, [], count()
+
+    def compare(self, timings, reference, seconds, minor=(), widest=None):
+        launch = next(self._launches)  # only blocks that are timed together form pairs
+
+        def timed(timing):
+            step_ms = self.price(timing.setting.precision, {remedy.name for remedy in timing.setting.remedies})
+            blocks = (Block(launch, number, 1, step_ms * (1 + number % 2 / 1000)) for number in range(6))
+            return replace(timing, blocks=(*timing.blocks, *blocks))
+
+        self.timed.append(timings[-1].setting.key)
+        return Timed(list(map(timed, timings)), "")
+
+
+def proven(finding, *arguments):
+    *_, (last,) = prove([finding], *arguments)
+    return last
+
+
+class FormulaJudge:
+    """By default, any remedy in fp16 fails its twin run."""
+
+    def __init__(self, strays=lambda precision, remedies: precision == "fp16" and remedies):
+        self.strays, self.own = strays, None
+
+    def precision(self, setting):
+        return self.recipe(Setting(setting.precision))
+
+    def recipe(self, setting):
+        precision = self.own if setting.precision == "as-written" else setting.precision
+        return Check(not self.strays(precision, {remedy.name for remedy in setting.remedies}), reason="it strays")
+
+
+def searched(written, price, *trials, rule="cast-overhead", first_noise=0.0, proving=False, races=math.inf, judge=None):
+    timer = FormulaTimer(price)
+    untimed = [Timing(n, Setting(n), finite=n != written or rule != "overflow") for n in ("fp32", "fp16", "bf16")]
+    timings = {timing.name: timing for timing in timer.compare(untimed, None, 0).timings}
+    for block in timings[written].blocks:
+        block.step_ms *= 1 + first_noise * (-1) ** block.round
+    half = None if written == "fp32" else written
+    finding = Finding(rule, 1, [], None, "", "", kind=RULES[rule].kind)
+    finding.trials = [each if isinstance(each, Trial) else Trial(each) for each in trials]
+    finding.severity = "wrong" if rule == "overflow" else "slow"
+    record = Record(command="run", subject=half or "bf16", findings=[finding], environment=Environment(device=GPU))
+    record.script = Script(autocast=[("cuda", half, None)] if half else [])
+    record.variants = [
+        Variant(name, timing.blocks[0].step_ms, finite=timing.finite) for name, timing in timings.items()
+    ]
+    timer.timed = []
+    timer.pool.clock = lambda: 100.0 * (len(timer.timed) >= races)
+    judge = judge or FormulaJudge()
+    judge.own = written
+    search = Search(record, Variants(timings | {"as-written": timings[written]}), timer, judge, 100)
+    search.run()
+    best = search.best.timing.setting
+    if proving:
+        return proven(finding, timer, timings[record.subject], search.measured(), 5)
+    return best.precision, sorted(remedy.name for remedy in best.remedies), timer.timed
+
+
+@pytest.mark.parametrize("written", ["bf16", "fp32"])
+@pytest.mark.parametrize(("mended_ms", "best"), [(1, ("bf16", ["half-weights"])), (3, ("fp32", []))])
+def test_a_remedy_is_tried_in_its_own_precision_though_fp32_leads(written, mended_ms, best):
+    def price(precision, remedies):
+        return 2 if precision == "fp32" else mended_ms if remedies else 5
+
+    assert searched(written, price, use("half-weights"))[:2] == best
+
+
+@pytest.mark.parametrize("races", [1, math.inf], ids=["the budget runs out", "it lasts"])
+def test_half_precision_is_dropped_where_the_remedy_alone_gains(races):
+    found = searched("fp32", lambda _, remedies: 1 if remedies else 9, use("fused-optimizer"), races=races)
+    assert found[:2] == ("fp32", ["fused-optimizer"])
+
+
+def test_no_budget_goes_to_a_half_precision_that_the_device_lacks():
+    def price(precision, remedies):
+        return (2 if precision == "fp32" else 20) / (1 + len(remedies))
+
+    *best, timed = searched("fp32", price, use("fused-optimizer"), Trial(Change(precision="fp32"), decisive=True))
+    assert best == ["fp32", ["fused-optimizer"]]
+    assert timed[0] == Setting("fp32").changed(use("fused-optimizer")).key
+
+
+def test_a_noisy_first_timing_does_not_hide_a_gain_in_another_process():
+    def price(precision, remedies):
+        return (3 if precision == "bf16" else 30) - len(remedies)
+
+    assert searched("bf16", price, use("loader-workers", workers=2), first_noise=0.4)[1] == ["loader-workers"]
+
+
+def test_a_cure_for_overflow_is_not_forced_on_a_setting_that_is_finite():
+    def price(precision, remedies):
+        return (2 if precision == "fp32" else 4) / (1 + len(remedies))
+
+    assert searched("fp16", price, Change(precision="bf16"), use("no-grad"), rule="overflow")[0] == "fp32"
+
+
+def test_a_hidden_gain_is_found_on_the_second_pass_and_nothing_is_timed_twice():
+    def price(precision, remedies):
+        return (10 if "cuda-graphs" not in remedies else 2 if "channels-last" in remedies else 4) * (
+            1 + (precision != "bf16")
+        )
+
+    *best, timed = searched("bf16", price, use("channels-last"), use("cuda-graphs"), use("fused-optimizer"))
+    assert best == ["bf16", ["channels-last", "cuda-graphs"]]
+    assert len(timed) - len(set(timed)) <= 1  # pruning times a smaller setting again
+
+
+@pytest.mark.parametrize(("each", "kept"), [(0.98, ["cuda-graphs", "fused-optimizer"]), (0.988, [])])
+def test_gains_too_small_alone_are_kept_if_they_count_together(each, kept):
+    def price(precision, remedies):
+        return (10 if precision == "bf16" else 30) * each ** len(remedies)
+
+    assert searched("bf16", price, use("cuda-graphs"), use("fused-optimizer"))[1] == kept
+
+
+def timed(setting, launch, *steps_ms):
+    return Timing("", setting, blocks=tuple(Block(launch, number, 1, ms) for number, ms in enumerate(steps_ms)))
+
+
+def test_a_proof_reuses_a_timing_with_the_reference_from_its_own_process():
+    change, timer = use("debug-off"), FormulaTimer(None)
+    finding = Finding("debug-mode", 2, [], None, "", "", trials=[Trial(change, decisive=True)])
+    subject = timed(Setting("bf16"), 1, 10, 10.01, 10, 10.01)
+    # The second process has a slower host, which would hide the gain.
+    later = [timed(subject.setting, 2, 12, 12.01, 12, 12), timed(subject.setting.changed(change), 2, 10, 10, 10, 10)]
+    finding = proven(finding, timer, subject, [subject, *later], 5)
+    assert (finding.status, timer.timed) == ("proven", [])
+    assert finding.proof.speedup == pytest.approx(1.2, rel=0.01)
+
+
+@pytest.mark.parametrize("first_was_timed", [False, True])
+def test_a_second_choice_casts_no_doubt_while_the_first_is_untried(first_was_timed):
+    changes, timer = [use("keep-on-gpu"), use("move-to-gpu")], FormulaTimer(None)
+    timer.pool.options.budget = 10
+    finding = Finding("wrong-device", 9, [], None, "", "", trials=list(map(Trial, changes)))
+    subject = timed(Setting("bf16"), 1, 10, 10.01, 10, 10.01)
+    gainless = [timed(subject.setting.changed(change), 2, 10, 10.01, 10, 10) for change in changes]
+    finding = proven(finding, timer, subject, [subject, *(gainless if first_was_timed else gainless[1:])], 0)
+    assert finding.doubted == first_was_timed
+    assert ("no budget" in finding.untested_because) != first_was_timed
+
+
+def launch_finding(optimizer_ms=0.1, parallel=(), other_processes=0):
+    operators = [
+        Operator("mm", "matmul", ms=7 - optimizer_ms, launches=100, idle_ms=3),
+        Operator("add", "optimizer", ms=optimizer_ms, launches=10),
+    ]
+    script = Script(optimizers=[Optimizer("AdamW", False)], parallel=list(parallel))
+    environment = Environment(gpu=GpuState("", "", other_processes=other_processes))
+    evidence = Evidence(Profile("", True, 10, 7, {}, operators), environment=environment, script=script)
+    return launch_bound.check(evidence).finding
+
+
+@pytest.mark.parametrize(("optimizer_ms", "status"), [(0.1, "proven"), (2.5, "untested")])
+def test_shorter_optimizer_kernels_do_not_prove_idle_time(optimizer_ms, status):
+    finding, subject = launch_finding(optimizer_ms), timed(Setting("bf16"), -1, 10, 10.01, 10, 10.01)
+    finding = proven(finding, FormulaTimer(lambda _, remedies: 10 - 2.3 * bool(remedies)), subject, [subject], 5)
+    assert finding.status == status
+    assert ("1.30x faster" in (finding.untested_because or "")) == (status == "untested")
+
+
+def test_a_noisy_first_timing_does_not_leave_a_finding_untested():
+    finding = Finding("input-bound", 1, [], None, "", "", trials=[Trial(use("loader-workers", workers=2))])
+    subject = timed(Setting("bf16"), -1, 1.8, 4.2, 1.8, 4.2)
+    finding = proven(finding, FormulaTimer(lambda _, remedies: 3 - len(remedies)), subject, [subject], 5)
+    assert finding.proof.speedup == pytest.approx(1.5, rel=0.01)
+
+
+def test_a_remedy_that_half_precision_rejects_is_still_tried_in_the_leading_one():
+    def price(precision, remedies):
+        return (2 if precision == "fp32" else 20) / (1 + len(remedies))
+
+    assert searched("fp16", price, use("fused-optimizer"))[:2] == ("fp32", ["fused-optimizer"])
+
+
+def test_an_ingredient_that_fails_the_twin_run_goes_and_later_ones_stay():
+    def price(precision, remedies):
+        return (10 if precision == "bf16" else 90) * 0.5 ** len(remedies)
+
+    judge = FormulaJudge(lambda _, remedies: "pad-linear" in remedies)
+    found = searched("bf16", price, use("channels-last"), use("pad-linear"), use("fused-optimizer"), judge=judge)
+    assert found[:2] == ("bf16", ["channels-last", "fused-optimizer"])
+
+
+def test_nothing_is_built_on_a_precision_that_fails_its_twin_run():
+    def price(precision, remedies):
+        return {"bf16": 1, "fp16": 20, "fp32": 10}[precision] * 0.5 ** len(remedies)
+
+    judge = FormulaJudge(lambda precision, _: precision == "bf16")
+    assert searched("fp32", price, use("fused-optimizer"), judge=judge)[:2] == ("fp32", ["fused-optimizer"])
+
+
+@pytest.mark.parametrize("races", [1, 2, math.inf])
+def test_a_precision_that_loses_time_is_not_kept(races):
+    def price(precision, remedies):
+        return {"bf16": 10.6, "fp16": 50, "fp32": 10}[precision] * 0.5 ** len(remedies)
+
+    assert searched("fp32", price, use("fused-optimizer"), races=races)[:2] == ("fp32", ["fused-optimizer"])
+
+
+@pytest.mark.parametrize("allowed", [(), ("fp8",)])
+def test_a_remedy_that_changes_results_is_tried_only_if_allowed(allowed):
+    operator = Operator("aten::mm", "matmul", ms=9, shapes=[[4096, 4096], [4096, 4096]])
+    variants = [Variant("bf16", profile=Profile("", True, 10, 10, {}, [operator]))]
+    environment = Environment(versions={"torchao": "1"})
+    record = Record(command="run", subject="bf16", script=Script(), variants=variants, environment=environment)
+    assert (use("fp8-linear") in moves_for(record, "bf16", allowed)) == bool(allowed)
+
+
+def test_a_remedy_whose_preconditions_fail_is_not_tried():
+    finding = Finding(
+        "input-bound", 1, [], None, "", "", trials=[Trial(use("loader-workers")), Trial(use("replay-batch"))]
+    )
+    scripts = [Script(), Script(obstacles={"loader-workers": "it has state"})]
+    tried = [moves_for(Record(command="run", script=script, findings=[finding]), "bf16") for script in scripts]
+    assert tried == [[use("loader-workers")], []]
+
+
+def test_graphs_are_tried_where_only_the_leading_precision_waits_for_launches():
+    def variant(name, busy_ms):
+        return Variant(name, profile=Profile("", True, busy_ms, busy_ms, {}, [Operator("mm", "matmul", launches=100)]))
+
+    record = Record(command="run", subject="fp16", script=Script(), variants=[variant("fp16", 50), variant("fp32", 1)])
+    assert [use("cuda-graphs") in moves_for(record, leading) for leading in ("fp16", "fp32")] == [False, True]
+
+
+@pytest.mark.parametrize(("share", "kept"), [(0.975, ["fused-optimizer"]), (0.99, [])])
+def test_a_small_gain_that_is_sure_joins_a_recipe_and_stays(share, kept):
+    def price(precision, remedies):
+        gains = {"cuda-graphs": 0.5, "fused-optimizer": share, "channels-last": 0.8}
+        return (10 if precision == "bf16" else 90) * math.prod(gains[name] for name in remedies)
+
+    trials = use("cuda-graphs"), use("fused-optimizer"), use("channels-last")
+    assert searched("bf16", price, *trials)[1] == ["channels-last", "cuda-graphs", *kept]
+
+
+@pytest.mark.parametrize(("written", "status"), [("bf16", "proven"), ("fp16", "untested")])
+def test_a_remedy_that_the_check_rejects_proves_nothing(written, status):
+    def price(precision, remedies):
+        return (4 if precision == written else 40) / (1 + len(remedies))
+
+    assert searched(written, price, use("fused-optimizer"), proving=True).status == status
