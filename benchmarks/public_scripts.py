@@ -1,0 +1,81 @@
+"""Runs `ampdoctor run` on other people's scripts, and prints a Markdown table.
+
+python benchmarks/public_scripts.py SOURCES DATA [--runs 2] [--output FOLDER] [NAME ...]
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+from shared import AMPDOCTOR, HERE, output_folder
+
+HEADER = "| script | half against fp32 | first finding | its proof | seconds |\n|---|---|---|---|---:|"
+
+
+def diagnose(name, number, script, options):
+    def filled(text):
+        return text.format(sources=options.sources.absolute(), data=options.data.absolute())
+
+    saved, env = options.output / f"{name}.{number}.json", dict(os.environ)
+    for variable, value in script.get("env", {}).items():
+        env[variable] = os.pathsep.join(filter(None, [filled(value), env.get(variable)]))
+    command = [*AMPDOCTOR, "run", "--json", saved, *filled(script["command"]).split()]
+    result = subprocess.run(command, cwd=filled(script["folder"]), env=env, capture_output=True, text=True, check=False)
+    saved.with_suffix(".txt").write_text(result.stdout + result.stderr)
+    record = None if result.returncode else json.loads(saved.read_text())
+    print(row(name, record), flush=True)
+    return record
+
+
+def comparison_of(record):
+    subject = next(variant for variant in record["variants"] if variant["name"] == record["subject"])
+    return subject.get("versus_fp32") or {"verdict": "undecided", "speedup": float("nan")}
+
+
+def first_rule(record):
+    return record["findings"][0]["rule"] if record["findings"] else "none"
+
+
+def row(name, record):
+    if record is None:
+        return f"| {name} | failed | | | |"
+    comparison, proof = comparison_of(record), record["findings"] and record["findings"][0]["proof"]
+    proven = f"{proof['speedup']:.2f}x with {proof['summary']}" if proof else ""
+    seconds = f"{record['measuring_s']:.0f} + {record['start_up_s']:.0f}"
+    return f"| {name} | {comparison['verdict']}, {comparison['speedup']:.2f}x | {first_rule(record)} | {proven} | {seconds} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sources", type=Path)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--runs", type=int, default=2)
+    parser.add_argument("--at-once", type=int, default=1, help="more than 1 disturbs the timings")
+    parser.add_argument("--output", type=Path, help="where to keep the records and reports")
+    options = parser.parse_intermixed_args()
+    options.output, scripts = output_folder(options.output), tomllib.loads((HERE / "public/scripts.toml").read_text())
+    print(HEADER)
+    with ThreadPoolExecutor(options.at_once) as pool:
+        runs = [
+            [pool.submit(diagnose, name, number, scripts[name], options) for number in range(options.runs)]
+            for name in options.names or scripts
+        ]
+    whole = [records for records in ([run.result() for run in each] for each in runs) if None not in records]
+    decided = sum(all(comparison_of(record)["verdict"] != "undecided" for record in records) for records in whole)
+    proven = sum(all(not r["findings"] or bool(r["findings"][0]["proof"]) for r in records) for records in whole)
+    agreed = sum(len(set(map(first_rule, records))) == 1 for records in whole)
+    seconds = median([record["measuring_s"] for records in whole for record in records] or [float("nan")])
+    print(
+        f"\nOf {len(runs)} scripts: {decided} decided, {proven} with the first finding proven or none, {agreed} with "
+        f"runs that agree on it. Median {seconds:.0f} s. Seconds are ampdoctor's own + the script's start-ups."
+    )
+
+
+if __name__ == "__main__":
+    main()
