@@ -17,7 +17,7 @@ test: .venv/.dev
 	$(MAKE) --jobs=2 lint all-tests
 
 all-tests: .venv/.dev
-	$(BIN)/pytest -n 2 -q --durations=12
+	$(BIN)/pytest -n 2 --dist worksteal -q --durations=12
 
 quick: lint
 	$(BIN)/pytest -n 2 -q tests/unit tests/recordings

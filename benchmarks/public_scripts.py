@@ -47,7 +47,8 @@ def row(name, record):
     comparison, proof = comparison_of(record), record["findings"] and record["findings"][0]["proof"]
     proven = f"{proof['speedup']:.2f}x with {proof['summary']}" if proof else ""
     seconds = f"{record['measuring_s']:.0f} + {record['start_up_s']:.0f}"
-    return f"| {name} | {comparison['verdict']}, {comparison['speedup']:.2f}x | {first_rule(record)} | {proven} | {seconds} |"
+    verdict = f"{comparison['verdict']}, {comparison['speedup']:.2f}x"
+    return f"| {name} | {verdict} | {first_rule(record)} | {proven} | {seconds} |"
 
 
 def main():

@@ -17,7 +17,7 @@ import msgspec
 from shared import Plain, answers_in, ingredients, output_folder, plain_groups, step_options, tune
 
 from ampdoctor.record.results import Finding
-from ampdoctor.tune.verdict import needs_edit
+from ampdoctor.tuning.verdict import needs_edit
 
 HEADER = (
     "| case | written ms | known ms | by hand ms | recipe ms | claimed | applied | off by | recipe | source edit for |"

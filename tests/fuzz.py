@@ -21,7 +21,7 @@ with atheris.instrument_imports(include=["ampdoctor"]):
     from ampdoctor.errors import BadInput
     from ampdoctor.record.run import load, save
     from ampdoctor.report import html, markdown, terminal
-    from ampdoctor.tune.recipe import read_recipe
+    from ampdoctor.tuning.recipe import read_recipe
     from ampdoctor.workflows.check.collect_env import judge_paste
     from ampdoctor.workflows.compare import compare_records
     from ampdoctor.workflows.repro import repro_of

@@ -51,7 +51,9 @@ def objects():
         pictures, labels = folder("objects/images", split), folder("objects/labels", split)
         for number in range(count):
             os.link(originals[number % 50], pictures / f"{number}.jpg")
-            boxes = [[random.integers(80), *random.uniform(0.3, 0.7, 2), *random.uniform(0.05, 0.5, 2)] for _ in range(7)]
+            boxes = [
+                [random.integers(80), *random.uniform(0.3, 0.7, 2), *random.uniform(0.05, 0.5, 2)] for _ in range(7)
+            ]
             (labels / f"{number}.txt").write_text("\n".join(" ".join(map(str, box)) for box in boxes))
     (DATA / "objects/data.yaml").write_text(f"path: {DATA}/objects\ntrain: images/train\nval: images/val\nnc: 80\n")
     script = 'from ultralytics import YOLO\n\nYOLO("yolo11n.yaml").train(data="data.yaml", epochs=100, plots=False)\n'
@@ -66,7 +68,9 @@ def text():
     (characters / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": 65}))
     every = " ".join(f"w{number}" for number in range(WORDS - 1))
     for split, lines in (("train", 1000), ("valid", 50), ("test", 50)):
-        (folder("words") / f"{split}.txt").write_text("\n".join([every, *(words(1000, WORDS - 1) for _ in range(lines))]))
+        (folder("words") / f"{split}.txt").write_text(
+            "\n".join([every, *(words(1000, WORDS - 1) for _ in range(lines))])
+        )
 
 
 def instructions():

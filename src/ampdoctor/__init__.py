@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from ampdoctor.version import VERSION
 
 if TYPE_CHECKING:
-    from ampdoctor.api import Diagnosis, apply, diagnose, load
+    from ampdoctor.api import Diagnosis, apply, diagnose, load, tune
     from ampdoctor.errors import AmpdoctorError
 
-__all__ = ["AmpdoctorError", "Diagnosis", "apply", "diagnose", "load", "step"]
+__all__ = ["AmpdoctorError", "Diagnosis", "apply", "diagnose", "load", "step", "tune"]
 __version__ = VERSION
 
 

@@ -4,10 +4,11 @@ import io
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -15,11 +16,15 @@ from ampdoctor.errors import AmpdoctorError as AmpdoctorError
 from ampdoctor.errors import BadInput
 from ampdoctor.record import run as records
 
+if TYPE_CHECKING:
+    from ampdoctor.process.pool import Launcher
+    from ampdoctor.process.target import Target
+
 _Path = str | os.PathLike[str]
 
 
 class Diagnosis:
-    """The result of `diagnose` or `load`. It prints as a report, and renders as one in Jupyter."""
+    """The result of `diagnose`, `tune` or `load`. It prints as a report, and renders as one in Jupyter."""
 
     def __init__(self, record: records.Record) -> None:
         self._record = record
@@ -43,6 +48,11 @@ class Diagnosis:
     def rules(self) -> list[str]:
         """The rule of each finding, most important first."""
         return [finding.rule for finding in self._record.findings]
+
+    @property
+    def recipe(self) -> str | None:
+        """The file that `tune` wrote, for `apply`. None where nothing beat the step as written."""
+        return self._record.recipe.path if self._record.recipe else None
 
     def to_dict(self) -> dict[str, Any]:
         """The record, as `--json` writes it."""
@@ -78,22 +88,53 @@ def diagnose(work: Callable[..., object], inputs: object = None, *, budget: floa
     dict of keyword arguments. A model in training mode also gets a backward pass. Afterwards weights, optimizer
     state, random state and torch's settings are as they were. `budget` is in seconds.
     """
-    from ampdoctor.probe.torch.local import as_step
-    from ampdoctor.process.local import LocalLaunch
     from ampdoctor.process.pool import Options, ProcessPool
-    from ampdoctor.process.target import Target
     from ampdoctor.workflows import run
 
+    with (
+        _in_this_process(work, inputs) as (target, folder, launcher),
+        ProcessPool(target, folder, Options(budget), launcher) as pool,
+    ):
+        return _finished(run.diagnose(pool))
+
+
+def tune(
+    work: Callable[..., object], inputs: object = None, *, budget: float = 300, recipe: _Path | None = None
+) -> Diagnosis:
+    """Find the fastest setting that keeps a step's numbers, and write it as a recipe for `apply`.
+
+    `work` and `inputs` are as for `diagnose`, and everything is put back afterwards. The step has to use the same data
+    in every run from one seed, or its numbers cannot be compared. The recipe goes to a free name like ampdoctor.toml,
+    unless you give one.
+    """
+    from ampdoctor.process.pool import Options
+    from ampdoctor.process.workspace import free_name
+    from ampdoctor.workflows.tune import TuneOptions, tune_script
+
+    wanted = TuneOptions(budget, Path(recipe) if recipe else free_name("ampdoctor", ".toml"), None, 0)
+    with _in_this_process(work, inputs) as (target, folder, launcher):
+        record = tune_script(target, folder, Options(), wanted, launcher)
+    if record and record.recipe and record.recipe.path != str(wanted.recipe):
+        record.recipe.path = None
+    return _finished(record)
+
+
+@contextmanager
+def _in_this_process(work: Callable[..., object], inputs: object) -> Iterator[tuple["Target", Path, "Launcher"]]:
+    from ampdoctor.probe.torch.local import as_step
+    from ampdoctor.process.local import LocalLaunch
+    from ampdoctor.process.target import Target
+
     if not callable(work):
-        raise BadInput(f"diagnose() takes a step function or a model, and was given a {type(work).__name__}.")
+        raise BadInput(f"ampdoctor takes a step function or a model, and was given a {type(work).__name__}.")
     args = () if inputs is None or isinstance(inputs, Mapping) else inputs if isinstance(inputs, tuple) else (inputs,)
     step = as_step(work, args, dict(inputs) if isinstance(inputs, Mapping) else {})
     target = Target([sys.executable], [getattr(work, "__name__", type(work).__name__)])
-    with (
-        tempfile.TemporaryDirectory(prefix="ampdoctor-") as folder,
-        ProcessPool(target, Path(folder), Options(budget), partial(LocalLaunch, step, Path(folder))) as pool,
-    ):
-        record = run.diagnose(pool)
+    with tempfile.TemporaryDirectory(prefix="ampdoctor-") as folder:
+        yield target, Path(folder), partial(LocalLaunch, step, Path(folder))
+
+
+def _finished(record: records.Record | None) -> Diagnosis:
     if record is None or record.interrupted:
         raise KeyboardInterrupt
     record.log = None
@@ -103,7 +144,7 @@ def diagnose(work: Callable[..., object], inputs: object = None, *, budget: floa
 def apply(recipe: _Path) -> None:
     """Run the rest of this process under a recipe from `ampdoctor tune`. Call it before the first model call."""
     from ampdoctor.probe.torch.applying import apply_recipe
-    from ampdoctor.tune.recipe import read_recipe
+    from ampdoctor.tuning.recipe import read_recipe
 
     loaded = read_recipe(Path(recipe))
     loaded.warn_of_left_out()

@@ -22,10 +22,13 @@ def describe(change: Change | Setting) -> str:
     parts += [_describe_use(use) for use in change.remedies]
     parts += [f"{name} unset" if value is None else f"{name}={value}" for name, value in change.env.items()]
     parts += [edit.summary for edit in change.edits]
+    parts += [" ".join(change.args)] if change.args else []
     return " + ".join(parts) or AS_WRITTEN
 
 
 def _describe_use(use: RemedyUse) -> str:
+    if use.name in catalog() and (label := catalog()[use.name].label):
+        return label(options_of(use))
     title = catalog()[use.name].title if use.name in catalog() else use.name
     options = [
         ", ".join(value) if isinstance(value, list) else f"{name}={value}" for name, value in use.options.items()

@@ -31,7 +31,7 @@ class ToyAdapter(Adapter):
     def environment(self): return wire.Environment(describe_cpu(1), describe_cpu(1), False, "", {}, {}, {})
     def time_block(self, order):
         yield from pass_steps(order.settle)
-        return (yield from self.timer.time_block(order.steps, self.setting))
+        return (yield from self.timer.time_block(order.steps))
     def check_finite(self, order):
         yield
         return wire.Finiteness(True)

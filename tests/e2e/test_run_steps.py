@@ -25,7 +25,7 @@ def test_training_under_autocast(project):
         "bf16",
     ]
     assert result.variant("as-written")["same_as"] == "bf16"
-    assert result.variant("tf32") == {"name": "tf32", "error": "this device has no TF32"}
+    assert result.variant("tf32") == {"name": "tf32", "error": "this device has no TF32", "unsupported": True}
     assert_switched(result)
     bf16 = result.variant("bf16")
     assert bf16["interval_ms"][0] <= bf16["step_ms"] <= bf16["interval_ms"][1]

@@ -6,7 +6,7 @@ import sys
 import pytest
 from conftest import MODEL, TRAINING, recent
 
-from ampdoctor.tune.recipe import read_recipe
+from ampdoctor.tuning.recipe import read_recipe
 
 HEAD = 'format = 1\nprecision = "bf16"\n'
 

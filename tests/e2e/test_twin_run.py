@@ -7,7 +7,7 @@ from ampdoctor.measure.twin.agreement import CURVE, UPDATES
 from ampdoctor.process.pool import Options, ProcessPool
 from ampdoctor.process.target import target_of
 from ampdoctor.record.setting import RemedyUse, Setting
-from ampdoctor.tune.safety import Judge
+from ampdoctor.tuning.safety import Judge
 
 pytestmark = recent
 # It seeds nothing, and has no torch.optim optimizer, whose import takes seconds at each start.

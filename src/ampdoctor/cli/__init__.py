@@ -8,7 +8,7 @@ import typer
 from ampdoctor import interrupts
 from ampdoctor.cli import apply, check, compare, demo, explain, report, repro, run, trace, tune
 from ampdoctor.cli.targets import TargetCommand
-from ampdoctor.errors import AmpdoctorError
+from ampdoctor.errors import AmpdoctorError, BadInput
 from ampdoctor.version import VERSION
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -49,6 +49,9 @@ def main() -> None:
 
         print(f"ampdoctor: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code)
+    except MemoryError:
+        print("ampdoctor: there is not enough memory for this. Free some, or raise `ulimit -v`.", file=sys.stderr)
+        sys.exit(BadInput.exit_code)
     except BrokenPipeError:
         from ampdoctor.report.terminal import discard_output
 

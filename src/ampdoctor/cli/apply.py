@@ -21,10 +21,12 @@ def apply(
     from ampdoctor.probe import codec
     from ampdoctor.process.attaching import warn_unless_applied
     from ampdoctor.process.target import target_of
-    from ampdoctor.tune.recipe import read_recipe
+    from ampdoctor.tuning.recipe import read_recipe
 
     loaded = read_recipe(recipe)
     target = target_of(context.obj, single(python))
+    if target.sources:
+        raise BadInput(f"apply runs scripts. In a notebook, call ampdoctor.apply({str(recipe)!r}) in the first cell.")
     loaded.warn_of_left_out()
     plan = loaded.for_probe(warn_unless_applied() if target.is_wrapped else None)
     environment = target.environment(codec.encode(plan).decode().strip(), loaded.setting().env)

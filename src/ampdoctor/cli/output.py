@@ -31,15 +31,6 @@ def check_writable(*paths: Path | None, keep: list[str] | None = None) -> None:
             raise BadInput(f"{path} is also an input, and would be overwritten. Choose another name.")
 
 
-def free_name(stem: str, suffix: str) -> Path:
-    """A default output never replaces a file."""
-    path, number = Path(stem + suffix), 1
-    while path.exists():
-        number += 1
-        path = Path(f"{stem}-{number}{suffix}")
-    return path
-
-
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
     """A status line on a terminal. It is drawn only between blocks, so that it never disturbs a timing."""

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from ampdoctor.cli.output import check_writable, free_name
+from ampdoctor.cli.output import check_writable
 from ampdoctor.cli.targets import Python, single
 
 
@@ -17,6 +17,7 @@ def repro(
 ) -> None:
     """Write the smallest standalone script that shows the slowdown."""
     from ampdoctor.process.target import interpreter
+    from ampdoctor.process.workspace import free_name
     from ampdoctor.record.run import load, write_file
     from ampdoctor.text import text_of
     from ampdoctor.traces.source import Source

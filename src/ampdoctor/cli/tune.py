@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ampdoctor import interrupts
-from ampdoctor.cli.output import Html, Json, Source, check_writable, deliver, free_name, progress
+from ampdoctor.cli.output import Html, Json, Source, check_writable, deliver, progress
 from ampdoctor.cli.run import FOLLOWED, INTERRUPTED
 from ampdoctor.cli.targets import Network, NoSandbox, Python, Timeout, single
 from ampdoctor.errors import BadInput
@@ -42,7 +42,7 @@ def tune(
     """Find the fastest setting that keeps your numbers, and write it as a recipe."""
     from ampdoctor.process.pool import Options
     from ampdoctor.process.target import target_of
-    from ampdoctor.process.workspace import new_run_folder
+    from ampdoctor.process.workspace import free_name, new_run_folder
     from ampdoctor.remedies import catalog
     from ampdoctor.workflows.tune import TuneOptions, tune_script
 

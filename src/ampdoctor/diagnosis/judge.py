@@ -42,7 +42,7 @@ def judge(record: Record) -> None:
         return
     # Host times alone say nothing about a job whose kernels were not recorded.
     if "kernels" not in evidence.profile.missing:
-        record.findings = apply_rules(evidence)
+        record.findings, record.examined = apply_rules(evidence), ["speed"]
         record.operators = operator_changes(evidence.baseline, evidence.profile)
         is_fp32 = evidence.profile.main_dtype() in ("fp32", "tf32")
         fp32 = evidence.baseline or (evidence.profile if is_fp32 else None)

@@ -1,12 +1,15 @@
 """The first line of a report."""
 
+from ampdoctor.diagnosis import claims
 from ampdoctor.record.profile import HALF, Profile
-from ampdoctor.record.results import Comparison, Finding
+from ampdoctor.record.results import Comparison, Finding, Proof
 from ampdoctor.record.run import Record
 from ampdoctor.record.setting import AS_WRITTEN, Change
 from ampdoctor.rules import RULES
 from ampdoctor.rules.wording import ms, times
 
+UNPROVEN = "unproven"  # the topic of a note on a finding whose remedies gained nothing
+_UNEXPLAINED = "No rule explains that: it is unexplained."
 _COUNTS = {1: "One cause", 2: "Two causes", 3: "Three causes"}
 # Two traces are single samples, with no interval. A smaller difference between them is not stated.
 _CLEAR_RATIO = 1.1
@@ -27,38 +30,65 @@ def half_name(record: Record) -> str:
 
 
 def live_verdict(record: Record) -> str:
-    subject, name = record.variant(record.subject), half_name(record)
+    subject = record.variant(record.subject)
     if subject is None or subject.step_ms is None:
         return "No verdict: half precision could not be measured."
-    comparison = subject.versus_fp32
-    if comparison is None:
-        if record.script is None or record.script.half is None:
-            return (
-                f"No verdict: neither half precision could be measured. As written a step takes {ms(subject.step_ms)}."
-            )
-        first = f"{name} takes {ms(subject.step_ms)} a step; fp32 could not be measured."
-    elif comparison.verdict == "same":
-        first = f"{name} is no faster than fp32 here."
-    elif comparison.verdict == "undecided" and comparison.interval and _reach(comparison.interval) < _NEAR_TIE:
-        first = f"{name} is within {_reach(comparison.interval):.0%} of fp32 here; which is faster is undecided."
-    elif comparison.verdict == "undecided":
-        spread = (
-            f" (speed-up {comparison.interval[0]:.2f}x to {comparison.interval[1]:.2f}x)" if comparison.interval else ""
-        )
-        first = f"Undecided: the timings are too few or too noisy to tell {name} from fp32{spread}."
-        if comparison.interval and not comparison.interval[0] <= 1 <= comparison.interval[1]:
-            lean = "faster" if comparison.speedup > 1 else "slower"
-            first = f"Undecided: {name} looks {lean} than fp32{spread}, but the timings are too noisy to be sure."
-    else:
-        first = f"{name} {'is' if record.subject == AS_WRITTEN else 'would be'} {relation(comparison)} than fp32 here."
+    comparison, top = subject.versus_fp32, next(iter(record.findings), None)
+    first = _comparison(record, subject.step_ms, comparison)
+    is_decided = comparison is not None and comparison.verdict != "undecided"
     if subject.profile is None:
         return f"{first} There is no profile, so no cause was looked for."
-    top = record.findings[0] if record.findings else None
-    if comparison is None and top is None:
-        return f"{first} No rule finds a fault."
-    if record.subject != AS_WRITTEN and top and top.proof and top.proof.change == Change(precision="fp32"):
+    if top is None:
+        if any(note.topic == UNPROVEN for note in record.notes):
+            return f"{first} No remedy that was tried gains 5%: see the notes."
+        is_unexplained = comparison is not None and comparison.verdict in ("same", "slower")
+        return f"{first} {_UNEXPLAINED if is_unexplained else claims.no_fault(record)}"
+    if record.subject != AS_WRITTEN and top.proof and top.proof.change == Change(precision="fp32"):
         return f"{first} The cause is {top.rule}: stay with fp32."
-    return f"{first} {_causes(record.findings, comparison is not None and comparison.verdict == 'faster')}"
+    if top.severity == "slow" and top.proof and top.proof.step_ms and claims.is_proven(top):
+        cure = _cure(record, top.rule, top.proof, top.proof.step_ms)
+        return f"{first} {cure}" if is_decided else f"{cure} {first}"
+    return f"{first} {_causes(record.findings)}"
+
+
+def _comparison(record: Record, step_ms: float, comparison: Comparison | None) -> str:
+    name = half_name(record)
+    if comparison is None:
+        if record.script is None or record.script.half is None:
+            return f"No verdict: neither half precision could be measured. As written a step takes {ms(step_ms)}."
+        return f"{name} takes {ms(step_ms)} a step; fp32 could not be measured."
+    if comparison.verdict == "same":
+        return f"{name} is no faster than fp32 here."
+    if comparison.verdict != "undecided":
+        share = claims.outside_share(record.script, step_ms)
+        where = f", in the step; {share:.0%} of the job's time lies outside it" if share else ""
+        verb = "is" if record.subject == AS_WRITTEN else "would be"
+        return f"{name} {verb} {relation(comparison)} than fp32 here{where}."
+    interval = comparison.interval
+    if interval and _reach(interval) < _NEAR_TIE:
+        return f"{name} is within {_reach(interval):.0%} of fp32 here; which is faster is undecided."
+    spread = f" (speed-up {interval[0]:.2f}x to {interval[1]:.2f}x)" if interval else ""
+    if interval and not interval[0] <= 1 <= interval[1]:
+        lean = "faster" if comparison.speedup > 1 else "slower"
+        return f"Undecided: {name} looks {lean} than fp32{spread}, but the timings are too noisy to be sure."
+    return f"Undecided: the timings are too few or too noisy to tell {name} from fp32{spread}."
+
+
+def _cure(record: Record, rule: str, proof: Proof, step_ms: float) -> str:
+    """Against the script as written, which is what the user will compare it with."""
+    written = record.variant(AS_WRITTEN)
+    before_ms = (written and written.step_ms) or step_ms * proof.speedup
+    count = len(record.findings)
+    cause = f"The cause is {rule}" if count == 1 else f"The first of {count} causes is {rule}"
+    if record.subject == AS_WRITTEN:
+        gain = f"its remedy makes the step {times(proof.speedup)} faster"
+    elif before_ms > _CLEAR_RATIO * step_ms:
+        gain = f"{half_name(record)} with its remedy makes the step {times(before_ms / step_ms)} faster than as written"
+    else:
+        return (
+            f"{cause}, and even with its remedy {half_name(record)} is not clearly faster than the script as written."
+        )
+    return f"{cause}, and {gain}.{claims.for_the_job(record.script, before_ms, step_ms)}"
 
 
 def _reach(interval: tuple[float, float]) -> float:
@@ -73,10 +103,7 @@ def trace_verdict(record: Record) -> str:
     if len(record.traces) == 1:
         what = f"A step takes {ms(profile.step_ms)}" if profile.steps else f"The profile covers {ms(profile.step_ms)}"
         first = f"{what}{f', with its heavy operators mostly in {dtype}' if dtype else ''}."
-        return (
-            f"{first} "
-            f"{_causes(record.findings, False) if record.findings else 'No rule finds a fault in what it records.'}"
-        )
+        return f"{first} {_causes(record.findings) if record.findings else 'No rule finds a fault in what it records.'}"
     ratio, basis = trace_speedup(record.traces[0].profile, profile)
     name = dtype if dtype in HALF else "The second profile"
     if ratio is None:
@@ -90,7 +117,7 @@ def trace_verdict(record: Record) -> str:
         )
     if not record.findings and ratio is not None and ratio >= _CLEAR_RATIO:
         return f"{first} No rule finds a fault in what they record."
-    return f"{first} {_causes(record.findings, ratio is not None and ratio >= _CLEAR_RATIO)}"
+    return f"{first} {_causes(record.findings) if record.findings else _UNEXPLAINED}"
 
 
 def trace_speedup(baseline: Profile, half: Profile) -> tuple[float | None, str]:
@@ -103,18 +130,9 @@ def trace_speedup(baseline: Profile, half: Profile) -> tuple[float | None, str]:
     ), "by total compute time, if both hold as many steps"
 
 
-def _causes(findings: list[Finding], gains: bool) -> str:
-    if not findings:
-        return "Nothing is wrong: the run is healthy." if gains else "No rule explains that: it is unexplained."
-    first = findings[0]
+def _causes(findings: list[Finding]) -> str:
+    first, one = findings[0], len(findings) == 1
     if first.severity == "wrong" and (headline := RULES[first.rule].headline):
         return headline
     count = _COUNTS.get(len(findings), f"{len(findings)} causes")
-    one = len(findings) == 1
-    sentence = f"{count} {'holds' if one else 'hold'} it back"
-    if first.proof:
-        return (
-            f"{sentence}, and {'its' if one else 'the first'} remedy makes the step "
-            f"{times(first.proof.speedup)} faster."
-        )
-    return f"{sentence}: {first.rule}{'' if one else ' first'}."
+    return f"{count} {'holds' if one else 'hold'} it back: {first.rule}{'' if one else ' first'}."

@@ -6,8 +6,9 @@ import os
 import tokenize
 from collections.abc import Iterable
 from itertools import pairwise
-from pathlib import Path
 
+from ampdoctor.errors import BadInput
+from ampdoctor.notebooks import source_of
 from ampdoctor.record.setting import Hunk, SourceEdit
 
 
@@ -16,7 +17,7 @@ class Conflict(Exception):
 
 
 def hunks_between(file: str, before: bytes, after: bytes) -> list[Hunk]:
-    old, new = _lines(before), _lines(after)
+    old, new = lines_of(before), lines_of(after)
     changes = difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
     return [Hunk(file, a + 1, old[a:b], new[c:d]) for kind, a, b, c, d in changes if kind != "equal"]
 
@@ -42,25 +43,25 @@ def unified_diff(edits: Iterable[SourceEdit]) -> bytes:
     for file, after in edited_files(edits).items():
         name = os.path.relpath(file)
         old, new = (os.fsencode(f"{side}/{name}") + b"\t" * (" " in name) for side in "ab")
-        before = Path(file).read_bytes().splitlines(True)
+        before = source_of(file).splitlines(True)
         parts += difflib.diff_bytes(difflib.unified_diff, before, after.splitlines(True), old, new)
     return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in parts)
 
 
-def _encoding(source: bytes) -> str:
+def encoding_of(source: bytes) -> str:
     return tokenize.detect_encoding(io.BytesIO(source).readline)[0]
 
 
-def _lines(source: bytes) -> list[str]:
-    return io.StringIO(source.decode(_encoding(source)), newline="").readlines()
+def lines_of(source: bytes) -> list[str]:
+    return io.StringIO(source.decode(encoding_of(source)), newline="").readlines()
 
 
 def _applied(file: str, hunks: list[Hunk]) -> bytes:
     try:
-        source = Path(file).read_bytes()
-    except OSError as error:
+        source = source_of(file)
+    except (BadInput, OSError) as error:
         raise Conflict(f"{file} cannot be read") from error
-    lines, hunks = _lines(source), sorted(hunks, key=lambda hunk: (hunk.line, len(hunk.old)))
+    lines, hunks = lines_of(source), sorted(hunks, key=lambda hunk: (hunk.line, len(hunk.old)))
     if any(first.line + len(first.old) > second.line for first, second in pairwise(hunks)):
         raise Conflict(f"two edits change the same lines of {file}")
     for hunk in reversed(hunks):
@@ -68,4 +69,4 @@ def _applied(file: str, hunks: list[Hunk]) -> bytes:
         if lines[span] != hunk.old:
             raise Conflict(f"{file} has changed meanwhile")
         lines[span] = hunk.new
-    return "".join(lines).encode(_encoding(source))
+    return "".join(lines).encode(encoding_of(source))

@@ -1,5 +1,6 @@
-"""DeviceLock the ingredients of a recipe into edits of the user's source, where they are plain ones."""
+"""Turns the ingredients of a recipe into edits of the user's source, where they are plain ones."""
 
+import ast
 from typing import Any
 
 import libcst as cst
@@ -8,7 +9,9 @@ from libcst.helpers import get_full_name_for_node
 from libcst.metadata import MetadataWrapper, PositionProvider
 
 from ampdoctor.changes import options_of
+from ampdoctor.edits.draft import is_literal
 from ampdoctor.frameworks import words_for
+from ampdoctor.frameworks.options import choosing
 from ampdoctor.frameworks.torch import DTYPES
 from ampdoctor.record.profile import HALF
 from ampdoctor.record.script import Script
@@ -51,6 +54,8 @@ class Editor(cst.CSTTransformer):
             self._first.append(
                 f"os.environ.pop({name!r}, None)" if value is None else f"os.environ[{name!r}] = {value!r}"
             )
+        if change.edits or change.args:
+            return False
         if change.precision:
             return self._set_precision(change.precision)
         return all(map(self._add_remedy, change.remedies))
@@ -81,14 +86,17 @@ class Editor(cst.CSTTransformer):
             if _callee(call) == callee
             and (line is None or positions[call].start.line <= line <= positions[call].end.line)
         ]
+        calls = [call for call in calls if not (callee == "autocast" and _is_turned_off(call))]
+        if any(_is_an_option(call, keyword) for call in calls for keyword in keywords):
+            return False
         for call in calls:
-            if not (callee == "autocast" and _is_turned_off(call)):
-                self._keywords.setdefault(call, {}).update(keywords)
-        return any(call in self._keywords for call in calls)
+            self._keywords.setdefault(call, {}).update(keywords)
+        return bool(calls)
 
     def _set_precision(self, precision: str) -> bool:
         script = self._script
-        if script.casts_weights or precision == "ieee":
+        is_given = any(choosing(origin, precision) for origin in script.origins.get("precision", ()))
+        if script.casts_weights or precision == "ieee" or is_given:
             return False
         if precision == "tf32":
             self._before_loop.append('torch.set_float32_matmul_precision("high")')
@@ -122,12 +130,8 @@ class Editor(cst.CSTTransformer):
 
     def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
         arguments = list(updated_node.args)
-        order = _positional_names(original_node)
         for keyword, value in self._keywords.get(original_node, {}).items():
-            names = [
-                argument.keyword.value if argument.keyword else (order[at:] or [""])[0]
-                for at, argument in enumerate(arguments)
-            ]
+            names = _argument_names(original_node)
             if keyword in names:
                 at = names.index(keyword)
                 arguments[at] = arguments[at].with_changes(value=cst.parse_expression(value))
@@ -180,9 +184,18 @@ def _positional_names(call: cst.Call) -> list[str]:
 
 def _is_turned_off(autocast: cst.Call) -> bool:
     """An island of fp32, which every edit leaves alone."""
-    names = _positional_names(autocast)
-    return any(
-        (argument.keyword.value if argument.keyword else (names[at:] or [""])[0]) == "enabled"
-        and matchers.matches(argument.value, matchers.Name("False"))
-        for at, argument in enumerate(autocast.args)
+    given = dict(zip(_argument_names(autocast), autocast.args, strict=True))
+    return "enabled" in given and matchers.matches(given["enabled"].value, matchers.Name("False"))
+
+
+def _argument_names(call: cst.Call) -> list[str]:
+    order = _positional_names(call)
+    return [each.keyword.value if each.keyword else (order[at:] or [""])[0] for at, each in enumerate(call.args)]
+
+
+def _is_an_option(call: cst.Call, keyword: str) -> bool:
+    """A literal in its place would leave the script's flag or configuration without effect."""
+    given = dict(zip(_argument_names(call), call.args, strict=True)).get(keyword)
+    return given is not None and not is_literal(
+        ast.parse(f"({cst.Module([]).code_for_node(given.value)})", mode="eval").body
     )

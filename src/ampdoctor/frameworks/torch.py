@@ -1,6 +1,7 @@
 """PyTorch with a loop of the user's own."""
 
-from ampdoctor.frameworks.words import Words
+from ampdoctor.frameworks.options import choosing, setting
+from ampdoctor.frameworks.words import Words, sentence
 from ampdoctor.record.profile import Cause
 from ampdoctor.record.script import Script
 from ampdoctor.remedies.fused_optimizer.spec import FUSABLE
@@ -42,6 +43,9 @@ class Torch(Words):
     keep_less = "Keep less of each step, or move what you keep off the device with .detach().cpu()."
     keep_in_fp32 = "Keep that part in fp32 with autocast(enabled=False), or normalise its inputs."
     cast_from_fp64 = "Autocast never casts fp64. Call .float() on the data and on the model."
+    adapters_in_half = (
+        "With a bf16 model, keep the adapters in bf16 too: get_peft_model(..., autocast_adapter_dtype=False)."
+    )
     use_tf32 = 'torch.set_float32_matmul_precision("high")'
     enable_cudnn = "Set torch.backends.cudnn.enabled = True."
     tune_convolutions = "try channels_last and torch.backends.cudnn.benchmark = True"
@@ -66,13 +70,27 @@ class Torch(Words):
         if script is not None and "fused-optimizer" not in script.obstacles:
             self.can_fuse_update = any(each.name in FUSABLE and not each.fused for each in script.optimizers)
 
+    def is_adapter(self, module: str) -> bool:
+        return ".lora_" in module
+
     def switch_to(self, precision: str) -> str:
+        script, call = self.script, self.precision_keywords(precision)
+        origins = script.origins.get("precision", []) if script else []
+        preferred = next(iter(call.keywords.values())).strip('"') if call and len(call.keywords) == 1 else None
+        chosen = {origin.kind: text for origin in reversed(origins) if (text := choosing(origin, precision, preferred))}
+        weights = chosen.pop("loading", None)
+        if chosen:
+            return next(reversed(chosen.values()))
+        if script and script.casts_weights:
+            weights = weights or f"weights and inputs in {DTYPES.get(precision, 'torch.float32')}"
+            return f"{weights}, and {self._autocast_in(precision)}" if script.autocast else weights
+        return self._autocast_in(precision)
+
+    def _autocast_in(self, precision: str) -> str:
         script = self.script
         if call := self.precision_keywords(precision):
             chosen = {name: value for name, value in call.keywords.items() if value != "False"} or call.keywords
             return f"{call.callee}({', '.join(f'{name}={value}' for name, value in chosen.items())})"
-        if script and script.casts_weights:
-            return f"weights and inputs in {DTYPES.get(precision, 'torch.float32')}"
         if precision not in DTYPES:
             return "autocast(..., enabled=False)"
         scaler = " with a GradScaler" if precision == "fp16" and (script is None or script.trains) else ""
@@ -80,7 +98,7 @@ class Torch(Words):
 
     def under_mixed_precision(self, precision: str) -> str:
         if self.precision_keywords(precision):
-            return f"Set {self.switch_to(precision)}, and pass every model through the framework."
+            return f"Pass every model through the framework, with {self._autocast_in(precision)}."
         if self.script:
             return "The model is called outside your autocast block. Move that call into it."
         return f"Put the model's call inside {self.switch_to(precision)}."
@@ -104,6 +122,15 @@ class Torch(Words):
             f"Launch less: {first}, {f'{self.fused_optimizer()}, ' if self.can_fuse_update else ''}or a larger batch."
         )
 
+    def larger_batch(self, times: int) -> str:
+        script = self.script
+        if script and script.prompts and not script.loader:
+            return f"Give generate() {script.prompts * times} prompts in each call, padded on the left."
+        size = times * ((script and script.loader and script.loader.batch_size) or 1)
+        origin = self.origin("batch_size")
+        advice = sentence(setting(origin, size)) if origin else f"Use a batch size of {size}."
+        return f"{advice} The learning rate has to suit it." if script and script.trains else advice
+
     def fused_optimizer(self) -> str:
         if self.script and "fused-optimizer" in self.script.edit_obstacles:
             return "the fused update that `ampdoctor tune` offers"
@@ -114,6 +141,8 @@ class Torch(Words):
         return f"{names[0] if names else 'AdamW'}(..., fused=True)"
 
     def add_workers(self, workers: int, on_gpu: bool) -> str:
+        if origin := self.origin("workers"):
+            return sentence(setting(origin, workers))
         if option := self.workers_keyword():
             return f"Set {option[0]}({option[1]}={workers})."
         return f"Use DataLoader(..., num_workers={workers}{', pin_memory=True' if on_gpu else ''})."

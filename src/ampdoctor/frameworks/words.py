@@ -3,7 +3,7 @@
 import os
 
 from ampdoctor.record.profile import Cause
-from ampdoctor.record.script import Script
+from ampdoctor.record.script import Origin, Script
 from ampdoctor.remedies.spec import SetKeywords
 
 
@@ -25,6 +25,7 @@ class Words:
     keep_less = "Keep less of each step, or move what you keep off the device."
     keep_in_fp32 = "Keep that part in fp32, or normalise its inputs."
     cast_from_fp64 = "Cast the data and the model to fp32."
+    adapters_in_half = "Keep the adapters in bf16, as the model is."
     use_tf32 = "allow TF32 for matmuls"
     enable_cudnn = "Switch cuDNN on."
     tune_convolutions = "try channels-last images and cuDNN's autotuning"
@@ -53,6 +54,12 @@ class Words:
         """The call and the argument, where a trainer makes the loader."""
         return None
 
+    def origin(self, setting: str) -> Origin | None:
+        return next(iter(self.script.origins.get(setting, ())), None) if self.script else None
+
+    def is_adapter(self, module: str) -> bool:
+        return False
+
     def switch_to(self, precision: str) -> str:
         return f"the framework's {precision} setting"
 
@@ -73,6 +80,13 @@ class Words:
 
     def launch_less(self) -> str:
         return "Launch fewer and larger kernels, as with a larger batch."
+
+    def larger_batch(self, times: int) -> str:
+        return f"Make the batch {times} times as large."
+
+    def by_recipe(self, what: str) -> str:
+        """For a remedy that was measured in a form which no short edit gives."""
+        return f"{what}. `ampdoctor tune` checks that with a twin run, and writes it as a recipe for `ampdoctor apply`."
 
     def fused_optimizer(self) -> str:
         return "a fused optimizer"
@@ -99,3 +113,7 @@ class Words:
     def unset(self, variable: str) -> str:
         site = self.script.sets_variables.get(variable) if self.script else None
         return f"stop setting {variable} at {os.path.basename(site[0])}:{site[1]}" if site else f"unset {variable}"
+
+
+def sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}."

@@ -74,4 +74,4 @@ def _failure(folder: Path, timing: Timing, reason: str) -> str:
 
 def fitted(profile: Profile, timing: Timing, rank: int) -> Profile:
     waits = [block.rank_loader_ms[rank] if block.rank_loader_ms else block.loader_ms for block in timing.blocks]
-    return scaled_to(profile, timing.step_ms, fmean(waits))
+    return scaled_to(profile, timing.step_ms, fmean(waits), timing.new_shapes_ms)

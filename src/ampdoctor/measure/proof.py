@@ -1,6 +1,7 @@
 """Tries each finding's cheap remedy, and marks the finding proven, refuted or untested."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -8,54 +9,84 @@ from ampdoctor.changes import describe
 from ampdoctor.measure import stats
 from ampdoctor.measure.timer import Timer
 from ampdoctor.measure.timings import Timing
-from ampdoctor.record.results import Finding, Proof, Trial
+from ampdoctor.record.results import Check, Finding, Proof, Trial
+from ampdoctor.record.setting import Setting, SourceEdit
 from ampdoctor.rules import RULES
 from ampdoctor.rules.rule import WORTHWHILE, Attempt
+from ampdoctor.rules.wording import times
+
+EditCheck = Callable[[Setting, SourceEdit], Check]
 
 _MOST_FINDINGS = 4
-_SECONDS_TO_RETIME = _SECONDS_A_GROUP = 3.0
+_SECONDS_TO_RETIME, _SECONDS_A_TRIAL = 3.0, 4.0
 # A trial whose interval reaches this far above a worthwhile gain has shown nothing either way.
 _NOISY_RATIO = 1.1
+_NO_BUDGET = "no budget was left to try it"
 
 
-def prove(
-    findings: list[Finding], timer: Timer, subject: Timing, measured: list[Timing], seconds: float
-) -> Iterator[list[Finding]]:
-    """Yields the findings after each turn. A remedy with the setting of one of `measured` reuses that timing."""
-    clock, findings = timer.pool.clock, list(findings)
-    deadline = clock() + seconds
-    known = {timing.setting.key: timing for timing in reversed(measured)}
-    references = [subject, *(timing for timing in measured if timing.setting.key == subject.setting.key)]
-    queues = {index: list(finding.trials) for index, finding in enumerate(findings[:_MOST_FINDINGS])}
-    unfinished: set[int] = set()  # the findings with a remedy for which no budget was left
-    while turn := {at: trials.pop(0) for at, trials in queues.items() if trials and findings[at].status == "untested"}:
-        settings = {index: subject.setting.changed(trial.change) for index, trial in turn.items()}
-        for index, setting in settings.items():
-            known.setdefault(setting.key, Timing(describe(turn[index].change), setting))
-        wanted = dict.fromkeys(known[setting.key] for setting in settings.values())
-        new = [timing for timing in wanted if not timing.blocks and not timing.error]
-        # The subject is timed again beside them, so that both see the same process.
-        again = subject.anew()
-        beside = [timing for timing in new if timing.process_key == again.process_key]
-        apart = [timing for timing in new if timing not in beside]
-        for group, reference in (([again, *beside] if beside else [], again), (apart, subject)):
-            may_overrun = timer.pool.options.budget is None and not any(finding.proof for finding in findings)
-            if group and (clock() < deadline or may_overrun):
-                share = min(_SECONDS_A_GROUP + len(group), max(0.0, deadline - clock()))
-                timings = timer.compare(group, reference, share).timings
-                references += [timings.pop(0)] if reference is again else []
-                known |= {timing.setting.key: timing for timing in timings}
-        for index, trial in turn.items():
-            finding, tried = findings[index], known[settings[index].key]
-            if tried.ran:
-                seconds = min(_SECONDS_TO_RETIME, deadline - clock())
-                reference = _nearest(references, tried) or timer.surer_reference(subject, tried, seconds)
-                findings[index] = _judged(finding, trial, tried, reference, subject.step_ms, index in unfinished)
-            else:
-                reason = f"{describe(trial.change)}: {tried.error or 'no budget was left to try it'}"
-                findings[index] = replace(finding, untested_because=finding.untested_because or reason)
-                unfinished |= set() if tried.error else {index}
-        yield list(findings)
+@dataclass
+class Prover:
+    """A remedy with the setting of one of `measured` reuses that timing."""
+
+    timer: Timer
+    subject: Timing
+    measured: list[Timing]
+    check_edit: EditCheck
+    _references: list[Timing] = field(default_factory=list)
+
+    def prove(self, findings: list[Finding], seconds: float) -> Iterator[list[Finding]]:
+        """Yields the findings after each trial. The default budget stretches until one finding is proven."""
+        pool, findings = self.timer.pool, list(findings)
+        deadline = pool.clock() + seconds
+        for index, finding in enumerate(findings[:_MOST_FINDINGS]):
+            is_unfinished = False  # a better remedy found no budget
+            for trial in finding.trials:
+                if findings[index].status != "untested":
+                    break
+                may_overrun = pool.options.budget is None and not any(each.proof or each.bound for each in findings)
+                left = _SECONDS_A_TRIAL + _SECONDS_TO_RETIME if may_overrun else deadline - pool.clock()
+                tried = self._timed(trial, left)
+                findings[index] = self._after(findings[index], trial, tried, left, is_unfinished)
+                is_unfinished = is_unfinished or not (tried.blocks or tried.error)
+                yield list(findings)
+
+    def _timed(self, trial: Trial, seconds: float) -> Timing:
+        tried = Timing(describe(trial.change), self.subject.setting.changed(trial.change))
+        known = (
+            each for each in self.measured if each.setting.key == tried.setting.key and (each.blocks or each.error)
+        )
+        if (earlier := next(known, None)) or seconds <= 0:
+            return earlier or tried
+        # Where it can be, the subject is timed again beside it, so that both see the same process.
+        beside = tried.process_key == self.subject.process_key
+        looks = [min(_SECONDS_A_TRIAL, seconds), *[_SECONDS_TO_RETIME] * (seconds > _SECONDS_A_TRIAL)]
+        race = self.timer.race(tried, self.subject.anew() if beside else self.subject, looks, beside)
+        self._references.append(race.reference)
+        self.measured = [*self.measured, race.challenger]
+        return race.challenger
+
+    def _after(self, finding: Finding, trial: Trial, tried: Timing, seconds: float, is_unfinished: bool) -> Finding:
+        subject, remedy = self.subject, describe(trial.change)
+        if not tried.ran:
+            return replace(
+                finding, untested_because=finding.untested_because or f"{remedy}: {tried.error or _NO_BUDGET}"
+            )
+        alike = [
+            each for each in (subject, *self.measured, *self._references) if each.setting.key == subject.setting.key
+        ]
+        if any(each is tried for each in alike):
+            return replace(finding, untested_because=f"{remedy}: the script already runs that way")
+        retiming_s = min(_SECONDS_TO_RETIME, seconds - _SECONDS_A_TRIAL)
+        reference = _nearest(alike, tried) or self.timer.surer_reference(subject, tried, retiming_s)
+        judged = _judged(finding, trial, tried, reference, subject.step_ms, is_unfinished)
+        for edit in trial.change.edits if judged.proof else ():
+            check = self.check_edit(subject.setting, edit)
+            if not check.passed:
+                return replace(finding, untested_because=f"{remedy}: it is faster, but in the twin run {check.reason}")
+            judged = replace(
+                judged, proof=judged.proof and replace(judged.proof, check=check), advice=edit.by_hand or judged.advice
+            )
+        return judged
 
 
 def _nearest(references: list[Timing], tried: Timing) -> Timing | None:
@@ -81,10 +112,23 @@ def _judged(
     cures = RULES[finding.rule].is_cured(Attempt(reference.blocks, tried.blocks, comparison))
     if cures and 0 < saving <= trial.unrelated_ms:
         reason = f"the step is {comparison.speedup:.2f}x faster, but it could gain that without this cause too"
-        return replace(finding, doubted=not better_is_untried, untested_because=f"{remedy}: {reason}")
+        return replace(
+            finding, doubted=not (better_is_untried or trial.is_partial), untested_because=f"{remedy}: {reason}"
+        )
+    if cures and trial.is_bound:
+        return replace(
+            finding,
+            doubted=False,
+            bound=comparison.speedup,
+            cost_ms=saving,
+            evidence=[
+                *finding.evidence,
+                f"With {remedy} the step is {times(comparison.speedup)} faster, the most that a remedy can gain.",
+            ],
+        )
     if cures:
         proof = Proof(comparison.speedup, comparison.interval, step_ms / comparison.speedup, trial.change, remedy)
-        cost_ms = _proven_cost(finding, trial, saving)
+        cost_ms, finding = _proven_cost(finding, trial, saving), replace(finding, advice=trial.advice or finding.advice)
         return replace(finding, status="proven", doubted=False, untested_because=None, proof=proof, cost_ms=cost_ms)
     if finding.severity == "wrong":
         return replace(finding, untested_because=f"{remedy}: it did not cure this")
@@ -92,9 +136,9 @@ def _judged(
         return replace(finding, untested_because=f"{remedy}: the timings were too noisy to tell")
     if trial.decisive:
         return replace(finding, status="refuted", untested_because=f"{remedy} gained under 5%")
-    if better_is_untried:
+    if better_is_untried or (trial.is_partial and finding.untested_because):
         return finding
-    return replace(finding, doubted=True, untested_because=f"{remedy}: it gained under 5%")
+    return replace(finding, doubted=not trial.is_partial, untested_because=f"{remedy}: it gained under 5%")
 
 
 def _proven_cost(finding: Finding, trial: Trial, saving: float) -> float:

@@ -55,8 +55,7 @@ class Rounds:
     time_block: Callable[[Tally, int, bool], None]  # adds a block to a tally, given the round and whether it is brief
     clock: Callable[[], float]
     deadline: float
-    strict: bool = False  # past the deadline, minor settings make do with one block
-    minor: Collection[Tally] = ()  # these stop after the usual rounds, settled or not
+    minor: Collection[Tally] = ()  # these stop after a few rounds, settled or not, and make do with one
     has_room: Callable[[list[Tally]], bool] = lambda _: True
     grace: float = 0.0  # seconds past the deadline, for a main comparison that says next to nothing yet
     widest: float = stats.WIDEST_REACH
@@ -69,7 +68,12 @@ class Rounds:
             hopeful = [tally for tally in active if not self._is_hopeless(tally)]
             round_s = sum((tally.step_s or 0) * (1 + block_steps(tally.step_s or 1)) for tally in hopeful)
             usual = FEWEST_ROUNDS if round_s > _SLOW_ROUND_S else _USUAL_ROUNDS
-            wanted = [tally for tally in active if len(tally.blocks) < usual or self._is_open(tally)]
+            minor_rounds = 1 if round_s > _SLOW_ROUND_S else FEWEST_ROUNDS
+            wanted = [
+                tally
+                for tally in active
+                if len(tally.blocks) < (minor_rounds if tally in self.minor else usual) or self._is_open(tally)
+            ]
             wanted = [tally for tally in wanted if not (tally.blocks and self._is_hopeless(tally))]
             if not wanted:
                 return "every comparison was settled"
@@ -92,8 +96,7 @@ class Rounds:
         return f"{_MOST_ROUNDS} rounds did not settle every comparison"
 
     def fewest_blocks(self, tally: Tally) -> int:
-        is_late = self.strict and tally in self.minor and self.clock() > self.deadline
-        return 1 if is_late or self._is_hopeless(tally) else FEWEST_ROUNDS
+        return 1 if tally in self.minor else FEWEST_ROUNDS
 
     def _is_hopeless(self, tally: Tally) -> bool:
         """An emulated dtype can be 20 times slower, and would use up the budget of the variants that matter."""

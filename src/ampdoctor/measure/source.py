@@ -2,13 +2,15 @@
 
 import ast
 import re
-from pathlib import Path
+
+from ampdoctor.errors import BadInput
+from ampdoctor.notebooks import source_of
 
 
 def nodes_of(file: str) -> list[ast.AST]:
     try:
-        return list(ast.walk(ast.parse(Path(file).read_bytes())))
-    except (OSError, SyntaxError, ValueError):
+        return list(ast.walk(ast.parse(source_of(file))))
+    except (BadInput, OSError, SyntaxError, ValueError):
         return []
 
 

@@ -25,6 +25,7 @@ _BETWEEN_PROCESSES = 0.02
 _DRIFT_RATIO = 1.5
 # A machine's speed wanders, so neighbouring blocks are not independent. Without pairing, they are pooled.
 _MOST_POOLS = 8
+_PACED_BLOCKS = 3
 
 
 def mean_ms(blocks: Sequence[Block]) -> float:
@@ -47,7 +48,17 @@ def compare(reference: Sequence[Block], other: Sequence[Block], paired: bool = T
         comparison.verdict = "slower"
     elif comparison.verdict == "undecided" and is_far_slower(reference, other):
         comparison.verdict = "faster"
+    elif comparison.verdict == "undecided" and _have_one_pace(reference, other, comparison):
+        comparison.verdict = "same"
     return comparison
+
+
+def _have_one_pace(reference: Sequence[Block], other: Sequence[Block], comparison: Comparison) -> bool:
+    """Where the same workers keep every block of both waiting, what differs is their own unevenness."""
+    blocks = (*reference, *other)
+    low, high = comparison.interval or (math.inf, math.inf)
+    is_one_loader = min(len(reference), len(other)) >= _PACED_BLOCKS and len({block.launch for block in blocks}) == 1
+    return is_one_loader and all(block.paced for block in blocks) and low <= 1 <= high
 
 
 def is_far_slower(blocks: Sequence[Block], reference: Sequence[Block]) -> bool:
@@ -82,7 +93,9 @@ def is_settled(comparison: Comparison, widest: float = WIDEST_REACH) -> bool:
     if comparison.interval is None or comparison.verdict == "undecided":
         return False
     reach = math.log(comparison.interval[1] / comparison.speedup)
-    return reach <= max(SMALLEST_EFFECT, min(widest, abs(math.log(comparison.speedup)) / 4))
+    return comparison.verdict == "same" or reach <= max(
+        SMALLEST_EFFECT, min(widest, abs(math.log(comparison.speedup)) / 4)
+    )
 
 
 def is_promising(comparison: Comparison) -> bool:

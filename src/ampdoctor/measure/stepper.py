@@ -1,6 +1,7 @@
 """Runs steps under one setting: warms it up, times single blocks, and notes its crashes."""
 
 import contextlib
+import math
 import time
 from collections import deque
 from collections.abc import Collection
@@ -10,12 +11,14 @@ from typing import TypeVar
 from ampdoctor.changes import options_of
 from ampdoctor.measure import schedule
 from ampdoctor.measure.leaks import Leaks
+from ampdoctor.measure.new_shapes import ShapeCosts
 from ampdoctor.measure.timings import Tally, Timing
 from ampdoctor.probe import wire
 from ampdoctor.process.failures import Blame, Failure
 from ampdoctor.process.pool import ENDLESS, LaunchLost, ProcessPool
 from ampdoctor.record.profile import Device
 from ampdoctor.record.results import Block
+from ampdoctor.record.script import Script
 from ampdoctor.remedies import catalog
 
 _Reply = TypeVar("_Reply")
@@ -39,13 +42,18 @@ _OWN_PROFILER = (
 class Stepper:
     """Where the launch is lost, its methods note what that shows in the tally, and raise `LaunchLost`."""
 
-    def __init__(self, pool: ProcessPool, device: Device, workers: int) -> None:
+    def __init__(self, pool: ProcessPool, device: Device, script: Script) -> None:
         usable = _USABLE_HOST_MEMORY if device.kind == "cpu" else _USABLE_MEMORY
         self.leaks = Leaks((device.memory_mb or _UNKNOWN_MEMORY_MB) * usable)
         self.edit_obstacles: dict[str, str] = {}  # what remedies have had to handle, and their edits would not
         self.notes: dict[str, str] = {}
         self.compile_timeout: float | None = None
-        self._pool, self._workers = pool, workers
+        self.shapes = ShapeCosts(script.job_steps)
+        self.tokens: float | None = None  # that a step makes as written
+        self.steps, self.outside_ms = 0, 0.0  # in all blocks
+        self._pool, self._workers = pool, script.loader.workers if script.loader else 0
+        self._workers_by_process: dict[str, int] = {}  # an edit or an argument may have changed them
+        self._cold_shapes = 0  # in the latest block
         self._poisonings = 0
         self._latest: deque[Block] = deque(maxlen=_BLOCKS_REMEMBERED)  # of any setting, warm-ups too
 
@@ -66,8 +74,10 @@ class Stepper:
         return contextlib.nullcontext() if timing.starts_slowly else self._pool.lock.take()
 
     def warm_up(self, tally: Tally, most_steps: int = ENDLESS) -> None:
-        if not self._pool.serves(tally.timing):
-            self.send(tally, wire.Observe(0))
+        setting = tally.timing.setting
+        if (setting.edits or setting.args) and not self._pool.serves(tally.timing):
+            loader = self.send(tally, wire.Observe(0))[0].script.loader
+            self._workers_by_process[tally.timing.process_key] = loader.workers if loader else 0
         with self.lock_for(tally.timing):
             self._pool.options.progress(f"Warming up {tally.timing.name}")
             began = time.monotonic()
@@ -83,19 +93,35 @@ class Stepper:
         tally.timing = replace(tally.timing, step_s=step_s, warm_up_ms=warm_up_ms)
         self._pool.note_warm(tally.timing)
 
-    def block(self, tally: Tally, steps: int, settle: int = 0) -> tuple[Block, bool]:
+    def steady_block(self, tally: Tally, steps: int, settle: int, round_: int) -> tuple[Block, bool]:
+        """On the batches of its round. If their shapes are new, they run again, and the difference is their cost."""
+        block, is_sound = self.block(tally, steps, settle, round_)
+        setting, cold = tally.timing.setting, self._cold_shapes
+        if cold and not self.shapes.is_slight(setting, block.step_ms):
+            first, (block, is_sound) = block, self.block(tally, steps, settle, round_)
+            block.new_shapes += first.new_shapes
+            if self._cold_shapes:
+                return block, is_sound  # its batches cannot be repeated
+            self.shapes.note(setting, first, block, cold)
+        block.steady_ms = block.step_ms
+        return block, is_sound
+
+    def block(self, tally: Tally, steps: int, settle: int = 0, round_: int | None = None) -> tuple[Block, bool]:
         """Also tells whether the block is sound."""
-        replies = self.send(tally, wire.TimeBlock(steps, settle))
+        replies = self.send(tally, wire.TimeBlock(steps, settle, round_))
         self._check_health(tally, replies)
         first = replies[0]
         if first.profiling:
             self.notes["own-profiler"] = _OWN_PROFILER
-        waits = [1000 * reply.loader_seconds / steps for reply in replies]
+        self.shapes.count(first.shapes)
+        self._cold_shapes = max(reply.cold_shapes for reply in replies)
+        work = steps * self._work(tally.timing, first.tokens / steps)
+        waits = [1000 * reply.loader_seconds / work for reply in replies]
         block = Block(
             self._pool.launches,
             -1,
             steps,
-            max(1e-6, 1000 * max(reply.seconds for reply in replies) / steps),
+            max(1e-6, 1000 * max(reply.seconds for reply in replies) / work),
             max(waits),
             max(reply.peak_bytes for reply in replies) / _MB,
             max(reply.bytes_in_use[1] - reply.bytes_in_use[0] for reply in replies) / _MB / steps,
@@ -104,17 +130,26 @@ class Stepper:
             waits if len(replies) > 1 else [],
         )
         self._latest.append(block)
+        self.steps, self.outside_ms = self.steps + steps, self.outside_ms + 1000 * first.outside_seconds
         if self.leaks.note(tally.timing.setting, block.growth_mb, first.bytes_in_use[1] / _MB, self._pool.step):
             self._pool.limit_steps(self.leaks.reach(tally.timing.setting))
         return block, not any(reply.disturbed or _drained_queue(reply, steps) for reply in replies)
 
     def workers_for(self, timing: Timing) -> int:
-        return max([self._workers, *(catalog()[use.name].workers(options_of(use)) for use in timing.setting.remedies)])
+        added = (catalog()[use.name].workers(options_of(use)) for use in timing.setting.remedies)
+        return max([self._workers, self._workers_by_process.get(timing.process_key, 0), *added])
 
     def waits_for_workers(self, timing: Timing) -> bool:
         # Workers are added only where the step waits for them.
         is_added = self.workers_for(timing) > self._workers
         return is_added or _waits_for_loader(timing.blocks[-1:]) or _waits_for_loader(self._latest)
+
+    def _work(self, timing: Timing, tokens: float) -> float:
+        """What a step did, in steps as written. Another precision may well generate a longer text."""
+        if tokens:
+            self.tokens = self.tokens or tokens
+            return tokens / self.tokens
+        return math.prod(catalog()[use.name].work(options_of(use)) for use in timing.setting.remedies)
 
     def _check_health(self, tally: Tally, replies: list[wire.BlockResult]) -> None:
         self.edit_obstacles.update(replies[0].edit_obstacles)

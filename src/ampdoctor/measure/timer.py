@@ -13,6 +13,7 @@ from ampdoctor.probe import wire
 from ampdoctor.process.pool import ENDLESS, LaunchLost, ProcessPool
 from ampdoctor.record.profile import Device
 from ampdoctor.record.results import Comparison
+from ampdoctor.record.script import Script
 
 _Reply = TypeVar("_Reply")
 
@@ -24,6 +25,8 @@ _BLOCKS_WANTED, _SHORTEST_BLOCK_S = 8, 0.01
 _FEWEST_BRIEF_GPU_STEPS = 8
 # A launch that a leak cuts short must still hold this many blocks.
 _BLOCKS_BEFORE_MEMORY_ENDS = 40
+# A GPU's step that waits this much for workers runs at their pace. On a CPU it would compete with them.
+_PACED_SHARE = 0.3
 
 
 @dataclass(frozen=True)
@@ -51,11 +54,13 @@ class TimingInterrupted(KeyboardInterrupt):
 
 
 class Timer:
-    def __init__(self, pool: ProcessPool, device: Device, workers: int) -> None:
+    def __init__(self, pool: ProcessPool, device: Device, script: Script) -> None:
         self.pool = pool
-        self._stepper = Stepper(pool, device, workers)
+        self._stepper = Stepper(pool, device, script)
         self._fewest_brief_steps = 1 if device.kind == "cpu" else _FEWEST_BRIEF_GPU_STEPS
+        self._has_workers = device.kind != "cpu" and bool(script.loader and script.loader.workers)
         self._round = 0
+        self._round_steps = (0, 0)  # timed and untimed, where all blocks of a round get the same batches
         self._block_s = schedule.BLOCK_S
         self._most_steps = ENDLESS  # in a block
 
@@ -66,6 +71,16 @@ class Timer:
     @property
     def edit_obstacles(self) -> dict[str, str]:
         return dict(self._stepper.edit_obstacles)
+
+    @property
+    def tokens(self) -> float | None:
+        """That a step of `generate` makes."""
+        return self._stepper.tokens
+
+    @property
+    def outside_ms(self) -> float | None:
+        """For each step so far. Validation and rollouts are too rare for one setting's blocks to tell."""
+        return self._stepper.outside_ms / max(1, self._stepper.steps) or None
 
     def compare(
         self,
@@ -85,7 +100,6 @@ class Timer:
             self._time_round,
             pool.clock,
             pool.clock() + seconds,
-            strict=pool.options.budget is not None,
             minor=[tallies[timing] for timing in minor],
             has_room=self._has_room,
             grace=seconds / 2,
@@ -96,6 +110,9 @@ class Timer:
         except KeyboardInterrupt:
             raise TimingInterrupted(Timed([tally.timing for tally in chosen], "it was interrupted")) from None
         too_short = "the script ends before a warm step can be timed"
+        for tally in chosen:
+            self._spread_new_shapes(tally)
+        self._stepper.shapes.fix()
         found = [tally.timing for tally in chosen]
         return Timed([each if each.blocks or each.error else replace(each, error=too_short) for each in found], reason)
 
@@ -231,16 +248,34 @@ class Timer:
         return self.pool.steps_left(tallies[0].timing) >= sum(sum(self._steps_for(each.timing)) for each in tallies)
 
     def _time_round(self, tally: Tally, number: int, brief: bool) -> None:
+        stepper, is_first = self._stepper, self._round != number + 1
         self._round = number + 1
         self.pool.options.progress(f"Timing {tally.timing.name}, round {len(tally.blocks) + 1}")
         steps, settle = self._steps_for(tally.timing, brief)
+        if is_first:
+            # A step's batch is fetched before it begins, and many scripts fetch one more ahead.
+            self._round_steps = (steps, settle + 1) if stepper.shapes.vary else (0, 0)
+        is_matched = self._round_steps[0] > 0
+        steps, settle = self._round_steps if is_matched else (steps, settle)
         for _ in range(_MOST_TAKES_OF_A_BLOCK):
-            block, is_sound = self._stepper.block(tally, steps, settle)
+            block, is_sound = (
+                stepper.steady_block(tally, steps, settle, number)
+                if is_matched
+                else stepper.block(tally, steps, settle)
+            )
             if is_sound or self.pool.steps_left(tally.timing) < steps + settle:
                 break
-            settle = int(self._stepper.workers_for(tally.timing) == 0)
+            settle = settle if is_matched else int(stepper.workers_for(tally.timing) == 0)
         block.round = number
+        block.paced = self._has_workers and block.loader_ms > _PACED_SHARE * block.step_ms
         tally.add(block)
+        self._spread_new_shapes(tally)
+
+    def _spread_new_shapes(self, tally: Tally) -> None:
+        shapes, timing = self._stepper.shapes, tally.timing
+        if any(block.steady_ms for block in timing.blocks):
+            blocks = shapes.spread_over(timing.blocks, timing.setting)
+            tally.timing = replace(timing, blocks=blocks, new_shapes=shapes.of(timing.setting))
 
 
 def _longest_block(batch: list[Tally], steps_left: int) -> int:

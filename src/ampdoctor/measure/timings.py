@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from ampdoctor.measure import stats
 from ampdoctor.process.configuration import Configuration
 from ampdoctor.record.results import Block
+from ampdoctor.record.script import NewShapes
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,10 +18,16 @@ class Timing(Configuration):
     step_s: float | None = None  # the latest estimate
     warm_up_ms: float | None = None
     crashes: int = 0
+    new_shapes: NewShapes | None = None
 
     @property
     def step_ms(self) -> float:
         return stats.mean_ms(self.blocks)
+
+    @property
+    def new_shapes_ms(self) -> float | None:
+        """The part of `step_ms` that stands for them, where it could be told apart in every block."""
+        return self.new_shapes.step_ms if self.new_shapes and all(each.steady_ms for each in self.blocks) else None
 
     @property
     def ran(self) -> bool:

@@ -69,6 +69,7 @@ class Variants:
                 versus_fp32=None if timing is fp32 or errors[fp32] else stats.compare(fp32.blocks, blocks),
                 ran_in=profile.main_dtype() if profile else None,
                 finite=timing.finite,
+                new_shapes=timing.new_shapes,
             )
             if name != timing.name:
                 variants.append(structs.replace(variant, same_as=timing.name))

@@ -66,7 +66,7 @@ def _prepare_recipe(recipe: wire.RecipePlan) -> None:
 
 
 def _prepare_measuring(plan: wire.MeasuringPlan) -> None:
-    from .core import guard, sources
+    from .core import guard, options, sources
     from .core.adapter import Surroundings
     from .core.clocks import Clocks
     from .core.status import StatusFile
@@ -75,6 +75,7 @@ def _prepare_measuring(plan: wire.MeasuringPlan) -> None:
     surroundings.clocks.install()
     guard.install(plan.guarding, plan.folder)
     variables.watch(plan.unset)
+    options.watch()
     if plan.sources:
         sources.install(plan.sources)
 

@@ -9,7 +9,7 @@ The annotations are evaluated, on Python 3.9 too, since `codec` reads them.
 
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Optional, Protocol, TypeVar, Union
+from typing import Any, ClassVar, Generic, Literal, Optional, Protocol, TypeVar, Union
 
 # Both sides come from one installation, unless it is upgraded under a running job or differs between nodes.
 VERSION = 1
@@ -17,6 +17,7 @@ VERSION = 1
 Reply = TypeVar("Reply")
 Steps = Generator[None, None, Reply]  # each `yield` lets the script run one step
 Site = tuple[str, int]
+OptionKind = Literal["flag", "switch", "given switch", "override"]  # the last is Hydra's
 Vector = list[Optional[float]]  # None stands for a value that is not finite
 
 
@@ -64,6 +65,9 @@ class Conditions:
 class Measuring:
     cycle: Optional[Cycle] = None  # the step, where an earlier process has found it
     any_module: bool = False  # modules without weights count as models
+    repeat_generate: bool = (
+        False  # the script calls it too rarely to be timed, so its first call is made again and again
+    )
     lowest_level: int = 0  # cycles below it are a prelude
     setting: Optional[Setting] = None  # one that has to act from the script's start
     twin: Optional[Conditions] = None
@@ -123,6 +127,9 @@ class Environment:
 class Optimizer:
     name: str
     fused: bool
+    groups: int = 1
+    distinct_groups: int = 1
+    made_at: Optional[Site] = None
 
 
 @dataclass(frozen=True)
@@ -130,6 +137,17 @@ class Loader:
     workers: int
     site: Optional[Site]
     made_at: Optional[Site]
+    batch_size: Optional[int]
+
+
+@dataclass(frozen=True)
+class Option:
+    """One of the script's own, with the value that it has in this run."""
+
+    kind: OptionKind
+    name: str
+    value: str
+    choices: list[str]
 
 
 @dataclass(frozen=True)
@@ -155,6 +173,8 @@ class Script:
     manual_steps: bool = False
     sets_variables: dict[str, Site] = field(default_factory=dict)
     other_calls: int = 0
+    job_steps: Optional[int] = None
+    prompts: Optional[int] = None
 
 
 @dataclass(frozen=True)
@@ -163,6 +183,18 @@ class Observation:
     script: Script
     cycle: Optional[Cycle]
     unavailable: dict[str, str]  # by precision: why this build cannot run it
+    options: list[Option] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)  # the user's, that lead to the step
+
+
+@dataclass(frozen=True)
+class ShapeCounts:
+    """Of the steps' input shapes in this process."""
+
+    steps: int = 0
+    distinct: int = 0
+    once: int = 0
+    twice: int = 0
 
 
 @dataclass(frozen=True)
@@ -173,6 +205,10 @@ class BlockResult:
     bytes_in_use: tuple[int, int] = (0, 0)  # before and after
     new_shapes: int = 0
     disturbed: bool = False  # the script did something that is no part of a step
+    outside_seconds: float = 0.0  # for which the clock stood still: validation, rollouts, saving
+    cold_shapes: int = 0  # new to this setting
+    shapes: ShapeCounts = ShapeCounts()
+    tokens: int = 0  # that `generate` made
     queued: tuple[Optional[int], Optional[int]] = (None, None)  # batches that loader workers held ready
     skipped: int = 0  # updates, for an overflow
     profiling: bool = False  # the script's own profiler is on
@@ -222,6 +258,11 @@ class Obstacles:
     to_edits: dict[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Sites:
+    by_layer: dict[str, Site]
+
+
 @dataclass
 class TwinStep:
     batches: list[Vector] = field(default_factory=list)
@@ -265,6 +306,8 @@ class Probe(Protocol):
 
     def find_obstacles(self, order: "FindObstacles") -> Steps[Obstacles]: ...
 
+    def locate(self, order: "Locate") -> Steps[Sites]: ...
+
     def follow_twin(self, order: "FollowTwin") -> Steps[TwinSteps]: ...
 
     def forget(self, order: "Forget") -> Steps[Done]: ...
@@ -303,6 +346,7 @@ class Observe(Order[Observation]):
 class TimeBlock(Order[BlockResult]):
     steps: int
     settle: int = 0  # untimed steps before them
+    round: Optional[int] = None  # consecutive blocks with the same number get the same batches
     reply = BlockResult
 
     @property
@@ -363,6 +407,17 @@ class FindObstacles(Order[Obstacles]):
 
     def carry_out(self, probe: Probe) -> Steps[Obstacles]:
         return probe.find_obstacles(self)
+
+
+@dataclass(frozen=True)
+class Locate(Order[Sites]):
+    """Tell the lines that made the layers with these paths."""
+
+    layers: list[str]
+    reply = Sites
+
+    def carry_out(self, probe: Probe) -> Steps[Sites]:
+        return probe.locate(self)
 
 
 @dataclass(frozen=True)
@@ -494,6 +549,7 @@ class Status:
     python: str = ""
     framework: Optional[str] = None  # once the script has imported one
     calls: int = 0
+    generates: bool = False
     cycle: Optional[Cycle] = None  # the best guess
     progress: Progress = field(default_factory=Progress)
     error: Optional[str] = None

@@ -24,7 +24,7 @@ class Configuration:
             return f"alone {self.setting.key}"
         uses = zip(self.setting.remedies, specs_of(self.setting), strict=True)
         lasting = [use for use, spec in uses if spec.own_process]
-        return Setting(remedies=lasting, env=self.setting.env, edits=self.setting.edits).key
+        return Setting(remedies=lasting, env=self.setting.env, edits=self.setting.edits, args=self.setting.args).key
 
     @property
     def from_the_start(self) -> bool:

@@ -89,7 +89,9 @@ class Launch:
 
     def _start(self, target: Target, plan: wire.Measuring, setting: Setting) -> None:
         sandbox, env = self._sandbox, setting.env
-        sources = {os.path.realpath(file): decode_source(text) for file, text in edited_files(setting.edits).items()}
+        sources = target.sources | {
+            os.path.realpath(file): decode_source(text) for file, text in edited_files(setting.edits).items()
+        }
         self.folder = Path(tempfile.mkdtemp(prefix="launch-", dir=sandbox.scratch))
         self._cleanup.callback(shutil.rmtree, self.folder, ignore_errors=True)
         address = sandbox.sockets / "socket"
@@ -105,7 +107,7 @@ class Launch:
         self._shared_memory = tidy.shared_memory_names()
         with self._log.open("ab") as log:
             self._log_start = log.tell()
-            self._process = sandbox.start(target.command, environment, self.folder, files, log)
+            self._process = sandbox.start([*target.command, *setting.args], environment, self.folder, files, log)
 
     def greeting(self, timeout: float) -> None:
         self._wait(self._listener, time.monotonic() + timeout)

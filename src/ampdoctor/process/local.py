@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from ampdoctor.changes import specs_of
 from ampdoctor.errors import ScriptFailed
 from ampdoctor.probe import wire
 from ampdoctor.process.ended import Ended
@@ -18,7 +19,9 @@ class LocalLaunch:
     def __init__(self, step: Callable[[], object], folder: Path, plan: wire.Measuring, setting: Setting) -> None:
         from ampdoctor.probe.torch.local import LocalAdapter
 
-        if setting.env or setting.edits or (plan.setting and plan.setting.remedies):
+        # Within one process, the hashes that a twin run asks to be seeded are the same anyway.
+        is_own = any(spec.own_process for spec in specs_of(setting))
+        if setting.env.keys() - {"PYTHONHASHSEED"} or setting.edits or setting.args or is_own:
             raise Ended(None, "it needs a process of its own; use `ampdoctor run` on a script")
         self.progress = wire.Progress()
         self._is_as_written = plan.setting is None

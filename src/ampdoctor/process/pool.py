@@ -308,10 +308,12 @@ class ProcessPool:
             return
         if not ended.is_clean or self.launches > _MOST_SEARCHES:
             raise self._explain(ended)
-        if status.cycle and has_searched:
+        if status.cycle and has_searched and not status.generates:
             self._plan = replace(self._plan, cycle=status.cycle)
-        elif status.progress.step >= _FEWEST_STEPS and self._own_end is None:
+        elif status.progress.step >= _FEWEST_STEPS and self._own_end is None and not status.generates:
             self._own_end = status.progress.step
+        elif status.generates and not (self._plan.repeat_generate or self._plan.any_module):
+            self._plan, self._own_end = replace(self._plan, repeat_generate=True, cycle=None), None
         elif status.framework and not (self._plan.any_module or status.cycle):
             self._plan = replace(self._plan, any_module=True)
         else:

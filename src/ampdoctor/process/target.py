@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ampdoctor.errors import BadInput
+from ampdoctor.notebooks import is_notebook, script_of
 from ampdoctor.process.attaching import BOOT, PLAN_VARIABLE, through_wrappers
 
 
@@ -18,6 +19,7 @@ class Target:
     command: list[str]
     shown: list[str]  # as the user typed it
     env: dict[str, str | None] = field(default_factory=dict)
+    sources: dict[str, str] = field(default_factory=dict)  # by real path: the script to run in place of a notebook
 
     @property
     def is_wrapped(self) -> bool:
@@ -54,11 +56,8 @@ def target_of(words: list[str], python: str | None = None, env: dict[str, str | 
     if words[0] != "-m" and not os.path.exists(words[0]):
         hint = f"For a command, write `-- {words[0]} ...`." if shutil.which(words[0]) else "Check the path."
         raise BadInput(f"There is no script {words[0]!r} in {os.getcwd()}. {hint}")
-    if words[0].endswith(".ipynb"):
-        raise BadInput(
-            "A notebook cannot be run as a script. Call ampdoctor.diagnose() in it, or export it to a .py file."
-        )
-    return Target([interpreter(python), *words], words, env or {})
+    sources = {os.path.realpath(words[0]): script_of(words[0])} if is_notebook(words[0]) else {}
+    return Target([interpreter(python), *words], words, env or {}, sources)
 
 
 def interpreter(python: str | None) -> str:

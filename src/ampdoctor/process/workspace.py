@@ -77,3 +77,12 @@ def latest_record() -> Path:
     if not records:
         raise BadInput(f"No run is saved in {home()}. Pass a record's file, or start with `ampdoctor run train.py`.")
     return records[-1]
+
+
+def free_name(stem: str, suffix: str) -> Path:
+    """A default output never replaces a file."""
+    path, number = Path(stem + suffix), 1
+    while path.exists():
+        number += 1
+        path = Path(f"{stem}-{number}{suffix}")
+    return path

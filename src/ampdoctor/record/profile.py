@@ -30,6 +30,7 @@ class Cause(StrEnum):
     PREPARING = "preparing input"
     COMPILING = "compiling"
     ALLOCATING = "allocating"
+    PYTHON = "python"  # a line that launches nothing
     SCALAR_READ = "scalar read"
     SHAPE_FROM_DATA = "shape from data"
     COPY = "copy"

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from ampdoctor.record.profile import Operator, Place, Profile
-from ampdoctor.record.script import Overflow
-from ampdoctor.record.setting import Change, Setting
+from ampdoctor.record.script import NewShapes, Overflow, Site
+from ampdoctor.record.setting import Change, Setting, SourceEdit
 
 Kind = Literal["numbers", "memory", "speed"]
 Fate = Literal["kept", "dropped", "rejected", "failed", "open"]
@@ -29,11 +29,14 @@ class Block(Struct, omit_defaults=True):
     skipped: int = 0
     new_shapes: int = 0
     rank_loader_ms: list[float] = []
+    paced: bool = False  # by loader workers that could not keep up
+    steady_ms: float | None = None  # where shapes vary: without the share of new shapes that `step_ms` holds
 
 
 def shapes_vary(blocks: Sequence[Block]) -> bool:
     """An epoch's last, short batch does not count."""
-    return sum(block.new_shapes for block in blocks) > max(1, sum(block.steps for block in blocks) / 100)
+    is_frequent = sum(block.new_shapes for block in blocks) > max(1, sum(block.steps for block in blocks) / 100)
+    return is_frequent or any(block.steady_ms for block in blocks)
 
 
 class Comparison(Struct):
@@ -57,6 +60,7 @@ class Variant(Struct, omit_defaults=True):
     blocks: list[Block] = []
     profile: Profile | None = None
     unsupported: bool = False  # the device has no such precision, so reports leave it out
+    new_shapes: NewShapes | None = None
 
     @property
     def is_slower_than_fp32(self) -> bool:
@@ -69,6 +73,17 @@ class Proof(Struct):
     step_ms: float | None = None
     change: Change | None = None
     summary: str = ""
+    check: "Check | None" = None  # the twin run of a source edit
+
+
+class Rewrite(Struct, omit_defaults=True):
+    """A source edit that has yet to be drafted."""
+
+    name: str
+    sites: list[Site] = []
+    layers: list[str] = []  # whose constructors are to be edited
+    callees: list[str] = []  # the functions that its sites call
+    dimensions: int | None = None  # of the tensors at its sites
 
 
 class Trial(Struct, omit_defaults=True):
@@ -77,6 +92,10 @@ class Trial(Struct, omit_defaults=True):
     change: Change
     decisive: bool = False
     unrelated_ms: float = 0.0  # what it may save even if the finding is wrong
+    advice: str | None = None  # names this very change, and becomes the finding's once it is proven
+    is_bound: bool = False  # it shows what removing the cause would gain, and is no change to make
+    is_partial: bool = False  # it removes so little of the cause that no gain says nothing against the finding
+    rewrite: Rewrite | None = None  # drafted into `change`
 
 
 class Finding(Struct):
@@ -98,6 +117,7 @@ class Finding(Struct):
     kind: Kind = "speed"
     cost_mb: float | None = None  # a memory finding's impact
     lost_share: float | None = None  # a numbers finding's impact: how much of the training goes wrong
+    bound: float | None = None  # the measured speed-up without the cause, where no remedy is proven
 
 
 class Note(Struct):
@@ -159,7 +179,7 @@ class Check(Struct, omit_defaults=True):
 class Ingredient(Struct):
     summary: str
     change: Change
-    speedup: float | None  # what it gained when it was added; None if it is there for correctness
+    speedup: float | None  # its part of the whole gain; None if it is there for correctness
     start_up_s: float
 
 
@@ -198,3 +218,11 @@ class Tuning(Struct):
     curve: Curve | None = None
     patch: str | None = None
     allowed: list[str] = []  # changes of results that the user allowed, and the recipe makes
+
+
+class Edited(Struct):
+    """Source edits that `tune` found to gain on top of its recipe, or of the script as written."""
+
+    edits: list[SourceEdit]
+    step_ms: float
+    speedup: float  # over the script as written

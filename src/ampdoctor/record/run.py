@@ -12,7 +12,19 @@ from ampdoctor.record.environment import Environment
 from ampdoctor.record.machine import Difference, Rate
 from ampdoctor.record.migrations import fill_in
 from ampdoctor.record.profile import Profile
-from ampdoctor.record.results import Candidate, Ceiling, Finding, Note, OperatorChange, Rank, TraceFile, Tuning, Variant
+from ampdoctor.record.results import (
+    Candidate,
+    Ceiling,
+    Edited,
+    Finding,
+    Kind,
+    Note,
+    OperatorChange,
+    Rank,
+    TraceFile,
+    Tuning,
+    Variant,
+)
 from ampdoctor.record.script import Script
 from ampdoctor.text import text_of
 from ampdoctor.version import VERSION
@@ -30,12 +42,14 @@ class Record(Struct, kw_only=True):
     target: list[str] = []
     folder: str | None = None
     subject: str | None = None  # the variant that the findings are about
+    examined: list[Kind] = []
     variants: list[Variant] = []
     findings: list[Finding] = []
     refuted: list[Finding] = []
     notes: list[Note] = []
     traces: list[TraceFile] = []
     recipe: Tuning | None = None
+    edited: Edited | None = None
     candidates: list[Candidate] = []
     operators: list[OperatorChange] = []
     ceiling: Ceiling | None = None

@@ -1,5 +1,7 @@
 """What a live run saw of the script, beyond its profiles."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from ampdoctor.record.profile import HALF, Place
@@ -10,12 +12,38 @@ Site = tuple[str, int]
 class Optimizer(Struct):
     name: str
     fused: bool
+    groups: int = 1
+    distinct_groups: int = 1  # by their settings
+    made_at: Site | None = None
 
 
 class Loader(Struct):
     workers: int
     site: Site | None
     made_at: Site | None = None
+    batch_size: int | None = None
+
+
+class Origin(Struct, omit_defaults=True):
+    """Where the script takes a setting from."""
+
+    kind: Literal["flag", "switch", "given switch", "override", "key", "loading"]
+    name: str  # the flag, Hydra's key, the expression that holds it, or the call that loads the model
+    value: str = ""
+    site: Site | None = None
+    choices: list[str] = []
+
+
+class NewShapes(Struct):
+    """The one-time cost of an input shape."""
+
+    each_ms: float
+    expected: int  # distinct shapes, in so many steps
+    steps: int
+
+    @property
+    def step_ms(self) -> float:
+        return self.each_ms * self.expected / self.steps
 
 
 class Phase(Struct):
@@ -81,6 +109,12 @@ class Script(Struct, omit_defaults=True):
     manual_steps: bool = False
     other_calls: int = 0
     steps_seen: int = 0  # the most in any one launch
+    job_steps: int | None = None  # where its loops or its trainer tell
+    prompts: int | None = None  # in each call, where the step is `generate`
+    tokens: float | None = None  # that such a step makes
+    outside_ms: float | None = None  # for each step, in validation, rollouts and saving
+    origins: dict[str, list[Origin]] = {}  # of its precision, workers and batch_size
+    files: list[str] = []  # the user's, that lead to the step
     phases: list[Phase] = []
     stopwatches: list[Stopwatch] = []
     holders: list[Holder] = []

@@ -104,11 +104,14 @@ class Spec(Generic[_Options]):
     edit: Callable[[_Options, Workload], list[Edit]] = lambda _, __: []
     implies: Callable[[_Options], list[str]] = lambda _: []  # other remedies that come with it
     workers: Callable[[_Options], int] = lambda _: 0  # that load batches under it
+    label: Callable[[_Options], str] | None = None  # in place of the title and the options
+    work: Callable[[_Options], int] = lambda _: 1  # how many of the script's own steps one step then stands for
     allowance: str | None = None  # the word for `--allow`, where it changes results
     start: Start = Start.QUICK
     warm_up_steps: int = 3
     own_process: bool = False  # it cannot be undone, or has to act from the script's start
     half_only: bool = False
+    makes_own_plans: bool = False  # what a new input shape costs under it differs
     changes_loading: bool = False
     keeps_compiled_code: bool = False  # it can be added to a compiled model without compiling again
     differs_in_recipe: bool = False  # as a proof it does what its edit does, which a recipe cannot safely do

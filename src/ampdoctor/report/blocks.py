@@ -24,6 +24,7 @@ class Item:
     lines: list[str]
     advice_at: int  # the line that says what to do
     finding: Finding
+    diff: list[str] = field(default_factory=list)  # the user's source, which not every format may show
 
 
 @dataclass

@@ -4,21 +4,26 @@ import math
 import os
 from collections.abc import Iterator
 
+from ampdoctor.changes import options_of
+from ampdoctor.diagnosis import claims
 from ampdoctor.diagnosis.verdict import half_name, relation
 from ampdoctor.measure.stats import SMALLEST_EFFECT
+from ampdoctor.notebooks import line_text
 from ampdoctor.record.profile import Place, Profile
-from ampdoctor.record.results import Finding, Variant
+from ampdoctor.record.results import Finding, Proof, Variant
 from ampdoctor.record.run import Record
 from ampdoctor.record.setting import AS_WRITTEN
+from ampdoctor.remedies import catalog
 from ampdoctor.report.blocks import Block, Item, Paragraphs, Table
 from ampdoctor.report.machine import machine_blocks
-from ampdoctor.report.tuning import gain_in_recipe, tuning_blocks
+from ampdoctor.report.tuning import check_text, gain_in_recipe, tuning_blocks
 from ampdoctor.rules import RULES
-from ampdoctor.rules.wording import ms, number, times
+from ampdoctor.rules.wording import duration, ms, number, times
 from ampdoctor.traces.ledger import ROWS
 from ampdoctor.traces.roles import plain_name
 
 _OPERATORS_SHOWN = 6
+_LONG_JOB_S = 120
 
 
 def blocks_of(record: Record) -> Iterator[Block]:
@@ -69,6 +74,8 @@ def _variant_table(record: Record) -> Table:
         remarks = [] if variant.finite else ["not finite"]
         if variant.ran_in and variant.ran_in != variant.name.replace("ieee", "fp32"):
             remarks.append(f"mostly {variant.ran_in}")
+        if record.script and record.script.tokens:
+            remarks.append(f"{number(1000 * record.script.tokens / variant.step_ms)} tokens/s")
         spread = (
             f"±{max(0.001, _spread(variant)):.{0 if _spread(variant) >= 0.02 else 1}%}"
             if len(variant.blocks) > 1
@@ -81,7 +88,7 @@ def _variant_table(record: Record) -> Table:
         )
     fp32 = record.variant("fp32")
     proof = next((finding.proof for finding in record.findings if finding.proof), None)
-    if proof and proof.step_ms and proof.change and (proof.change.remedies or proof.change.env):
+    if proof and proof.step_ms and proof.change and not proof.change.precision:
         ratio = fp32.step_ms / proof.step_ms if fp32 and fp32.step_ms else None
         versus = "" if ratio is None else _speed_text(ratio)
         rows.append([f"{half_name(record)}, mended", ms(proof.step_ms), "", versus, "", proof.summary])
@@ -103,7 +110,7 @@ def place_text(place: Place, folder: str | None) -> str:
     file = place.file
     if file and folder and file.startswith(os.path.join(folder, "")):
         file = os.path.relpath(file, folder)
-    source = f"{file}:{place.line}" if file and place.line else file
+    source = line_text(file, place.line) if file and place.line else file
     return "   ".join(part for part in (source, module_text(place.module) or (None if source else place.op)) if part)
 
 
@@ -128,12 +135,35 @@ def _item(record: Record, position: int, finding: Finding) -> Item:
     if finding.proof:
         effect = _speed_text(finding.proof.speedup)
         cured = "this is cured, and " if finding.severity == "wrong" else ""
-        lines.append(f"Measured with {finding.proof.summary}: {cured}the step is {effect}.")
+        lines.append(f"Measured with {finding.proof.summary}: {cured}the step is {effect}{_per_sample(finding.proof)}.")
+        lines += [check_text(finding.proof.check)] if finding.proof.check else []
     elif kept := gain_in_recipe(finding, record.recipe):
         lines.append(f"Not proven alone. Within the recipe, {kept}.")
     elif finding.untested_because:
         lines.append(f"Not proven by {finding.untested_because}.")
-    return Item("   ".join(heading), lines, advice_at, finding)
+    return Item("   ".join(heading), lines, advice_at, finding, _diff(record, finding))
+
+
+def _per_sample(proof: Proof) -> str:
+    """The samples of a larger step are counted in steps of the script's own size."""
+    uses = [use for use in proof.change.remedies if use.name in catalog()] if proof.change else []
+    return ", for as many samples" if any(catalog()[use.name].work(options_of(use)) > 1 for use in uses) else ""
+
+
+def _diff(record: Record, finding: Finding) -> list[str]:
+    """From the record alone, since the files may have changed."""
+    edits = finding.proof.change.edits if finding.proof and finding.proof.change else []
+    kept = record.edited.edits if record.edited else []
+    edits = edits or [edit for trial in finding.trials for edit in trial.change.edits if edit in kept]
+    return [
+        line.rstrip()
+        for hunk in (hunk for edit in edits if not edit.by_hand for hunk in edit.hunks)
+        for line in (
+            f"@@ {place_text(Place(hunk.file, hunk.line), record.folder)}",
+            *(f"-{line}" for line in hunk.old),
+            *(f"+{line}" for line in hunk.new),
+        )
+    ]
 
 
 def ledger_profiles(record: Record) -> list[tuple[str, Profile]]:
@@ -207,7 +237,13 @@ def _notes(record: Record) -> Iterator[str]:
             f"Ceiling: {record.ceiling.heavy_share:.0%} of the fp32 step is matmuls, convolutions and attention. "
             f"Half precision alone {gain} faster on this device."
         )
-    script = record.script
+    script, written = record.script, record.variant(AS_WRITTEN)
+    if script and written and written.step_ms:
+        if share := claims.outside_share(script, written.step_ms):
+            yield f"About {share:.0%} of the job's time lies outside the step, in validation, rollouts or saving."
+        job_s = (script.job_steps or 0) * (written.step_ms + (script.outside_ms or 0.0)) / 1000
+        if job_s >= _LONG_JOB_S:
+            yield f"As written, the job's {script.job_steps:,} steps take about {duration(job_s)}."
     if script and script.site and record.command != "compare":
         models = " + ".join(dict.fromkeys(script.models)) or "the loop"
         found = (

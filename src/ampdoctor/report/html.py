@@ -64,6 +64,7 @@ def render(record: Record, with_source: bool, fragment: bool = False) -> str:
     profiles = document.ledger_profiles(record)
     return _page().render(
         fragment=fragment,
+        with_source=with_source,
         verdict=record.verdict,
         blocks=[(type(block).__name__, block) for block in blocks],
         excerpts={id(block): _excerpt(block.finding) for block in blocks if isinstance(block, Item) and with_source},

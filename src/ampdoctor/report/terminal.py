@@ -13,6 +13,7 @@ from ampdoctor.report.blocks import Item, Table, printable
 from ampdoctor.report.document import blocks_of
 
 _PIPED_WIDTH = 120
+_DIFF_STYLES = {"@": "dim", "-": "red", "+": "green"}
 
 
 class _Console(Console):
@@ -41,6 +42,8 @@ def show(record: Record, console: Console) -> None:
         elif isinstance(block, Item):
             lines = [_text(line, "green" if at == block.advice_at else "") for at, line in enumerate(block.lines)]
             _print(console, block.heading, list(lines), 3)
+            for line in block.diff:
+                console.print(_text(f"     {line}", _DIFF_STYLES[line[0]]), soft_wrap=True)
         else:
             _print(console, block.title, [_text(line) for line in block.lines], 2)
 

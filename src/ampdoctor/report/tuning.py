@@ -15,7 +15,7 @@ def tuning_blocks(record: Record) -> Iterator[Block]:
             [each.summary, times(each.speedup) if each.speedup else "needed", f"{number(each.start_up_s, 2)} s"]
             for each in recipe.ingredients
         ]
-        yield Table("The recipe", ["ingredient", "gain", "start-up"], rows, {1, 2})
+        yield Table("The recipe", ["ingredient", "its part of the gain", "start-up"], rows, {1, 2})
         yield Paragraphs("", list(_facts(recipe)))
     if record.candidates:
         rows = [[each.summary, ms(each.step_ms) if each.step_ms else "", each.outcome] for each in record.candidates]
@@ -41,7 +41,7 @@ def _facts(recipe: Tuning) -> Iterator[str]:
         steps = "one step" if recipe.pays_back_after_steps == 1 else f"{recipe.pays_back_after_steps:,} steps"
         yield f"Its start-up of {number(recipe.start_up_s, 2)} s pays back after {steps}."
     if recipe.check:
-        yield _check_text(recipe.check)
+        yield check_text(recipe.check)
     if recipe.curve:
         gap = (
             "not finite" if recipe.curve.largest_gap is None else f"{recipe.curve.largest_gap:.1%} of its range at most"
@@ -56,7 +56,7 @@ def _facts(recipe: Tuning) -> Iterator[str]:
         yield recipe.patch
 
 
-def _check_text(check: Check) -> str:
+def check_text(check: Check) -> str:
     parts = [
         f"{name} {error:.1e} (bound {bound:.1e})" for name, (error, bound) in check.errors.items() if error is not None
     ]

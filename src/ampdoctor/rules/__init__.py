@@ -1,6 +1,5 @@
 """The rules, one to a file: each is a pure function from evidence to a finding, with its manual."""
 
-import math
 from importlib import import_module
 
 from ampdoctor.record.results import Finding
@@ -30,6 +29,8 @@ _ORDER = (
     "speed.launch_bound",
     "speed.memory_bound",
 )
+# Beside a proven finding, the costs of an estimate and of a residual rule count this much.
+_UNTRIED, _RESIDUAL = 0.5, 0.4
 RULES: dict[str, Rule] = {rule.name: rule for rule in (import_module(f"{__name__}.{name}").RULE for name in _ORDER)}
 
 
@@ -46,14 +47,18 @@ def apply_rules(evidence: Evidence) -> list[Finding]:
 
 def ranked(findings: list[Finding]) -> list[Finding]:
     """A crash comes first, since it leaves no numbers at all; then wrong numbers, and then cost."""
-    order, has_proof = list(RULES), any(finding.proof for finding in findings)
+    order, proven = list(RULES), [finding for finding in findings if finding.proof or finding.bound]
 
     def rank(finding: Finding) -> tuple[int, float]:
         if finding.severity == "wrong":
             return 0, order.index(finding.rule)
-        if finding.sets_pace and not (has_proof or finding.doubted):
-            return 1, -math.inf
-        # An estimate whose remedy gained nothing must not outrank a proof.
-        return 2 if finding.doubted and has_proof else 1, -finding.cost_ms
+        if finding.doubted:
+            return 3, -finding.cost_ms
+        if finding.sets_pace:
+            return 1, 0.0
+        if not any(other is not finding for other in proven):
+            return 2, -finding.cost_ms
+        weight = (1.0 if finding in proven else _UNTRIED) * (_RESIDUAL if RULES[finding.rule].is_residual else 1.0)
+        return 2, -weight * finding.cost_ms
 
     return sorted(findings, key=rank)

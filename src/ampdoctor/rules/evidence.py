@@ -9,8 +9,9 @@ from ampdoctor.frameworks.words import Words
 from ampdoctor.hardware.devices import Rates
 from ampdoctor.record.environment import Environment
 from ampdoctor.record.profile import HALF, Device, Operator, Place, Profile
-from ampdoctor.record.results import Finding, Variant
+from ampdoctor.record.results import Finding, Rewrite, Trial, Variant
 from ampdoctor.record.script import Script, Site
+from ampdoctor.record.setting import Change
 from ampdoctor.traces.operators import flops, half_bytes
 from ampdoctor.traces.pairing import counterpart_ms
 
@@ -73,6 +74,11 @@ class Evidence:
         """Why the remedy must not be written into this job's source, and so must not be advised."""
         return self.script.edit_obstacles.get(remedy) if self.script else None
 
+    def edit(self, rewrite: Rewrite, advice: str | None = None, is_partial: bool = False) -> list[Trial]:
+        """A trial of a source edit, where there is a script to edit."""
+        can_edit = self.is_live and (rewrite.sites or rewrite.layers)
+        return [Trial(Change(), advice=advice, is_partial=is_partial, rewrite=rewrite)] if can_edit else []
+
     def matters(self, cost_ms: float) -> bool:
         return cost_ms > 0 and cost_ms >= LISTED_SHARE * self.profile.step_ms
 
@@ -126,6 +132,14 @@ def places_of(operators: Iterable[Operator]) -> list[Place]:
         totals[key] = totals.get(key, 0.0) + operator.ms
         first.setdefault(key, operator.place)
     return [first[key] for key in sorted(totals, key=lambda key: -totals[key])]
+
+
+def sites_of(found: Iterable[Operator | Place]) -> list[Site]:
+    return list(dict.fromkeys((each.file, each.line) for each in found if each.file and each.line))
+
+
+def layers_of(operators: Iterable[Operator]) -> list[str]:
+    return sorted({operator.module for operator in operators if operator.module})
 
 
 def place_of(site: Site | None) -> list[Place]:

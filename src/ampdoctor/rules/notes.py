@@ -40,10 +40,7 @@ def _tf32(evidence: Evidence) -> Iterator[Note]:
     times_by_dtype = evidence.baseline.heavy_time_by_dtype() if evidence.baseline else {}
     fp32, ieee, tf32 = (evidence.variants.get(name) for name in ("fp32", "ieee", "tf32"))
     if times_by_dtype.get("tf32", 0.0) > _NOTABLE_SHARE * sum(times_by_dtype.values()):
-        text = (
-            "The fp32 baseline already uses Tensor Cores through TF32, so half precision can at most double its "
-            "matmul rate."
-        )
+        text = "The fp32 baseline already uses Tensor Cores through TF32, which leaves half precision less to gain."
         if ieee and ieee.step_ms and ieee.is_slower_than_fp32:
             text += f" Strict fp32 takes {ms(ieee.step_ms)}."
         yield Note("tf32-baseline", text)

@@ -48,6 +48,7 @@ class Rule:
     headline: str | None = None  # for the report's first line, where the finding is worse than slow
     explains_idle: bool = False  # the device's idle time needs no other explanation
     needs_cost: bool = False  # with neither a proof nor an estimate, it is only a note
+    is_residual: bool = False  # it takes what no other rule explains, and so is less likely the root cause
     about_timers: bool = False  # it costs the script's figure, and not its step
     repro: Repro | None = None
 

@@ -13,6 +13,10 @@ def ms(value: float, digits: int = 3) -> str:
     return f"{number(value, digits)} ms"
 
 
+def duration(seconds: float) -> str:
+    return f"{number(seconds / 3600, 2)} hours" if seconds >= 5400 else f"{number(seconds / 60, 2)} minutes"
+
+
 def number(value: float, digits: int = 3) -> str:
     """With this many significant digits, never in exponent form."""
     if value <= 0 or not math.isfinite(value):

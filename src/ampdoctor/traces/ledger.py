@@ -37,12 +37,14 @@ _GAP_MS = 0.002
 _MOST_SLOWDOWN = 3
 
 
-def scaled_to(profile: Profile, step_ms: float, loader_ms: float) -> Profile:
+def scaled_to(profile: Profile, step_ms: float, loader_ms: float, new_shapes_ms: float | None = None) -> Profile:
     """Fit a profile to the step as timed without the profiler, which slows the host and hardly the device.
 
     `loader_ms` is the measured wait in DataLoaders. The profile's own figure is unreliable: loader workers fill
-    their queue while the profiler starts.
+    their queue while the profiler starts. `new_shapes_ms` is the measured share of the step that new shapes take.
     """
+    if new_shapes_ms is not None:
+        return _with_new_shapes(profile, step_ms, loader_ms, new_shapes_ms)
     ledger = profile.ledger
     work_ms = sum(ms for row, ms in ledger.items() if row not in (*IDLE_ROWS, REMAINDER))
     loaders = [wait for wait in profile.inputs if wait.cause is not Cause.PREPARING]
@@ -101,6 +103,22 @@ def scaled_to(profile: Profile, step_ms: float, loader_ms: float) -> Profile:
         stalls=_scaled(profile.stalls, stall_scale),
         host_lines=_scaled(profile.host_lines, host_scale),
     )
+
+
+def _with_new_shapes(profile: Profile, step_ms: float, loader_ms: float, new_shapes_ms: float) -> Profile:
+    """The few profiled steps met more or fewer new shapes than the job does. They still show where it stalls."""
+    stalled = sum(operator.stall_ms for operator in profile.operators) + sum(wait.ms for wait in profile.stalls)
+    steady = replace(
+        profile,
+        ledger=profile.ledger | {HOST: max(0.0, profile.ledger[HOST] - stalled)},
+        operators=[replace(operator, stall_ms=0.0) for operator in profile.operators],
+        stalls=[],
+    )
+    fitted, scale = scaled_to(steady, step_ms - new_shapes_ms, loader_ms), new_shapes_ms / (stalled or 1.0)
+    for operator, profiled in zip(fitted.operators, profile.operators, strict=True):
+        operator.stall_ms = profiled.stall_ms * scale
+    ledger = fitted.ledger | {HOST: fitted.ledger[HOST] + new_shapes_ms}
+    return replace(fitted, step_ms=step_ms, ledger=ledger, stalls=_scaled(profile.stalls, scale))
 
 
 def straggler(profiles: list[Profile]) -> int:

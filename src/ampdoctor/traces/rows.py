@@ -15,6 +15,7 @@ from ampdoctor.traces.window import Window
 
 _KERNELS_KEPT = 6
 _KERNEL_NAME_LENGTH = 300
+_MOST_ROWS = 4000
 
 
 class OperatorRows:
@@ -63,7 +64,7 @@ class OperatorRows:
             row.inner = sorted({name for owner in owners for name in inner.get(owner, ())} - {row.name})
             row.dtype, row.role = _dtype(row), role_of(row)
             row.call = call_of(row) if row.kind == "scatter" else None
-        return rows
+        return rows if len(rows) <= _MOST_ROWS else _without_modules(rows)
 
     def _row(self, owner: int, kernel_kind: str | None) -> Operator:
         context = self._context
@@ -105,6 +106,9 @@ class OperatorRows:
         name = context.name(owner)
         if kernel_kind in ("layout", "communication"):
             return kernel_kind
+        # Some optimizers multiply matrices, in a precision of their own. Only the probe marks every model call.
+        if context.lines and context.in_optimizer[owner] and context.module[owner] < 0 and context.node[owner] < 0:
+            return "optimizer"
         if origin == MATH_ATTENTION:
             return "attention"
         if owner in context.casts:
@@ -125,6 +129,20 @@ class OperatorRows:
             if context.owner[index] in owners:
                 found[context.owner[index]].add(context.name(index))
         return found
+
+
+def _without_modules(rows: list[Operator]) -> list[Operator]:
+    """Of thousands of like layers, the costliest stands for all."""
+    merged: dict[object, Operator] = {}
+    for row in rows:
+        first = merged.setdefault(
+            repr((row.name, row.kind, row.origin, row.shapes, row.dtypes, row.file, row.line)), row
+        )
+        if first is not row:
+            for field in ("calls", "launches", "ms", "idle_ms", "stall_ms"):
+                setattr(first, field, getattr(first, field) + getattr(row, field))
+            first.kernels = {name: ms + row.kernels.get(name, 0.0) for name, ms in first.kernels.items()}
+    return sorted(merged.values(), key=lambda row: -row.ms)
 
 
 def _dtype(row: Operator) -> str | None:

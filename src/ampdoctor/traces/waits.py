@@ -29,6 +29,7 @@ _CAUSES = {
 # Launching an operator takes tens of microseconds, and building a plan for it tens of milliseconds.
 _STALL_US = 2000.0
 _SLOW_HOST_OPERATOR_US = 300.0
+_LINES_KEPT = 5
 
 
 @dataclass
@@ -101,10 +102,20 @@ def explain_idle(context: Context, window: Window, idle: Intervals, heavy_owners
         wait.cause = sync_cause(wait.place.op or "")
     found.launch_gaps = splitter.idle
     if context.lines:
-        starts = np.array(context.line_starts)
-        amounts = splitter.idle.within(starts, np.append(starts[1:], window.end))
-        found.host_lines = splitter.waits((Place(file, line) for file, line in context.lines), amounts)[:5]
+        found.host_lines = _host_lines(splitter)
     return found
+
+
+def _host_lines(splitter: _Splitter) -> list[Wait]:
+    context, window = splitter.context, splitter.window
+    edges = np.append(context.line_starts, window.end)
+    places = [Place(file, line) for file, line in context.lines]
+    waits = splitter.waits(places, splitter.idle.within(edges[:-1], edges[1:]))[:_LINES_KEPT]
+    launches = np.diff(np.searchsorted(np.sort(splitter.spans.start[context.timeline.work.launch]), edges))
+    launching = {place for place, count in zip(places, launches.tolist(), strict=True) if count}
+    for wait in waits if launching else ():
+        wait.cause = None if wait.place in launching else Cause.PYTHON
+    return waits
 
 
 def loading(context: Context, window: Window) -> Intervals:

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from msgspec import structs
 
+from ampdoctor.diagnosis import claims
 from ampdoctor.diagnosis.judge import add_notes, judge, warn_of_edits
-from ampdoctor.diagnosis.verdict import live_verdict
+from ampdoctor.diagnosis.verdict import UNPROVEN, live_verdict
 from ampdoctor.hardware.devices import preferred_half
 from ampdoctor.measure.timer import Timer
 from ampdoctor.measure.timings import Timing
@@ -20,6 +21,7 @@ from ampdoctor.record.run import Record
 from ampdoctor.record.script import Overflow, Script
 from ampdoctor.record.setting import AS_WRITTEN
 from ampdoctor.rules import RULES, ranked
+from ampdoctor.tuning.safety import Judge
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class Examination:
     @property
     def subject(self) -> Timing:
         return self.variants[self.subject_name]
+
+    def twin_judge(self, curve_s: float = 0.0) -> Judge:
+        written = self.variants[AS_WRITTEN]
+        return Judge(self.timer.pool, written.step_s or 1.0, curve_s, not written.finite, self.script.scaler)
 
     def judged(self) -> Record:
         """A record of the measurements, with what the rules make of them."""
@@ -91,6 +97,12 @@ def record_of(examined: Examination | None, pool: ProcessPool, interrupted: bool
 def _sort_findings(record: Record) -> None:
     findings = record.findings
     unpriced = [f for f in findings if RULES[f.rule].needs_cost and f.status == "untested" and not f.cost_ms]
-    record.refuted = [finding for finding in findings if finding.status == "refuted"]
+    # Such a rule would otherwise be the answer to anything.
+    in_vain = [finding for finding in findings if finding.doubted and RULES[finding.rule].is_residual]
+    record.refuted = list(filter(claims.is_ruled_out, findings))
     record.notes += [Note(finding.rule, f"{finding.summary} Its cost was not measured.") for finding in unpriced]
-    record.findings = ranked([finding for finding in findings if finding not in (*record.refuted, *unpriced)])
+    record.notes += [
+        Note(UNPROVEN, " ".join([each.summary, *each.evidence[:1], f"Not proven by {each.untested_because}."]))
+        for each in in_vain
+    ]
+    record.findings = ranked([finding for finding in findings if finding not in (*record.refuted, *unpriced, *in_vain)])

@@ -7,10 +7,11 @@ from statistics import median
 import msgspec
 from msgspec import structs
 
+from ampdoctor.edits.origins import origins_of
 from ampdoctor.errors import ScriptFailed
 from ampdoctor.measure import stats, stopwatches
 from ampdoctor.measure.profiles import fitted, profile_ranks
-from ampdoctor.measure.proof import prove
+from ampdoctor.measure.proof import Prover
 from ampdoctor.measure.source import line_that_grows
 from ampdoctor.measure.timer import Timer, TimingInterrupted
 from ampdoctor.measure.timings import Timing
@@ -27,10 +28,13 @@ from ampdoctor.record.script import Holder, Overflow, Phase, Script
 from ampdoctor.record.setting import AS_WRITTEN
 from ampdoctor.remedies import catalog
 from ampdoctor.traces.ledger import straggler
+from ampdoctor.workflows.drafting import with_edits
 from ampdoctor.workflows.examination import Examination, record_of
 
 DEFAULT_BUDGET_S = 30.0
 _TIMING_SHARE = 0.5
+# After this share of the budget, the proofs need the rest more than these variants need a profile.
+_PROFILING_SHARE, _SIDE_VARIANTS = 0.6, ("ieee", "tf32")
 # A crash ends a job on several nodes for good, so the verdict gets this share of the budget first.
 _VERDICT_SHARE = 1 / 6
 _SMALLEST_GROWTH_MB = 0.01
@@ -52,13 +56,15 @@ def stages(pool: ProcessPool) -> Iterator[Examination]:
         for stage in (_find_overflow, _find_holders, _find_obstacles):
             yield (examined := stage(examined))
         for index, timing in enumerate(examined.variants.distinct(examined.subject_name, "fp32")):
-            yield (examined := profile(examined, timing, index))
+            if index < 2 or timing.name not in _SIDE_VARIANTS or pool.clock() < _PROFILING_SHARE * budget:
+                yield (examined := profile(examined, timing, index))
         yield (examined := with_gpu_state(_read_stopwatches(notice_fixed_half(examined)), gpu))
-    findings = examined.judged().findings
+    findings = [with_edits(finding, examined) for finding in examined.judged().findings]
     yield replace(examined, findings=findings)
     if pool.options.prove:
         seconds = max(0.0, budget - pool.clock())
-        for proven in prove(findings, examined.timer, examined.subject, examined.variants.distinct(), seconds):
+        prover = Prover(examined.timer, examined.subject, examined.variants.distinct(), examined.twin_judge().edit)
+        for proven in prover.prove(findings, seconds):
             yield replace(examined, findings=proven)
 
 
@@ -69,7 +75,9 @@ def observe(pool: ProcessPool) -> Examination:
     script = _with_history(msgspec.convert(msgspec.to_builtins(observed.script), Script), pool)
     device = environment.device
     assert device is not None
-    timer = Timer(pool, device, script.loader.workers if script.loader else 0)
+    script.files = observed.files
+    script.origins = origins_of(script, observed.options)
+    timer = Timer(pool, device, script)
     return Examination(timer, device, environment, script, variants_for(script, device, observed.unavailable))
 
 
@@ -125,6 +133,7 @@ def _time_variants(examined: Examination, budget: float) -> Iterator[Examination
             f"The script failed as written: {variants[AS_WRITTEN].error}\n"
             f"Make it run for a few more steps on its own first. Its whole output is in {timer.pool.log}."
         )
+    script = structs.replace(script, tokens=timer.tokens, outside_ms=timer.outside_ms)
     if len(script.phases) > 1:
         # The script's own blocks mixed its phases. Its half-precision phase stands for it.
         variants = variants.written_as(equal_variant(script) or "fp32")

@@ -8,22 +8,23 @@ from pathlib import Path
 from msgspec import structs
 
 from ampdoctor.changes import describe, specs_of
+from ampdoctor.diagnosis import claims
 from ampdoctor.errors import BadInput, ScriptFailed
 from ampdoctor.measure import stats
-from ampdoctor.measure.proof import prove
+from ampdoctor.measure.proof import Prover
 from ampdoctor.measure.timings import Timing
 from ampdoctor.process.events import carry_out
-from ampdoctor.process.pool import Options, ProcessPool
+from ampdoctor.process.pool import Launcher, Options, ProcessPool
 from ampdoctor.process.target import Target
-from ampdoctor.record.results import Note, Tuning
+from ampdoctor.record.results import Edited, Ingredient, Note, Tuning
 from ampdoctor.record.run import Record, write_file
 from ampdoctor.record.setting import AS_WRITTEN
-from ampdoctor.tune.curve import compare_curves
-from ampdoctor.tune.patch import write_patch
-from ampdoctor.tune.recipe import recipe_text
-from ampdoctor.tune.safety import Judge
-from ampdoctor.tune.search import Search
-from ampdoctor.tune.verdict import larger_edit, recipe_verdict
+from ampdoctor.tuning.curve import compare_curves
+from ampdoctor.tuning.patch import write_patch
+from ampdoctor.tuning.recipe import recipe_text
+from ampdoctor.tuning.search import Search
+from ampdoctor.tuning.source_edits import try_edits
+from ampdoctor.tuning.verdict import edits_verdict, larger_edit, recipe_verdict
 from ampdoctor.workflows import run
 from ampdoctor.workflows.examination import Examination, record_of
 
@@ -47,66 +48,88 @@ class _Progress:
     examined: Examination
     search: Search | None = None
     tuning: Tuning | None = None
+    edited: Edited | None = None
 
 
-def tune_script(target: Target, folder: Path, options: Options, wanted: TuneOptions) -> Record | None:
+def tune_script(
+    target: Target, folder: Path, options: Options, wanted: TuneOptions, launcher: Launcher | None = None
+) -> Record | None:
     """None on a node that only follows another's lead."""
     is_short = wanted.budget < 4 * run.DEFAULT_BUDGET_S
     # The findings are proven afterwards, mostly with the search's own timings.
     options = replace(options, budget=wanted.budget / 3 if is_short else None, prove=False)
-    with ProcessPool(target, folder, options) as pool:
+    with ProcessPool(target, folder, options, launcher) as pool:
         outcome = carry_out(lambda: _stages(pool, wanted), pool)
         if outcome is None:
             return None
         reached = outcome.latest
         record = record_of(reached.examined if reached else None, pool, outcome.interrupted)
-    search, tuning = (reached.search, reached.tuning) if reached else (None, None)
-    record.command, record.candidates, record.recipe = "tune", search.log.candidates if search else [], tuning
-    if tuning is None:
-        record.verdict = f"{_why_no_recipe(record, search)} {record.verdict}"
-    else:
+    search, tuning, edited = (reached.search, reached.tuning, reached.edited) if reached else (None, None, None)
+    record.command, record.recipe, record.edited = "tune", tuning, edited
+    if search is not None:
+        record.candidates = search.log.final(tuning.ingredients if tuning else [], edited.edits if edited else [])
+    if tuning is not None:
         _write_recipe(record, tuning, [folder / "recipe.toml", wanted.recipe])
-        record.verdict = recipe_verdict(tuning) + larger_edit(record.findings, tuning.as_written_ms - tuning.step_ms)
+    record.verdict = _verdict(record, search)
     return record
+
+
+def _verdict(record: Record, search: Search | None) -> str:
+    tuning, edited = record.recipe, record.edited
+    if tuning is None and edited is None:
+        return f"{_why_no_recipe(record, search)} {record.verdict}"
+    if tuning is None:
+        assert edited is not None
+        job = claims.for_the_job(record.script, edited.step_ms * edited.speedup, edited.step_ms)
+        return f"{edits_verdict(edited, False)}{job} No recipe gains without it."
+    first = recipe_verdict(tuning) + claims.for_the_job(record.script, tuning.as_written_ms, tuning.step_ms)
+    if edited is not None:
+        return f"{first} {edits_verdict(edited, True)}"
+    return first + larger_edit(record.findings, tuning.as_written_ms - tuning.step_ms)
 
 
 def _stages(pool: ProcessPool, wanted: TuneOptions) -> Iterator[_Progress]:
     for examined in run.stages(pool):
         yield _Progress(examined)
-    written, record = examined.variants[AS_WRITTEN], examined.judged()
+    written, record, timer = examined.variants[AS_WRITTEN], examined.judged(), examined.timer
     if not written.blocks:
         raise ScriptFailed(
             f"The script failed as written before it could be timed: {written.error}\n"
             f"Make it run for longer on its own first. Its whole output is in {pool.log}."
         )
-    curve_s, deadline = _CURVE_SHARE * wanted.budget, wanted.budget - min(_CONFIRMING_S, wanted.budget / 8)
-    judge = Judge(pool, written.step_ms / 1000, curve_s, not written.finite, examined.script.scaler)
-    search = Search(record, examined.variants, examined.timer, judge, deadline, wanted.allowed)
+    judge = examined.twin_judge(_CURVE_SHARE * wanted.budget)
+    deadline = wanted.budget - min(_CONFIRMING_S, wanted.budget / 8)
+    search = Search(record, examined.variants, timer, judge, deadline, wanted.allowed)
     yield _Progress(examined, search)
     search.run()
-    tuning, doubt = _confirm(examined, search)
+    tuning, best, doubt = _confirm(examined, search)
     examined = replace(examined, notes=examined.notes | ({"unconfirmed": doubt} if doubt else {}))
     yield _Progress(examined, search, tuning)
-    seconds = min(_PROVING_S, wanted.budget - pool.clock())
-    for findings in prove(record.findings, examined.timer, examined.subject, search.measured(), seconds):
-        yield _Progress(examined := replace(examined, findings=findings), search, tuning)
+    edited = try_edits(record.findings, best, tuning.speedup if tuning else 1.0, timer, judge, search.log)
+    yield _Progress(examined, search, tuning, edited)
+    prover = Prover(timer, examined.subject, search.measured(), judge.edit)
+    for findings in prover.prove(record.findings, min(_PROVING_S, wanted.budget - pool.clock())):
+        yield _Progress(examined := replace(examined, findings=findings), search, tuning, edited)
     if tuning and wanted.curve_steps:
         tuning = structs.replace(tuning, curve=compare_curves(judge.runs, tuning.setting, wanted.curve_steps))
-        yield _Progress(examined, search, tuning)
-    if tuning and wanted.patch:
-        said = write_patch(examined.judged(), tuning, wanted.patch, examined.timer, judge)
-        yield _Progress(examined, search, structs.replace(tuning, patch=said))
+        yield _Progress(examined, search, tuning, edited)
+    if wanted.patch and (tuning or edited):
+        ingredients, written_ms = (tuning.ingredients, tuning.as_written_ms) if tuning else ([], written.step_ms)
+        said = write_patch(
+            examined.judged(), ingredients, edited.edits if edited else [], written_ms, wanted.patch, timer, judge
+        )
+        examined = examined if tuning else replace(examined, notes=examined.notes | {"patch": said})
+        yield _Progress(examined, search, tuning and structs.replace(tuning, patch=said), edited)
 
 
-def _confirm(examined: Examination, search: Search) -> tuple[Tuning | None, str | None]:
-    """The recipe, or a sentence on why the search's result did not hold."""
-    best, pool = search.best, examined.timer.pool
+def _confirm(examined: Examination, search: Search) -> tuple[Tuning | None, Timing, str | None]:
+    """The recipe and its timing; or the script's own, and a sentence on why the search's result did not hold."""
+    best, pool, original = search.best, examined.timer.pool, examined.variants[AS_WRITTEN]
     if not best.ingredients:
-        return None, None
+        return None, original, None
     pool.options.progress("Confirming in a fresh process")
     if not pool.several_nodes:
         pool.release()
-    original = examined.variants[AS_WRITTEN]
     race = examined.timer.race(
         Timing("the recipe", search.for_recipe(best.timing.setting)),
         Timing(AS_WRITTEN, original.setting, is_as_written=True),
@@ -115,10 +138,10 @@ def _confirm(examined: Examination, search: Search) -> tuple[Tuning | None, str 
     )
     winner, written = race.challenger, race.reference if race.reference.blocks else original
     if not (winner.ran and winner.finite):
-        return None, f"{describe(winner.setting)} failed in a fresh process: {winner.error}"
+        return None, original, f"{describe(winner.setting)} failed in a fresh process: {winner.error}"
     comparison = stats.compare(written.blocks, winner.blocks)
     if comparison.verdict != "faster" and all(each.speedup for each in best.ingredients):
-        return None, f"{describe(winner.setting)} was no faster in a fresh process."
+        return None, original, f"{describe(winner.setting)} was no faster in a fresh process."
     # By now the compiler's cache is warm, so the first measurement of each start-up counts too.
     start_up_s = max(
         [max(0.0, (winner.warm_up_ms or 0) - (written.warm_up_ms or 0)) / 1000]
@@ -132,13 +155,23 @@ def _confirm(examined: Examination, search: Search) -> tuple[Tuning | None, str 
         winner.step_ms,
         written.step_ms,
         comparison.interval,
-        best.ingredients,
+        _adding_up(best.ingredients, comparison.speedup),
         start_up_s,
         math.ceil(1000 * start_up_s / saved_ms) if comparison.verdict == "faster" and saved_ms > 0 else 0,
         best.check,
         allowed=[spec.allowance for spec in specs_of(winner.setting) if spec.allowance],
     )
-    return tuning, None
+    return tuning, winner, None
+
+
+def _adding_up(ingredients: list[Ingredient], speedup: float) -> list[Ingredient]:
+    """Each gain was measured on another base, at another time. Fitted, they multiply to the confirmed one."""
+    gains = [math.log(each.speedup) for each in ingredients if each.speedup]
+    if len(gains) < len(ingredients) or not any(gains):
+        return ingredients
+    excess = (math.log(speedup) - sum(gains)) / sum(map(abs, gains))
+    pairs = zip(ingredients, gains, strict=True)
+    return [structs.replace(each, speedup=math.exp(gain + excess * abs(gain))) for each, gain in pairs]
 
 
 def _write_recipe(record: Record, tuning: Tuning, paths: list[Path]) -> None:

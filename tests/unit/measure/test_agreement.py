@@ -7,7 +7,7 @@ from ampdoctor.measure.twin.agreement import CURVE, LOOSE, TIGHT, UPDATES
 from ampdoctor.measure.twin.runs import Rank, TwinRun
 from ampdoctor.probe.wire import Movement, TwinStep
 from ampdoctor.record.results import Check
-from ampdoctor.tune.curve import curve_of
+from ampdoctor.tuning.curve import curve_of
 
 
 def run_of(moved, losses=(1.0,)):

@@ -13,11 +13,12 @@ from ampdoctor.measure.timer import Timed, Timer
 from ampdoctor.measure.timings import Tally, Timing
 from ampdoctor.record.profile import Device
 from ampdoctor.record.results import Block, Comparison, Finding, Proof, shapes_vary
+from ampdoctor.record.script import Script
 from ampdoctor.record.setting import RemedyUse, Setting
 from ampdoctor.rules import ranked
 
 
-def race(slowdown, noise, seed, drift=0.0, seconds=15, strict=False):
+def race(slowdown, noise, seed, drift=0.0, seconds=15):
     chance, now = random.Random(seed), [0.0]
     reference, other = (Tally(Timing(name, Setting(), step_s=0.01)) for name in "ab")
 
@@ -27,7 +28,7 @@ def race(slowdown, noise, seed, drift=0.0, seconds=15, strict=False):
         now[0] += (1 + steps) * step_ms / 1000
         entry.add(Block(1, number, steps, step_ms))
 
-    reason = Rounds(reference, time_block, lambda: now[0], seconds, strict).run([reference, other])
+    reason = Rounds(reference, time_block, lambda: now[0], seconds).run([reference, other])
     return stats.compare(reference.blocks, other.blocks), reason, now[0]
 
 
@@ -68,11 +69,11 @@ def test_one_short_block_is_never_enough():
     assert stats.compare([Block(1, number, 5, 10) for number in range(9)], [Block(1, 0, 5, 99)]).verdict == "undecided"
 
 
-def test_a_proof_outranks_a_larger_estimate_whose_remedy_gained_nothing():
+def test_a_proof_outranks_a_like_estimate_and_a_finding_whose_remedy_failed_comes_last():
     doubted = Finding("input-bound", 9, [], None, "", "", doubted=True)
     untried, proven = Finding("memory-bound", 8, [], None, "", ""), Finding("cast-overhead", 7, [], Proof(1.3), "", "")
-    assert ranked([doubted, untried, proven]) == [untried, proven, doubted]
-    assert ranked([doubted, untried]) == [doubted, untried]
+    assert ranked([doubted, untried, proven]) == [proven, untried, doubted]
+    assert ranked([doubted, untried]) == [untried, doubted]
 
 
 @pytest.mark.parametrize(("step_ms", "looks", "verdict"), [(5, 1, "faster"), (8.5, 2, "faster"), (10, 1, "undecided")])
@@ -87,7 +88,7 @@ def test_only_a_promising_change_gets_a_second_look(step_ms, looks, verdict):
             wavering = tuple(Block(1, number, 1, step_ms * (1.1 if number % 2 else 0.9)) for number in rounds)
             return Timed([replace(reference, blocks=steady), replace(timings[-1], blocks=wavering)], "")
 
-    timer = Wavering(None, Device("cpu", ""), 0)
+    timer = Wavering(None, Device("cpu", ""), Script())
     comparison = timer.race(Timing("b", Setting()), Timing("a", Setting()), [1, 9, 20]).comparison
     assert (len(taken), comparison.verdict) == (looks, verdict)
 

@@ -13,6 +13,7 @@ from ampdoctor.probe import wire
 from ampdoctor.process.pool import Options, ProcessPool
 from ampdoctor.process.target import Target
 from ampdoctor.record.profile import Device
+from ampdoctor.record.script import Loader, Script
 from ampdoctor.record.setting import Setting, use
 
 
@@ -60,7 +61,7 @@ def simulated(folder, steps_s_by_launch, lifetime=500, workers=0, **launch):
     steps_s = iter(steps_s_by_launch)
     pool = ProcessPool(Target(["python"], []), folder, Options(), lambda *_: SimulatedLaunch(next(steps_s), **launch))
     pool._own_end = lifetime
-    return Timer(pool, Device("cuda", ""), workers)
+    return Timer(pool, Device("cuda", ""), Script(loader=Loader(workers, None)))
 
 
 def with_remedy(name, **options):

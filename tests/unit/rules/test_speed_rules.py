@@ -43,7 +43,7 @@ def test_added_workers_leave_cores_for_the_loop(cores, workers):
 
 @pytest.mark.parametrize(
     ("workers", "wait_ms", "proof", "first"),
-    [(1, 5, None, True), (0, 5, None, False), (1, 1, None, False), (1, 5, Proof(2), False)],
+    [(1, 5, None, True), (0, 5, None, False), (1, 1, None, False), (1, 5, Proof(2), True)],
 )
 def test_workers_that_cannot_keep_up_come_before_a_larger_cost_that_they_hide(workers, wait_ms, proof, first):
     evidence = Evidence(Profile("", True, 13, 1, {INPUT: wait_ms}, []), script=Script(loader=Loader(workers, None)))

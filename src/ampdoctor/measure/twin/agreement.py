@@ -46,7 +46,7 @@ def first_other_batch(reference: TwinRun, other: TwinRun, steps: int) -> int | N
     ) or differences.first_other_step(reference, other, "inputs", 1, _INPUT_TOLERANCE)
 
 
-def same_job(reference: TwinRun, candidate: TwinRun, steps: int, control: Control) -> Check:
+def same_job(reference: TwinRun, candidate: TwinRun, steps: int, control: Control, keeps_dtypes: bool = True) -> Check:
     """What must be equal whatever the rounding: the data, the weights' dtypes and the ranks."""
     check = Check(True, steps=steps)
     if step := first_other_batch(reference, candidate, steps):
@@ -60,7 +60,7 @@ def same_job(reference: TwinRun, candidate: TwinRun, steps: int, control: Contro
         return failed(check, f"the model's inputs differ from step {step} on")
     for name, ours in reference.ranks[0].tensors.items():
         theirs = candidate.ranks[0].tensors.get(name)
-        if ours.dtype and (theirs is None or theirs.dtype != ours.dtype):
+        if keeps_dtypes and ours.dtype and (theirs is None or theirs.dtype != ours.dtype):
             return failed(check, f"{name} is no longer kept in {ours.dtype}")
     if any(
         ours is not None and theirs is None for ours, theirs in zip(reference.losses, candidate.losses, strict=False)

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import wire
-from . import variables
+from . import length, options, variables
 from .channel import Channel, Ranks, connect
 from .clocks import Clocks, now
 from .device import Device
-from .frames import user_site
+from .frames import site_of, user_frames, user_site
 from .loop import Loop
 from .status import StatusFile, summary_of
 from .timing import BlockTimer
@@ -39,6 +39,8 @@ class Adapter(wire.Probe, ABC):
         self.timer = BlockTimer(self.device)
         self.loop = Loop(measuring, self.timer, self.user_timers)
         self.site: wire.Site | None = None  # where a step begins
+        self.generates = False  # a step is a call of transformers' `generate`
+        self._first_position: tuple[int, int] | None = None
         self._channel: Channel | None = None
         self._orders: Iterator[None] | None = None
         if surroundings.status is not None:
@@ -68,6 +70,17 @@ class Adapter(wire.Probe, ABC):
     def phases(self) -> list[wire.Phase]:
         return self.loop.phases((False, False))
 
+    def loader_position(self, loader: Any) -> tuple[int, int] | None:
+        """The batches that it has handed over before this step's, and their number in all."""
+        return None
+
+    def job_steps(self) -> int | None:
+        """From how fast the script's loops have advanced since the first boundary."""
+        first, latest = self._first_position, length.position(self.loader_position)
+        if first is None or latest is None or latest[0] <= first[0] or latest[1] != first[1]:
+            return None
+        return round(latest[1] * (self.loop.step_count - 1) / (latest[0] - first[0]))
+
     def boundary_outside_model(self) -> None:
         self.boundary()
 
@@ -81,7 +94,7 @@ class Adapter(wire.Probe, ABC):
         self.loop.next_step()
         if self._orders is None:
             assert self.surroundings.socket is not None
-            self.site = user_site()
+            self.site, self._first_position = user_site(), length.position(self.loader_position)
             self.note_work("calls")
             self._channel = connect(self.surroundings.socket, self.surroundings.folder, self.ranks())
             self._orders = self._follow(self._channel)
@@ -105,6 +118,7 @@ class Adapter(wire.Probe, ABC):
     def carry_out(self, request: wire.Request) -> wire.Steps[Any]:
         if request.setting is not None:
             self.user_timers.stop_watching()
+            self.timer.switch(request.setting)
             self.switch(request.setting)
         return request.order.carry_out(self)
 
@@ -117,9 +131,15 @@ class Adapter(wire.Probe, ABC):
             manual_steps=self.loop.manual,
             sets_variables={name: site for name, site in variables.set_at.items() if name in variables.RECORDED},
             other_calls=self.timer.foreign_calls,
+            job_steps=self.job_steps(),
         )
         cycle = None if self.loop.manual else self.loop.finder.cycle
-        return wire.Observation(self.environment(), script, cycle, self.unavailable())
+        files = list(dict.fromkeys(site_of(frame)[0] for frame in user_frames()))
+        return wire.Observation(self.environment(), script, cycle, self.unavailable(), options.seen(), files)
+
+    def locate(self, order: wire.Locate) -> wire.Steps[wire.Sites]:
+        yield from ()
+        return wire.Sites({})
 
     def stop(self, order: wire.Stop) -> wire.Steps[wire.Done]:
         yield from ()
@@ -139,6 +159,7 @@ class Adapter(wire.Probe, ABC):
 
     def _fill_in(self, status: wire.Status) -> None:
         status.calls, status.cycle = self.user_timers.calls, self.loop.finder.best_guess()
+        status.generates = self.generates
         readings = status.progress.readings + self.user_timers.drain_safely()
         status.progress = wire.Progress(self.loop.step_count, self.phases(), readings)
 

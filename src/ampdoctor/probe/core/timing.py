@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -9,6 +10,7 @@ from .. import wire
 from .clocks import now
 from .device import Device
 from .patching import Function
+from .same_batches import SameBatches
 
 _MOST_SHAPES = 10_000
 # The usual batch and the last one, of training and of validation.
@@ -25,8 +27,10 @@ class BlockTimer:
         self._loader_s = self._paused_s = 0.0
         self._paused_at: float | None = None
         self._timing = False
-        self._shapes: set[Hashable] = set()
-        self._recent_shapes: set[Hashable] = set()
+        self.same_batches = SameBatches()
+        self.tokens = self._cold_shapes = 0
+        self._shapes: Counter[Hashable] = Counter()
+        self._warm_shapes: set[Hashable] = set()  # under the current setting
         self._shapes_by_setting: dict[str, set[Hashable]] = {}
 
     @property
@@ -45,10 +49,15 @@ class BlockTimer:
     def next_step(self) -> None:
         self.wants_shapes = len(self._shapes) < _MOST_SHAPES
 
+    def switch(self, setting: wire.Setting) -> None:
+        self._warm_shapes = self._shapes_by_setting.setdefault(setting.key, set())
+
     def note_shapes(self, shapes: Hashable) -> None:
         self.wants_shapes = False
-        self._shapes.add(shapes)
-        self._recent_shapes.add(shapes)
+        self._shapes[shapes] += not self.same_batches.is_repeating or shapes not in self._shapes
+        if shapes not in self._warm_shapes:
+            self._cold_shapes += bool(self._warm_shapes)
+            self._warm_shapes.add(shapes)
 
     def foreign(self, is_foreign: bool) -> None:
         """Stops the clock for calls that are not the step's, such as a validation pass."""
@@ -69,13 +78,13 @@ class BlockTimer:
             if self._paused_at is None:
                 self._loader_s += now() - begin
 
-    def time_block(self, steps: int, setting: wire.Setting) -> wire.Steps[wire.BlockResult]:
+    def time_block(self, steps: int) -> wire.Steps[wire.BlockResult]:
         device = self._device()
         device.synchronize()
         shapes, memory = self.shapes_seen, device.memory_in_use()
         device.reset_peak_memory()
         self._loader_s = self._paused_s = 0.0
-        self._recent_shapes.clear()
+        self.tokens = self._cold_shapes = 0
         self._timing = True
         begin = now()
         for _ in range(steps):
@@ -85,19 +94,22 @@ class BlockTimer:
         device.synchronize()
         seconds = now() - begin - self._paused_s
         self._timing = False
-        disturbed, self.disturbed = self._met_rare_shape(setting) or self.disturbed, False
-        in_use = (memory, device.memory_in_use())
-        new_shapes = self.new_shapes_since(shapes)
-        return wire.BlockResult(seconds, self._loader_s, device.peak_memory(), in_use, new_shapes, disturbed)
-
-    def _met_rare_shape(self, setting: wire.Setting) -> bool:
-        """A setting plans, autotunes or compiles once for an epoch's short last batch, which is no part of a step."""
-        if len(self._shapes) > _FEW_SHAPES:
-            return False
-        known = self._shapes_by_setting.setdefault(setting.key, set())
-        is_cold = bool(known) and not self._recent_shapes <= known
-        known |= self._recent_shapes
-        return is_cold
+        # A setting plans, autotunes or compiles once for an epoch's short last batch, which is no part of a step.
+        met_rare_shape = self._cold_shapes > 0 and len(self._shapes) <= _FEW_SHAPES
+        disturbed, self.disturbed = met_rare_shape or self.disturbed, False
+        counts = list(self._shapes.values())
+        return wire.BlockResult(
+            seconds,
+            self._loader_s,
+            device.peak_memory(),
+            (memory, device.memory_in_use()),
+            self.new_shapes_since(shapes),
+            disturbed,
+            self._paused_s,
+            self._cold_shapes,
+            wire.ShapeCounts(sum(counts), len(counts), counts.count(1), counts.count(2)),
+            self.tokens,
+        )
 
     def _resume(self) -> None:
         if self._paused_at is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 import math
 from dataclasses import replace
@@ -16,12 +17,13 @@ from ..core.channel import Ranks
 from ..core.device import Device
 from ..core.loop import CallPrecision, Kind
 from ..core.patching import Function
-from . import compat, environment, holders, hooks, overflow, profiling, script
+from . import compat, environment, generation, holders, hooks, overflow, profiling, script
 from .devices import device_of
 from .loaders import Loaders
 from .markers import CudaMarkers
 from .models import Model
-from .ranks import job_ranks
+from .origins import Origins
+from .ranks import job_ranks, own_rank
 from .remedy import implementation
 from .runner import Listener, SettingRunner
 from .taps import StepContext
@@ -35,7 +37,9 @@ class TorchAdapter(Adapter, Listener):
         self.job = job = self.runner.job
         super().__init__("torch", measuring, surroundings, CudaMarkers(job, surroundings.clocks))
         job.any_module = measuring.any_module
-        self._loaders = Loaders(job)
+        self._loaders, self._origins = Loaders(job), Origins(job)
+        self._prompts: int | None = None
+        job.patches.wrap(torch, "save", self._save)
         self._context = StepContext(self.runner, self.timer, self.user_timers, surroundings.folder)
         self._optimizer_kinds: dict[int, Kind] = {}
         hooks.install(self.runner, whole_generate=not measuring.any_module, late=surroundings.status is None)
@@ -54,10 +58,16 @@ class TorchAdapter(Adapter, Listener):
         return environment.fingerprint(self.job.device, self.job.device_index)
 
     def script(self) -> wire.Script:
-        return script.describe(self.job, self._loaders.first)
+        return replace(script.describe(self.job, self._loaders.first, self._origins), prompts=self._prompts)
 
     def ranks(self) -> Ranks | None:
         return job_ranks()
+
+    def loader_position(self, loader: Any) -> tuple[int, int] | None:
+        return self._loaders.position(loader)
+
+    def job_steps(self) -> int | None:
+        return script.trainers_steps() or super().job_steps()
 
     def unavailable(self) -> dict[str, str]:
         has_fp16 = compat.can_autocast_to_fp16(self.job.device)
@@ -130,14 +140,31 @@ class TorchAdapter(Adapter, Listener):
 
     def around_loader(self, fetch: Function, iterator: Any) -> Any:
         self.timer.loader_passes += self._loaders.note_fetch(iterator)
-        return self.timer.fetch(partial(self._twin.fetch, fetch) if self._twin else fetch, iterator)
+        batch = self.timer.fetch(partial(self._twin.fetch, fetch) if self._twin else fetch, iterator)
+        return self.timer.same_batches.instead_of(batch, id(compat.dataset_of(iterator)))
+
+    def around_generate(self, generate: Function, model: Any, args: Any, kwargs: Any) -> Any:
+        prompts = generation.prompts_of(args, kwargs)
+        self.generates = True
+        while True:
+            # A call fills the cache that it is given.
+            copied = kwargs.keys() & {"past_key_values"} if self.measuring.repeat_generate else ()
+            output = generate(*args, **{**kwargs, **{name: copy.deepcopy(kwargs[name]) for name in copied}})
+            if not (self.timer.in_foreign_call or self.job.trains):
+                self._prompts = None if prompts is None else len(prompts)
+                self.timer.tokens += generation.new_tokens(model, prompts, output)
+            if not self.measuring.repeat_generate:
+                return output
 
     def time_block(self, order: wire.TimeBlock) -> wire.Steps[wire.BlockResult]:
+        if order.round is not None:
+            torch.manual_seed(self.timer.same_batches.begin(order.round, own_rank()))
         yield from pass_steps(order.settle)
         self.device().synchronize()
         scaling, remedies = self.job.precision.scaling, self.runner.active
         scale, skipped, queued = scaling.scale(), scaling.skipped, self._loaders.ready_batches()
-        result = yield from self.timer.time_block(order.steps, self.runner.setting)
+        result = yield from self.timer.time_block(order.steps)
+        self.timer.same_batches.end()
         return replace(
             result,
             peak_bytes=result.peak_bytes - self.job.precision.recasting.shadowed_bytes(),
@@ -166,6 +193,10 @@ class TorchAdapter(Adapter, Listener):
             {name: each.edit for name, each in found.items() if each.edit},
         )
 
+    def locate(self, order: wire.Locate) -> wire.Steps[wire.Sites]:
+        yield from ()
+        return wire.Sites(self._origins.of_layers(order.layers))
+
     def follow_twin(self, order: wire.FollowTwin) -> wire.Steps[wire.TwinSteps]:
         assert self._twin is not None
         self._context.tap = self._twin
@@ -177,6 +208,15 @@ class TorchAdapter(Adapter, Listener):
         torch.cuda.empty_cache()
         yield from ()
         return wire.Done()
+
+    def _save(self, save: Function, *args: Any, **kwargs: Any) -> Any:
+        if self.timer.in_foreign_call or self.job.busy or self.runner.is_elsewhere():
+            return save(*args, **kwargs)
+        self.timer.foreign(True)
+        try:
+            return save(*args, **kwargs)
+        finally:
+            self.timer.foreign(False)
 
     def _count_optimizers(self) -> None:
         if self.loop.finder.cycle is None:

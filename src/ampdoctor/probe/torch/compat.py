@@ -106,6 +106,19 @@ def dataset_of(iterator: Any) -> Any:
     return getattr(iterator, "_dataset", None)
 
 
+def batch_size(iterator: Any) -> int | None:
+    """`_index_sampler`; None without it, or where the script batches by itself."""
+    sampler = getattr(iterator, "_index_sampler", None)
+    while sampler is not None and not isinstance(sampler, torch.utils.data.BatchSampler):
+        sampler = getattr(sampler, "batch_sampler", None)
+    return None if sampler is None else int(sampler.batch_size)
+
+
+def batches_handed(iterator: Any) -> int:
+    """`_num_yielded`; 0 without it."""
+    return int(getattr(iterator, "_num_yielded", 0))
+
+
 def ready_batches(iterator: Any) -> int | None:
     """`_data_queue` and `_task_info`. Without them, a queue that an earlier block filled goes unnoticed."""
     if getattr(iterator, "prefetching_iterator", None) is not None:

@@ -174,7 +174,11 @@ def _hook_generate(runner: SettingRunner, mixin: Any) -> None:
     def generate(original: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if runner.job.busy:
             return original(module, *args, **kwargs)
-        return runner.call_model(module, functools.partial(original, module), args, kwargs, whole=False)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return runner.call_model(module, functools.partial(original, module), args, kwargs, whole=False)
+
+        return runner.listener.around_generate(call, module, args, kwargs)
 
     if _is_installed():
         runner.job.patches.wrap(mixin, "generate", generate)

@@ -31,8 +31,14 @@ class Loaders:
         self._iterators.add(iterator)
         if self.first is None:
             made_at = self._sites.get(id(compat.dataset_of(iterator)))
-            self.first = wire.Loader(compat.loader_workers(iterator), user_site(), made_at)
+            self.first = wire.Loader(compat.loader_workers(iterator), user_site(), made_at, compat.batch_size(iterator))
         return is_new
+
+    def position(self, loader: Any) -> tuple[int, int] | None:
+        iterator = self._registry.latest_iterator()
+        if not isinstance(loader, torch.utils.data.DataLoader) or compat.dataset_of(iterator) is not loader.dataset:
+            return None
+        return compat.batches_handed(iterator) - 1, len(loader)
 
     def ready_batches(self) -> int | None:
         iterator = self._registry.latest_iterator()

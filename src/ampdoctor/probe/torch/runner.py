@@ -58,6 +58,9 @@ class Listener:
     def around_loader(self, fetch: Function, iterator: Any) -> Any:
         return fetch(iterator)
 
+    def around_generate(self, generate: Function, model: Any, args: Any, kwargs: Any) -> Any:
+        return generate(*args, **kwargs)
+
 
 class SettingRunner:
     def __init__(self, listener: Listener, measuring: bool) -> None:

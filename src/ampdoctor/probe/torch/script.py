@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import sys
+from typing import Any
 
 from .. import wire
 from ..core.frames import all_frames, user_frames
 from . import compat
 from .job import Job
+from .origins import Origins
 from .ranks import rank_count
 from .tensors import DTYPE_NAMES
 
@@ -20,7 +22,7 @@ _TRAINERS = {
 _MODELS_NAMED = 5
 
 
-def describe(job: Job, loader: wire.Loader | None) -> wire.Script:
+def describe(job: Job, loader: wire.Loader | None, origins: Origins) -> wire.Script:
     models = sorted(job.registry.models(), key=lambda model: -model.size)
     parts = {type(part).__name__ for module in job.registry.modules() for part in module.modules()}
     return wire.Script(
@@ -28,10 +30,7 @@ def describe(job: Job, loader: wire.Loader | None) -> wire.Script:
         variable=_variable_of(models[0].reference()) if models else None,
         parameters=sum(model.size for model in models),
         trains=job.trains,
-        optimizers=[
-            wire.Optimizer(type(each).__name__, all(group.get("fused") for group in each.param_groups))
-            for each in job.registry.optimizers()
-        ],
+        optimizers=[_optimizer(each, origins) for each in job.registry.optimizers()],
         scaler=job.precision.scaling.script_scales,
         autocast=[
             (device, DTYPE_NAMES[dtype], site) for (device, dtype), site in job.precision.autocasting.asked.items()
@@ -44,6 +43,25 @@ def describe(job: Job, loader: wire.Loader | None) -> wire.Script:
         parallel=sorted(part for part in parts if "DataParallel" in part or part.startswith("FSDP")),
         ranks=rank_count(),
     )
+
+
+def trainers_steps() -> int | None:
+    """The updates that Lightning or the Hugging Face Trainer plans to make."""
+    for frame in all_frames():
+        name, trainer = _TRAINERS.get(str(frame.f_globals.get("__name__"))), frame.f_locals.get("self")
+        if name == "transformers":
+            return getattr(getattr(trainer, "state", None), "max_steps", None) or None
+        if name == "lightning" and getattr(trainer, "training", False):
+            steps = getattr(trainer, "estimated_stepping_batches", None)
+            return steps if isinstance(steps, int) and steps > 0 else None
+    return None
+
+
+def _optimizer(optimizer: Any, origins: Origins) -> wire.Optimizer:
+    groups = optimizer.param_groups
+    settings = {repr([item for item in group.items() if item[0] not in ("params", "param_names")]) for group in groups}
+    fused = all(group.get("fused") for group in groups)
+    return wire.Optimizer(type(optimizer).__name__, fused, len(groups), len(settings), origins.sites.get(optimizer))
 
 
 def _variable_of(module: object) -> str | None:

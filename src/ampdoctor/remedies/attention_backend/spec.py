@@ -26,4 +26,5 @@ SPEC = Spec(
     scope=Scope.OPERATOR,
     fidelity=Fidelity.ROUNDS,
     edit=_edit,
+    makes_own_plans=True,
 )

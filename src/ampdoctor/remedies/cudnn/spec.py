@@ -36,5 +36,6 @@ SPEC = Spec(
     fidelity=Fidelity.ROUNDS,
     suggest=_suggest,
     edit=_edit,
+    makes_own_plans=True,
     own_process=True,  # cuDNN keeps the plan of a shape for the life of the process
 )

@@ -2,20 +2,21 @@
 
 Autocast casts every weight again in each autocast block, and with `inference_mode` or frozen weights on each call. It
 also runs norms and softmax in fp32, so activations go up and down around them. With a small batch, casting a weight
-costs more than using it.
+costs more than using it. peft keeps LoRA adapters in fp32, so their layers cast with no autocast at all.
 
 **Evidence.** Device time in casts that is a quarter or more of what half precision saves before them. With no baseline,
 casts that take 15% of the step and half as long as the matmuls.
 
-**Remedy.** Store inference and frozen weights in half precision. For activations, `torch.compile` fuses the casts away.
+**Remedy.** Store inference and frozen weights in half precision. Keep adapters in bf16, and norms in
+their input's dtype. For other activations, `torch.compile` fuses the casts away.
 
 **False alarms.** Weights that are being trained need their fp32 copy.
 """
 
-from ampdoctor.record.profile import HEAVY, Operator
-from ampdoctor.record.results import Trial
+from ampdoctor.record.profile import HEAVY, Operator, Role
+from ampdoctor.record.results import Rewrite, Trial
 from ampdoctor.record.setting import use
-from ampdoctor.rules.evidence import Claim, Evidence, total_ms
+from ampdoctor.rules.evidence import Claim, Evidence, layers_of, total_ms
 from ampdoctor.rules.rule import Repro, Rule
 from ampdoctor.rules.wording import ms
 from ampdoctor.traces.operators import convolution_shapes, matmul_sizes
@@ -32,6 +33,8 @@ def check(evidence: Evidence) -> Claim | None:
     cost = total_ms(casts)
     if not evidence.matters(cost):
         return None
+    if claim := _wide_adapters(evidence, casts):
+        return claim
     frozen = _frozen_weight_casts(evidence, casts)
     if not evidence.matters(total_ms(frozen)):
         if baseline is not None and bool(baseline.steps) == bool(profile.steps):
@@ -48,6 +51,7 @@ def check(evidence: Evidence) -> Claim | None:
             "of matmuls and convolutions.",
             evidence.words.fuse_casts(),
             operators=casts,
+            trials=_norms_in_half(evidence, casts),
         )
     return RULE.claim(
         total_ms(frozen),
@@ -62,6 +66,40 @@ def check(evidence: Evidence) -> Claim | None:
         ],
         trials=[Trial(use("half-weights"))],
     )
+
+
+def _wide_adapters(evidence: Evidence, casts: list[Operator]) -> Claim | None:
+    script = evidence.script
+    products = [op for op in evidence.operators("matmul") if op.dtype in ("fp32", "tf32")]
+    products = [op for op in products if evidence.words.is_adapter(op.module or "")]
+    layers = {str(op.module).rsplit(".", 2)[0] for op in products}
+    # Each such layer also scales its adapter's output and adds it to its own, in fp32.
+    sums = [op for op in evidence.operators("other") if op.module in layers]
+    casts = [cast for cast in casts if cast.module in layers]
+    cost = total_ms(casts) + (total_ms(sums) + total_ms(products)) / 2
+    if not evidence.matters(cost):
+        return None
+    # In fp16 such weights would lose their updates.
+    is_safe = script is not None and evidence.dtype == "bf16"
+    rewrite = Rewrite("half-adapters", [(file, 0) for file in script.files] if script and is_safe else [])
+    return RULE.claim(
+        cost,
+        f"The adapters are in fp32 beside a {evidence.dtype} model, so each of their layers casts its input up and "
+        "its sum down.",
+        evidence.words.adapters_in_half,
+        operators=casts + sums + products,
+        evidence=[f"The casts take {ms(total_ms(casts))}, and the adapters' products {ms(total_ms(products))}."],
+        trials=evidence.edit(rewrite),
+        idle_before=casts,
+    )
+
+
+def _norms_in_half(evidence: Evidence, casts: list[Operator]) -> list[Trial]:
+    norms = layers_of(op for op in evidence.operators("norm") if op.dtype == "fp32" and op.role is not Role.BATCH_NORM)
+    widened = [cast for cast in casts if cast.module in norms]
+    if not evidence.matters(2 * total_ms(widened)):  # the next layer casts the result down again
+        return []
+    return evidence.edit(Rewrite("half-norms", layers=layers_of(widened)), "Keep the norms in half precision.", True)
 
 
 def _frozen_weight_casts(evidence: Evidence, casts: list[Operator]) -> list[Operator]:

@@ -2,6 +2,7 @@
 
 A convolution that drops out of cuDNN runs as im2col and a GEMM for each sample. A bf16 depthwise convolution gets
 PyTorch's own kernel where fp16 gets cuDNN's. A recurrent layer without cuDNN launches kernels for every time step.
+A convolution whose kernel covers its whole input, as in a patch embedding, is faster as a linear layer.
 
 **Evidence.** The operator or kernel that ran; or, with a baseline, a matmul or convolution of aligned sizes that takes
 1.5 times as long as in fp32. The launches and misaligned GEMMs inside a fallback count as its cost.
@@ -11,14 +12,16 @@ PyTorch's own kernel where fp16 gets cuDNN's. A recurrent layer without cuDNN la
 **False alarms.** For a few shapes the generic kernel is the best there is. `run` then finds no gain and says so.
 """
 
+from math import prod
 from statistics import median_low
 
+from ampdoctor.frameworks.words import sentence
 from ampdoctor.hardware.defects import known_slow_operator
 from ampdoctor.hardware.devices import supports
 from ampdoctor.record.profile import HALF, HEAVY, Operator, Role
-from ampdoctor.record.results import Trial
+from ampdoctor.record.results import Rewrite, Trial
 from ampdoctor.record.setting import Change, use
-from ampdoctor.rules.evidence import Claim, Evidence, total_ms
+from ampdoctor.rules.evidence import Claim, Evidence, layers_of, total_ms
 from ampdoctor.rules.rule import Repro, Rule
 from ampdoctor.rules.wording import main_kernels, ms
 from ampdoctor.traces.kernels import classify
@@ -45,6 +48,8 @@ _USUAL_LAUNCHES = 4
 def check(evidence: Evidence) -> Claim | None:
     if not evidence.words.has_kernels:
         return _slower_by_name(evidence)
+    if claim := _whole_input(evidence):
+        return claim
     slower = _slower(evidence)
     paths: dict[tuple[str, str | None], list[Operator]] = {}
     for operator in evidence.operators(*HEAVY):
@@ -78,6 +83,27 @@ def check(evidence: Evidence) -> Claim | None:
             facts.append(f"In {name} they take {ms(sum(others[id(operator)] for operator in operators))}.")
     return RULE.claim(
         cost, f"{summary}{because}.", advice, operators=operators, evidence=facts, trials=trials, idle_before=operators
+    )
+
+
+def _whole_input(evidence: Evidence) -> Claim | None:
+    def is_linear(operator: Operator) -> bool:
+        shapes = convolution_shapes(operator)
+        return shapes is not None and shapes[0][1:] == shapes[1][1:] and prod(shapes[1][2:]) > 1
+
+    operators = list(filter(is_linear, evidence.operators("convolution", "layout"))) if evidence.profile.on_gpu else []
+    as_linear_ms = sum(evidence.floor_ms(op) or op.ms / 2 for op in operators if op.kind == "convolution")
+    cost = total_ms(operators) - as_linear_ms
+    if not evidence.matters(cost):
+        return None
+    advice = "Use the same weights as a linear layer on the flattened input."
+    return RULE.claim(
+        cost,
+        "A convolution whose kernel covers its whole input is a linear layer, and gets far slower kernels than one.",
+        advice,
+        operators=operators,
+        evidence=[f"It takes {ms(total_ms(operators))}: {main_kernels(operators)}."],
+        trials=evidence.edit(Rewrite("convolution-as-linear", layers=layers_of(operators))),
     )
 
 
@@ -164,21 +190,26 @@ def _cause(evidence: Evidence, operators: list[Operator], path: str | None) -> t
 
     trials, options = [], []
     if supports(evidence.device, evidence.other_half) is not False and _may_gain(operators, evidence.in_other_half):
-        trials.append(Trial(Change(precision=evidence.other_half)))
         options.append(f"use {evidence.other_half}: {words.switch_to(evidence.other_half)}")
-    modules = sorted({operator.module for operator in operators if operator.module})
+        trials.append(Trial(Change(precision=evidence.other_half), advice=sentence(options[0])))
+    modules = layers_of(operators)
     fp32_may_gain = _may_gain(operators, evidence.in_baseline)
     if fp32_may_gain and script and not script.casts_weights and 0 < len(modules) <= _MOST_MODULES:
-        trials.append(Trial(use("fp32-modules", modules=modules)))
+        trials.append(Trial(use("fp32-modules", modules=modules), advice=words.by_recipe("Keep those layers in fp32")))
     if path not in (_DEPTHWISE, _IM2COL) and operators[0].kind == "convolution":
-        trials.append(Trial(use("channels-last")))
+        trials.append(
+            Trial(
+                use("channels-last"),
+                advice=words.channels_last(any(len(op.shapes[0]) == 5 for op in operators if op.shapes)),
+            )
+        )
         options.append(words.tune_convolutions)
     if path != _DEPTHWISE and fp32_may_gain:
         options.append(f"keep those layers in fp32, or {words.upgrade}")
     if path == _IM2COL and not evidence.is_live:
         options.insert(0, f"check that cuDNN is enabled and {variable} is unset")
     advice = "; or ".join(options) or ("keep those layers in fp32" if fp32_may_gain else words.upgrade)
-    return ", not cuDNN" if path in (_DEPTHWISE, _IM2COL) else "", f"{advice[0].upper()}{advice[1:]}.", trials
+    return ", not cuDNN" if path in (_DEPTHWISE, _IM2COL) else "", sentence(advice), trials
 
 
 def _slower_by_name(evidence: Evidence) -> Claim | None:

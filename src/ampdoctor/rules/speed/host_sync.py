@@ -2,17 +2,18 @@
 
 **Evidence.** The step's launches are replayed with and without its synchronising calls, at the pace that the host has
 without the profiler. The difference is the cost. Time inside such a call is no cost, since the device is busy.
+`run` adds the kernels that such a line launches, as for `if torch.isinf(x).any():`.
 
 **Remedy.** Keep running totals on the device and read them every 100 steps. For GradScaler, use bf16 or a fused
-Adam.
+Adam. `run` tries edits for totals, conditions and uploads on a copy.
 
 **False alarms.** A synchronisation that the algorithm needs, as in decoding until a stop token.
 """
 
-from ampdoctor.record.profile import Cause
-from ampdoctor.record.results import Trial
+from ampdoctor.record.profile import HEAVY, Cause, Operator, Wait
+from ampdoctor.record.results import Rewrite, Trial
 from ampdoctor.record.setting import use
-from ampdoctor.rules.evidence import Claim, Evidence
+from ampdoctor.rules.evidence import Claim, Evidence, sites_of
 from ampdoctor.rules.rule import Rule
 from ampdoctor.rules.wording import ms
 from ampdoctor.traces.ledger import SYNC
@@ -23,30 +24,69 @@ _MINOR_SHARE = 0.1
 
 
 def check(evidence: Evidence) -> Claim | None:
-    syncs, script = evidence.profile.syncs, evidence.script
-    cost = evidence.profile.ledger.get(SYNC, 0.0)
+    syncs, script, words = evidence.profile.syncs, evidence.script, evidence.words
+    idle = evidence.profile.ledger.get(SYNC, 0.0)
     if not evidence.is_live and evidence.profile.paces:
         pace = at_share(evidence.profile.paces, USUAL_HOST_SHARE)
-        cost = pace.step_ms - pace.unsynced_ms
+        idle = pace.step_ms - pace.unsynced_ms
+    own = _launched_for(syncs, evidence)
+    cost = idle + sum(operator.ms + operator.idle_ms for operator in own)
     if not syncs or not evidence.matters(cost):
         return None
     first = syncs[0]
-    what, advice = evidence.words.sync(first.cause)
-    trials = []
+    what, advice = words.sync(first.cause)
+    listed = [wait for wait in syncs if wait.ms > _MINOR_SHARE * first.ms]
+    trials = _edits(evidence, syncs)
     # Only Adam can safely leave the check to its fused kernel.
-    fuses = script is None or (evidence.words.can_fuse_update and all(each.name != "SGD" for each in script.optimizers))
+    fuses = script is None or (words.can_fuse_update and all(each.name != "SGD" for each in script.optimizers))
     if first.cause is Cause.OVERFLOW_CHECK and fuses:
-        advice = f"Use {evidence.words.fused_optimizer()}, which checks on the device, or bf16, which needs no scaler."
-        trials = [Trial(use("fused-optimizer"))] if script else []
-    how_often = "once" if first.calls == 1 else f"{first.calls:.3g} times"
+        fused = f"Use {words.fused_optimizer()}, which checks on the device"
+        advice = f"{fused}, or bf16, which needs no scaler."
+        trials = [Trial(use("fused-optimizer"), advice=f"{fused}."), *trials] if script else []
+    calls = sum(
+        wait.calls for wait in syncs if (wait.cause, *sites_of([wait.place])) == (first.cause, *sites_of([first.place]))
+    )
+    how_often = "once" if calls == 1 else f"{round(calls, 1):,.10g} times"
     how_often += " a step" if evidence.profile.steps else ""
+    launches = sum(operator.launches for operator in own)
     return RULE.claim(
         cost,
-        f"{what or first.place.op} stops the host {how_often}, and the device then idles for {ms(cost)}.",
+        f"{what or first.place.op} stops the host {how_often}, which costs {ms(cost)}.",
         advice,
-        where=[wait.place for wait in syncs if wait.ms > _MINOR_SHARE * first.ms],
+        where=[wait.place for wait in listed],
+        evidence=[f"That includes {launches:,.0f} kernels which those lines launch."] if launches > 2 * calls else [],
         trials=trials,
+        operators=own,
+        idle_before=own,
     )
+
+
+def _launched_for(syncs: list[Wait], evidence: Evidence) -> list[Operator]:
+    """The small kernels that compute the value which a line reads. Only a live run knows the very line."""
+    reads = [wait.place for wait in syncs if wait.cause is Cause.SCALAR_READ and evidence.is_live]
+    computing = sites_of(op for op in evidence.profile.operators if op.backward or op.kind in (*HEAVY, "optimizer"))
+    lines = set(sites_of(reads)) - set(computing)
+    return [operator for operator in evidence.operators() if (operator.file, operator.line) in lines]
+
+
+def _edits(evidence: Evidence, syncs: list[Wait]) -> list[Trial]:
+    """Costliest first. One wait that stays can hide what removing another gains."""
+    copies = [(op, name) for op in evidence.profile.operators for name in op.kernels if name.startswith("Memcpy")]
+    downloads = sites_of(operator for operator, name in copies if "DtoH" in name)
+    reads = [wait for wait in syncs if wait.cause is Cause.SCALAR_READ]
+    uploads = [wait for wait in syncs if wait.cause is Cause.COPY and not set(sites_of([wait.place])) & set(downloads)]
+    choices = [
+        (reads, "no-conditions", "Take the tensor out of that condition."),
+        (reads, "later-reads", "Keep the value on the device, and read it only where it is used."),
+        (uploads, "non-blocking-copies", "Upload with non_blocking=True."),
+    ]
+    total = sum(wait.ms for wait in syncs)
+    return [
+        trial
+        for waits, name, advice in sorted(choices, key=lambda choice: -sum(wait.ms for wait in choice[0]))
+        if sum(wait.ms for wait in waits) > _MINOR_SHARE * total
+        for trial in evidence.edit(Rewrite(name, sites_of(wait.place for wait in waits)), advice)
+    ]
 
 
 RULE = Rule(

@@ -3,7 +3,7 @@
 **Evidence.** The device idles while the host is in a DataLoader, in a call that returns the batch (a generator, a
 tokenizer, a queue), or preparing and uploading tensors outside the model. `run` times the loader without the profiler,
 and discards blocks that lived off a queue which an earlier variant had filled. Workers that keep a step waiting
-for a fifth of its time hide every other cost, so the finding then comes first until a remedy is proven.
+for a fifth of its time hide every other cost, so the finding then comes first.
 
 **Remedy.** More loader workers and pinned memory; cheaper decoding and augmentation, or doing them on the GPU.
 Where workers cannot be added, a replayed batch shows what a perfect loader would give.
@@ -13,9 +13,10 @@ Where workers cannot be added, a replayed batch shows what a perfect loader woul
 
 import math
 
+from ampdoctor.frameworks.options import arguments_for
 from ampdoctor.record.profile import Cause
 from ampdoctor.record.results import Trial
-from ampdoctor.record.setting import use
+from ampdoctor.record.setting import Change, use
 from ampdoctor.rules.evidence import Claim, Evidence, place_of
 from ampdoctor.rules.rule import Rule
 from ampdoctor.rules.wording import ms
@@ -56,8 +57,12 @@ def check(evidence: Evidence) -> Claim | None:
             if obstacle := evidence.edit_obstacle("loader-workers"):
                 advice = f"Make samples cheaper to read. More workers are not safe until you change this: {obstacle}."
             if not evidence.obstacle("loader-workers"):
-                trials.append(Trial(use("loader-workers", workers=workers)))
-        trials.append(Trial(use("replay-batch"), decisive=True))
+                origin = words.origin("workers")
+                if origin and not obstacle and (arguments := arguments_for(origin, workers)):
+                    trials.append(Trial(Change(args=arguments)))
+                ahead = words.by_recipe(f"Load batches ahead in {workers} workers") if obstacle else None
+                trials.append(Trial(use("loader-workers", workers=workers), advice=ahead and f"{advice} Or: {ahead}"))
+        trials.append(Trial(use("replay-batch"), decisive=True, is_bound=True))
         where = (place_of(loader.site) if loader else []) or where
     else:
         what = "the host to prepare or upload its input"

@@ -5,18 +5,24 @@ when operators are so small that Python and dispatch take most of the time.
 
 **Evidence.** Idle time between kernels that no other finding explains. `run` takes it from the step as timed without
 the profiler. The profiler about doubles the host's time, so for a trace half of that time is counted.
+`run` says how the host's time divides among the passes, the optimizer and lines that launch nothing, such as logging.
 
-**Remedy.** CUDA graphs, a fused optimizer, `torch.compile(mode="reduce-overhead")` or a larger batch. Failing those,
-fp32 launches less.
+**Remedy.** Fewer optimizer groups, CUDA graphs, a fused optimizer, `torch.compile(mode="reduce-overhead")` or a
+larger batch. Failing those, fp32 launches less.
 
 **False alarms.** Slow Python between steps, such as logging, also leaves the device idle. `run` names the line. Another
 program's turns on the GPU look like idle time too. A fused optimizer shortens kernels as well, so only a gain beyond
 the optimizer's kernel time proves this finding.
 """
 
-from ampdoctor.record.profile import Role
-from ampdoctor.record.results import Trial
-from ampdoctor.record.setting import Change, RemedyUse
+import os
+from collections import defaultdict
+
+from ampdoctor.notebooks import line_text
+from ampdoctor.record.profile import Cause, Operator, Place, Role
+from ampdoctor.record.results import Rewrite, Trial, shapes_vary
+from ampdoctor.record.script import Optimizer
+from ampdoctor.record.setting import Change, RemedyUse, use
 from ampdoctor.rules.evidence import Claim, Evidence, places_of, total_ms
 from ampdoctor.rules.rule import Rule
 from ampdoctor.rules.wording import ms, number
@@ -29,6 +35,10 @@ _LONGEST_GAP_MS = 0.25
 _SMALLEST_SHARE = 0.1
 # On the CPU some of every step is Python, so it takes more to be a fault.
 _SMALLEST_CPU_SHARE = 0.4
+_OPTIMIZER = "the optimizer"
+_MINOR_SHARE, _MAIN_SHARE = 0.05, 0.25  # of the idle time
+# How many times as large a batch is tried. Training needs the memory, and its learning rate has to follow.
+_LARGER_IN_TRAINING, _LARGER = 2, 8
 
 
 def check(evidence: Evidence) -> Claim | None:
@@ -64,7 +74,9 @@ def check(evidence: Evidence) -> Claim | None:
         )
     if evidence.environment.gpu and evidence.environment.gpu.other_processes:
         facts.append("Another process was on this GPU, and its turns would look like idle time.")
-    advice = evidence.words.launch_less()
+    parts = _host_time(evidence, operators)
+    facts[:0] = [_breakdown(parts, evidence)] if evidence.is_live else []
+    advice, trials = evidence.words.launch_less(), _trials(evidence, parts.get(_OPTIMIZER, 0.0) / idle)
     if _lost_encoder_fast_path(evidence):
         facts.append(evidence.words.lost_fast_path)
         advice = evidence.words.cast_model(evidence.dtype)
@@ -74,20 +86,73 @@ def check(evidence: Evidence) -> Claim | None:
         advice,
         where=[wait.place for wait in profile.host_lines[:3]] or places_of(operators)[:1],
         evidence=facts,
-        trials=_trials(evidence),
+        trials=trials,
     )
 
 
-def _trials(evidence: Evidence) -> list[Trial]:
+def _host_time(evidence: Evidence, operators: list[Operator]) -> dict[str, float]:
+    """The idle time, by what the host was doing."""
+    parts: dict[str, float] = defaultdict(float)
+    quiet = [wait for wait in evidence.profile.host_lines if wait.cause is Cause.PYTHON]
+    parts |= {f"{_line(wait.place)}, which launches nothing": wait.ms for wait in quiet}
+    # The next kernel after such a line was charged with that wait.
+    charged = sum(wait.ms for wait in quiet)
+    for operator in sorted(operators, key=lambda operator: -operator.idle_ms / (operator.launches or 1)):
+        idle_ms, charged = max(0.0, operator.idle_ms - charged), max(0.0, charged - operator.idle_ms)
+        if operator.kind == "optimizer" or operator.backward:
+            parts["the backward pass" if operator.backward else _OPTIMIZER] += idle_ms
+        else:
+            parts["the forward pass" if operator.module else _line(operator.place)] += idle_ms
+    return parts
+
+
+def _line(place: Place) -> str:
+    return line_text(os.path.basename(place.file), place.line) if place.file and place.line else "library code"
+
+
+def _breakdown(parts: dict[str, float], evidence: Evidence) -> str:
+    total, groups = sum(parts.values()), sum(each.groups for each in _with_many_groups(evidence))
+    shares = [
+        f"{part}{f', with its {groups} groups' if part == _OPTIMIZER and groups else ''} ({part_ms / total:.0%})"
+        for part, part_ms in sorted(parts.items(), key=lambda item: -item[1])
+        if part_ms >= _MINOR_SHARE * total
+    ]
+    return f"It waits for {'; '.join(shares) or 'many small parts'}."
+
+
+def _with_many_groups(evidence: Evidence) -> list[Optimizer]:
+    optimizers = evidence.script.optimizers if evidence.script else []
+    return [each for each in optimizers if each.groups > 2 * each.distinct_groups + 2]
+
+
+def _trials(evidence: Evidence, optimizers_share: float) -> list[Trial]:
+    script, words, trials = evidence.script, evidence.words, []
+    is_main = optimizers_share >= _MAIN_SHARE
+    if is_main and (many := _with_many_groups(evidence)):
+        rewrite = Rewrite("merged-groups", [each.made_at for each in many if each.made_at])
+        rewrite.callees = [each.name for each in many]
+        distinct = sum(each.distinct_groups for each in many)
+        trials += evidence.edit(rewrite, f"Give the optimizer one group for each distinct set of settings: {distinct}.")
+    fused = [RemedyUse("fused-optimizer")] if words.can_fuse_update else []
+    optimizer_ms = evidence.profile.time_in("optimizer") if fused else 0.0
+    is_fixed = not (evidence.subject and shapes_vary(evidence.subject.blocks))
+    if is_fixed and not ((script and (script.is_distributed or script.prompts)) or evidence.obstacle("cuda-graphs")):
+        advice = words.by_recipe(f"Replay the model's kernels as CUDA graphs{', and fuse the update' if fused else ''}")
+        graphs = Change(remedies=[RemedyUse("cuda-graphs"), *fused])
+        trials.append(Trial(graphs, unrelated_ms=optimizer_ms, advice=advice))
+    alone = Trial(
+        Change(remedies=fused), False, optimizer_ms, f"Use {words.fused_optimizer()}.", is_partial=not is_main
+    )
+    updates, batch = [alone] if fused else [], _larger_batch(evidence)
+    return trials + (updates + batch if is_main else batch + updates)
+
+
+def _larger_batch(evidence: Evidence) -> list[Trial]:
     script = evidence.script
-    graphs = (
-        [] if (script and script.is_distributed) or evidence.obstacle("cuda-graphs") else [RemedyUse("cuda-graphs")]
-    )
-    if not evidence.words.can_fuse_update:
-        return [Trial(Change(remedies=graphs))] if graphs else []
-    fused, optimizer_ms = [RemedyUse("fused-optimizer")], evidence.profile.time_in("optimizer")
-    choices = [graphs + fused, fused] if graphs else [fused]
-    return [Trial(Change(remedies=remedies), unrelated_ms=optimizer_ms) for remedies in choices]
+    if script is None or not (script.loader.batch_size if script.loader else script.prompts):
+        return []
+    times = _LARGER_IN_TRAINING if script.trains else _LARGER
+    return [Trial(use("larger-batch", times=times), advice=evidence.words.larger_batch(times))]
 
 
 def _lost_encoder_fast_path(evidence: Evidence) -> bool:
@@ -117,6 +182,7 @@ def _on_cpu(evidence: Evidence) -> Claim | None:
         f"The operators are so small that Python and dispatch take {overhead / profile.step_ms:.0%} of the step.",
         "Use a larger batch. At this size, fp32 avoids the casts." if is_slower else "Use a larger batch.",
         where=[wait.place for wait in profile.host_lines[:3]],
+        trials=_larger_batch(evidence),
     )
 
 
@@ -129,5 +195,6 @@ RULE = Rule(
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 model = torch.compile(model, mode="reduce-overhead")
 """,
+    is_residual=True,
     explains_idle=True,
 )

@@ -66,4 +66,5 @@ RULE = Rule(
 model = torch.compile(model)  # once
 y = model(x)
 """,
+    is_residual=True,
 )

@@ -12,9 +12,9 @@ arithmetic needs. The cost is its time less what an aligned kernel would take on
 """
 
 from ampdoctor.record.profile import HALF, Operator, Role
-from ampdoctor.record.results import Trial
+from ampdoctor.record.results import Rewrite, Trial
 from ampdoctor.record.setting import use
-from ampdoctor.rules.evidence import Claim, Evidence, total_ms
+from ampdoctor.rules.evidence import Claim, Evidence, layers_of, total_ms
 from ampdoctor.rules.rule import Repro, Rule
 from ampdoctor.rules.wording import main_kernels, ms
 from ampdoctor.traces.kernels import classify
@@ -62,8 +62,20 @@ def check(evidence: Evidence) -> Claim | None:
         advice,
         operators=operators,
         evidence=[f"{main_kernels(operators, 1)} and its kind take {ms(total_ms(operators))} of each step."],
-        trials=[Trial(use("pad-linear"))] if any(op.role is Role.LINEAR for op in operators) else [],
+        trials=_trials(evidence, [op for op in operators if op.role is Role.LINEAR], advice),
     )
+
+
+def _trials(evidence: Evidence, linear: list[Operator], advice: str) -> list[Trial]:
+    if not linear:
+        return []
+    otherwise = f"Or, if the weights may change their shape: {advice[0].lower()}{advice[1:]}"
+    return [
+        *evidence.edit(
+            Rewrite("padded-linear", layers=layers_of(linear)), f"Pad that size inside the layer. {otherwise}"
+        ),
+        Trial(use("pad-linear"), advice=f"{evidence.words.by_recipe('Pad that size on each call')} {otherwise}"),
+    ]
 
 
 def _odd_sizes(operator: Operator) -> set[int]:

@@ -4,7 +4,8 @@ cuDNN attention, which fp32 never uses, builds a plan for each new sequence leng
 algorithm for each new shape. `torch.compile` compiles again. A benchmark with one fixed shape hides all three.
 
 **Evidence.** The host is stuck for milliseconds inside an attention or convolution operator, or in the compiler, while
-the device idles, and the shapes differ from step to step.
+the device idles, and the shapes differ from step to step. `run` times the same batches twice, takes the difference as
+the cost of their shapes, and spreads it over the job's steps, or over 1,000 where their number is not known.
 
 **Remedy.** `torch.backends.cuda.enable_cudnn_sdp(False)`; `torch.backends.cudnn.benchmark = False`;
 `torch.compile(dynamic=True)`; or pad inputs to a few fixed sizes.
@@ -48,37 +49,55 @@ def check(evidence: Evidence) -> Claim | None:
         allocating = sum(wait.ms for wait in profile.stalls if wait.cause is Cause.ALLOCATING)
         costs["convolution"] += allocating + sum(_WASTED_SHARE * op.ms + op.idle_ms + op.stall_ms for op in tuned)
     cause = max(costs, key=costs.__getitem__)
-    if not evidence.matters(costs[cause]):
+    shapes = evidence.subject.new_shapes if evidence.subject and all(block.steady_ms for block in blocks) else None
+    if shapes:
+        cause = cause if costs[cause] else _likeliest_cause(evidence)
+        costs[cause] = shapes.step_ms
+    if not cause or not evidence.matters(costs[cause]):
         return None
-
     operators = [op for op in stuck + tuned if op.kind == cause]
     trials = []
     if cause == "attention":
         summary = "cuDNN attention builds a new plan for every new sequence length"
         advice = f"{words.disable_cudnn_attention}, {_BUCKET}"
-        trials.append(Trial(use("attention-backend", cudnn=False)))
+        trials.append(Trial(use("attention-backend", cudnn=False), advice=f"{words.disable_cudnn_attention}."))
     elif cause == "compiling":
         summary, advice = f"{words.compiler} compiles again for new shapes", f"{words.compile_dynamically}, {_BUCKET}"
     elif evidence.environment.settings.get("cudnn_benchmark", bool(tuned)):
         summary = f"{words.autotuner} times every algorithm again for every new shape"
         advice = f"{words.disable_autotuning}, {_BUCKET}"
-        trials.append(Trial(use("cudnn", benchmark=False)))
+        trials.append(Trial(use("cudnn", benchmark=False), advice=f"{words.disable_autotuning}."))
     else:
         summary, advice = (
             "cuDNN builds new convolution plans for every new shape",
             "Pad the inputs to a few fixed sizes.",
         )
     facts = [f"{new_shapes} of {steps} timed steps had an input shape not seen before."] if new_shapes else []
+    facts.append("The cost falls once shapes repeat, so a long job may gain less from the remedy.")
+    if shapes:
+        facts = [
+            f"A new shape costs {ms(shapes.each_ms, 2)} once. About {shapes.expected:,} are expected in "
+            f"{shapes.steps:,} steps, and every step time here includes its share of them."
+        ]
     return RULE.claim(
         costs[cause],
         f"{summary}, which takes {ms(costs[cause])} of each step.",
         advice,
         operators=operators,
-        where=places_of(operators) or [wait.place for wait in compiling],
-        evidence=[*facts, "The cost falls once shapes repeat, so a long job may gain less from the remedy."],
+        where=places_of(operators) or [wait.place for wait in compiling] or places_of(evidence.operators(cause)),
+        evidence=facts,
         trials=trials,
         idle_before=[operator for operator in profile.operators if operator.stall_ms],
     )
+
+
+def _likeliest_cause(evidence: Evidence) -> str:
+    """For a profile that met no new shape."""
+    if evidence.script and evidence.script.compiled:
+        return "compiling"
+    if any("cudnn" in kernel for operator in evidence.operators("attention") for kernel in operator.kernels):
+        return "attention"
+    return "convolution" if evidence.profile.on_gpu and evidence.operators("convolution") else ""
 
 
 def _is_autotuned(operator: Operator) -> bool:

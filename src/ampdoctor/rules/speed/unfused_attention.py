@@ -7,7 +7,8 @@ both matrix products. A fused kernel has none of these costs.
 the math path's own operator. The cost is every operator that touches a tensor of that size, less an
 estimate for the fused kernel. It needs shapes.
 
-**Remedy.** `F.scaled_dot_product_attention`. For the math path: four dimensions, a head size that is a multiple of 8
+**Remedy.** `F.scaled_dot_product_attention`, which `run` tries on a copy, with your scale, mask and dropout.
+For the math path: four dimensions, a head size that is a multiple of 8
 and at most 256, a contiguous last dimension, and no fused backend switched off.
 
 **False alarms.** Code that needs the attention weights themselves.
@@ -17,9 +18,9 @@ from math import prod
 
 from ampdoctor.frameworks.words import Words
 from ampdoctor.record.profile import Operator, Role
-from ampdoctor.record.results import Trial
+from ampdoctor.record.results import Rewrite, Trial
 from ampdoctor.record.setting import use
-from ampdoctor.rules.evidence import Claim, Evidence, places_of, total_ms
+from ampdoctor.rules.evidence import Claim, Evidence, places_of, sites_of, total_ms
 from ampdoctor.rules.rule import Rule
 from ampdoctor.rules.wording import ms
 from ampdoctor.traces.operators import flops, matmul_sizes
@@ -63,8 +64,10 @@ def _by_hand(evidence: Evidence) -> Claim | None:
     advice = evidence.words.fused_attention
     if evidence.script and "transformers" in evidence.environment.versions:
         advice += evidence.words.fused_attention_in_transformers
+    rewrite = Rewrite("fused-attention", sites_of(softmaxes), dimensions=len(softmaxes[0].shapes[0]))
+    trials = evidence.edit(rewrite, evidence.words.fused_attention)
     if any(op.role is Role.MEAN and op.shapes and len(op.shapes[0]) == 4 for op in involved):
-        advice = evidence.words.attention_without_weights
+        advice, trials = evidence.words.attention_without_weights, []
     return RULE.claim(
         cost,
         f"Attention is computed step by step, so its {shape} scores pass through memory several times.",
@@ -74,6 +77,7 @@ def _by_hand(evidence: Evidence) -> Claim | None:
         evidence=[
             f"Operators on the scores take {ms(total_ms(involved))}; a fused kernel, an estimated {ms(fused_ms, 2)}."
         ],
+        trials=trials,
     )
 
 
@@ -109,7 +113,9 @@ def _math_path(evidence: Evidence) -> Claim | None:
         advice,
         operators=operators,
         evidence=[f"It takes {ms(total_ms(operators))}; a fused kernel takes about a quarter of that."],
-        trials=[Trial(trial)],
+        trials=[
+            Trial(trial, advice=None if off else f"{advice} {evidence.words.by_recipe('That can be done on the fly')}")
+        ],
     )
 
 

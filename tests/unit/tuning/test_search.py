@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ampdoctor.measure.proof import prove
+from ampdoctor.measure.proof import Prover
 from ampdoctor.measure.timer import Timed, Timer
 from ampdoctor.measure.timings import Timing
 from ampdoctor.measure.variants import Variants
@@ -16,12 +16,12 @@ from ampdoctor.record.profile import Device, Operator, Profile
 from ampdoctor.record.results import Block, Check, Finding, Trial, Variant
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Optimizer, Script
-from ampdoctor.record.setting import Change, Setting, use
+from ampdoctor.record.setting import Change, Setting, SourceEdit, use
 from ampdoctor.rules import RULES
 from ampdoctor.rules.evidence import Evidence
 from ampdoctor.rules.speed import launch_bound
-from ampdoctor.tune.moves import moves_for
-from ampdoctor.tune.search import Search
+from ampdoctor.tuning.moves import moves_for
+from ampdoctor.tuning.search import Search
 
 GPU = Device("cuda", "NVIDIA H100", (9, 0))
 
@@ -29,7 +29,9 @@ GPU = Device("cuda", "NVIDIA H100", (9, 0))
 class FormulaTimer(Timer):
     def __init__(self, price):
         options = SimpleNamespace(progress=lambda _: None, budget=None)
-        super().__init__(SimpleNamespace(clock=lambda: 0.0, forget_all_but=lambda _: None, options=options), GPU, 0)
+        super().__init__(
+            SimpleNamespace(clock=lambda: 0.0, forget_all_but=lambda _: None, options=options), GPU, Script()
+        )
         self.price, self.timed, self._launches = price, [], count()
 
     def compare(self, timings, reference, seconds, minor=(), widest=None):
@@ -44,8 +46,8 @@ class FormulaTimer(Timer):
         return Timed(list(map(timed, timings)), "")
 
 
-def proven(finding, *arguments):
-    *_, (last,) = prove([finding], *arguments)
+def proven(finding, timer, subject, measured, seconds, check=None):
+    *_, (last,) = Prover(timer, subject, measured, lambda *_: check).prove([finding], seconds)
     return last
 
 
@@ -274,3 +276,32 @@ def test_a_remedy_that_the_check_rejects_proves_nothing(written, status):
         return (4 if precision == written else 40) / (1 + len(remedies))
 
     assert searched(written, price, use("fused-optimizer"), proving=True).status == status
+
+
+def with_gain(trial, check=None):
+    finding, subject = (
+        Finding("host-sync", 5, [], None, "", "any advice", trials=[trial]),
+        timed(Setting("bf16"), -1, 10, 10.01, 10),
+    )
+    faster = timed(subject.setting.changed(trial.change), -1, 5, 5.01, 5)
+    return proven(finding, FormulaTimer(None), subject, [subject, faster], 5, check)
+
+
+@pytest.mark.parametrize("passed", [True, False])
+def test_a_faster_edit_is_proven_only_by_its_twin_run_and_then_becomes_the_advice(passed):
+    trial = Trial(Change(edits=[SourceEdit("an edit", [])]), advice="this edit")
+    finding = with_gain(trial, Check(passed, reason="its losses differ"))
+    assert (finding.status, finding.advice) == (("proven", "this edit") if passed else ("untested", "any advice"))
+
+
+def test_a_replayed_batch_bounds_the_gain_and_proves_no_advice():
+    finding = with_gain(Trial(use("replay-batch"), is_bound=True))
+    assert (finding.status, finding.proof, finding.bound) == ("untested", None, pytest.approx(2, rel=0.01))
+
+
+def test_a_setting_is_never_ruled_out_by_a_comparison_with_itself():
+    finding = Finding(
+        "no-hardware-support", 5, [], None, "", "", trials=[Trial(Change(precision="fp32"), decisive=True)]
+    )
+    subject = timed(Setting("fp32"), 1, 10, 10.01, 10)
+    assert proven(finding, FormulaTimer(None), subject, [subject], 5).status == "untested"

@@ -2,7 +2,7 @@ import pytest
 
 from ampdoctor.record.results import Finding, Trial, Tuning
 from ampdoctor.record.setting import Setting, use
-from ampdoctor.tune.verdict import larger_edit, recipe_verdict
+from ampdoctor.tuning.verdict import larger_edit, recipe_verdict
 
 
 @pytest.mark.parametrize(

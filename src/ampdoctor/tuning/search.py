@@ -19,9 +19,9 @@ from ampdoctor.record.run import Record
 from ampdoctor.record.script import Script
 from ampdoctor.record.setting import AS_WRITTEN, Change, Setting
 from ampdoctor.rules.wording import times
-from ampdoctor.tune import moves
-from ampdoctor.tune.log import SearchLog
-from ampdoctor.tune.safety import Judge
+from ampdoctor.tuning import moves
+from ampdoctor.tuning.log import SearchLog
+from ampdoctor.tuning.safety import Judge
 
 # A small budget is spread over this many tries, which stay within these lengths.
 _TRIES, _SHORTEST_TRY_S, _LONGEST_TRY_S = 30, 1.5, 3.0
@@ -197,10 +197,8 @@ class Search:
         mends = [move for move in moves.finding_moves(self._record, self._allowed) if not moves.compiles(move)]
         if not mends or not (subject := self._as_in_recipe(subject)).blocks:
             return
-        self.best, first = Best(subject, own), len(self.log.candidates)
+        self.best = Best(subject, own)
         self._try_each(mends)
-        for candidate in self.log.candidates[first:]:
-            candidate.summary += f", in {dtype}"
         if self.best.ingredients != own:
             race = self._race(leader.timing.anew())
             if race.comparison is None or race.comparison.speedup < 1:

@@ -2,7 +2,7 @@ import pytest
 from conftest import DATA
 
 from ampdoctor.errors import BadInput
-from ampdoctor.tune.recipe import read_recipe
+from ampdoctor.tuning.recipe import read_recipe
 
 HEAD = 'format = 1\nprecision = "bf16"\n'
 

@@ -5,7 +5,7 @@ apart and tightly, since the rounding of half precision would hide its faults.
 """
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 from msgspec import structs
 
@@ -16,7 +16,7 @@ from ampdoctor.measure.twin.runs import Runs, TwinRun
 from ampdoctor.probe.wire import Conditions
 from ampdoctor.process.pool import ProcessPool
 from ampdoctor.record.results import Check
-from ampdoctor.record.setting import Setting
+from ampdoctor.record.setting import Setting, SourceEdit
 from ampdoctor.remedies import catalog
 from ampdoctor.remedies.spec import Fidelity
 
@@ -80,6 +80,28 @@ class Judge:
             precision, self._exactly(base, candidate, Setting(_STRICT, in_recipe=True, edits=patched.edits), setting)
         )
 
+    def edit(self, setting: Setting, edit: SourceEdit) -> Check:
+        """With as few starts of the script as the edit's kind allows."""
+        base, short = _precision_of(setting), replace(self._conditions, curve_steps=0)
+        edited = structs.replace(base, edits=[edit])
+        if edit.numbers == "precision":
+            return self._loosely(base, edited, steady=True, keeps_dtypes=False)
+        if edit.numbers == "rounded":
+            base = Setting(_STRICT, in_recipe=True)
+            edited = structs.replace(base, edits=[edit])
+        pair = self._pair(base, edited, replace(short, steady=True, hold=True), TIGHT)
+        if pair.check.passed:
+            # Kernels that add in any order make a job differ from itself, by as much as its precision rounds.
+            control = pair.control if base.precision == _STRICT else partial(self._repeat, base, pair)
+            agreement.short_run(pair.check, pair.reference, pair.candidate, TIGHT, cache(control))
+        return _needing_evidence(pair.check)
+
+    def _repeat(self, setting: Setting, pair: Pair) -> TwinRun | None:
+        run = self.runs.make(
+            setting, replace(self._conditions, steps=pair.check.steps, curve_steps=0, steady=True, hold=True)
+        )
+        return None if run.failure else run
+
     def _exactly(self, base: Setting, candidate: Setting, strict: Setting, setting: Setting) -> Check:
         cuts_epochs = any(spec.changes_loading for spec in specs_of(setting))
         conditions = replace(self._conditions, epoch_batches=_EPOCH_BATCHES if cuts_epochs else None)
@@ -114,8 +136,9 @@ class Judge:
         steady: bool,
         curve_decides: bool = False,
         is_vouched_for: bool = False,
+        keeps_dtypes: bool = True,
     ) -> Check:
-        pair = self._pair(reference, candidate, replace(self._conditions, steady=steady), LOOSE)
+        pair = self._pair(reference, candidate, replace(self._conditions, steady=steady), LOOSE, keeps_dtypes)
         check = pair.check
         if check.passed and not ((curve_decides or is_vouched_for) and pair.reference.losses):
             agreement.short_run(check, pair.reference, pair.candidate, LOOSE, pair.control)
@@ -123,7 +146,9 @@ class Judge:
             agreement.loss_curve(check, pair.reference, pair.candidate, pair.control)
         return check if is_vouched_for else _needing_evidence(check)
 
-    def _pair(self, reference: Setting, candidate: Setting, conditions: Conditions, bounds: Bounds) -> Pair:
+    def _pair(
+        self, reference: Setting, candidate: Setting, conditions: Conditions, bounds: Bounds, keeps_dtypes: bool = True
+    ) -> Pair:
         conditions = self._reachable(reference, conditions)
         ours = self.runs.get(reference, conditions)
         theirs = ours if ours.failure else self.runs.get(candidate, conditions)
@@ -142,7 +167,7 @@ class Judge:
         elif theirs.failure:
             check = Check(False, reason=theirs.failure)
         else:
-            check = agreement.same_job(ours, theirs, conditions.steps, control)
+            check = agreement.same_job(ours, theirs, conditions.steps, control, keeps_dtypes)
         if check.passed and conditions.batches is not None and any(step.batches for step in ours.ranks[0].steps):
             check.equal = [name for name in check.equal if name != "batches"]
             check.not_checked["batches"] = "they cannot be seeded, so both runs were given the same recorded ones"
@@ -153,7 +178,7 @@ class Judge:
             reason = "not checked: the script reads other data in each run, and not through a DataLoader"
             return Pair(TwinRun(), TwinRun(), Check(False, reason=reason), lambda: None)
         folder = self.runs.pool.sandbox.exchange / "batches"
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         self._conditions = replace(self._conditions, batches=str(folder))
         return self._pair(reference, candidate, replace(conditions, batches=str(folder)), bounds)
 

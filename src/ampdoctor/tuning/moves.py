@@ -14,7 +14,7 @@ from ampdoctor.record.script import Script
 from ampdoctor.record.setting import AS_WRITTEN, Change, Setting, use
 from ampdoctor.remedies import catalog
 from ampdoctor.remedies.spec import Fidelity, Scope, Start
-from ampdoctor.tune.workload import workload_of
+from ampdoctor.tuning.workload import workload_of
 
 _HOPELESS_RATIO = 1.25
 

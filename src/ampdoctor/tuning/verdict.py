@@ -1,14 +1,16 @@
 """The first line of `tune`'s report."""
 
 from ampdoctor.changes import describe, specs_of
-from ampdoctor.measure.twin.agreement import UPDATES
-from ampdoctor.record.results import Finding, Tuning
+from ampdoctor.diagnosis import claims
+from ampdoctor.record.results import Edited, Finding, Tuning
 from ampdoctor.remedies.spec import Scope
 from ampdoctor.rules.wording import times
 
 
 def needs_edit(finding: Finding) -> bool:
-    return not finding.trials or any(spec.scope is Scope.SOURCE for spec in specs_of(finding.trials[0].change))
+    """Whether none of its trials could be part of a recipe."""
+    changes = [trial.change for trial in finding.trials if not (trial.change.edits or trial.change.args)]
+    return not changes or any(spec.scope is Scope.SOURCE for spec in specs_of(changes[0]))
 
 
 def larger_edit(findings: list[Finding], saved_ms: float) -> str:
@@ -17,6 +19,12 @@ def larger_edit(findings: list[Finding], saved_ms: float) -> str:
         if needs_edit(finding) and finding.cost_ms > saved_ms:
             return f" An edit to the script may gain more: see finding {number}, {finding.rule}."
     return ""
+
+
+def edits_verdict(edited: Edited, has_recipe: bool) -> str:
+    edits = " and ".join(edit.summary for edit in edited.edits)
+    how = "as well" if has_recipe else "to the script"
+    return f"With an edit {how}, {edits}, the step is {times(edited.speedup)} faster."
 
 
 def recipe_verdict(tuning: Tuning) -> str:
@@ -33,6 +41,4 @@ def recipe_verdict(tuning: Tuning) -> str:
     gain = f"{describe(tuning.setting)} is {times(tuning.speedup)} faster than the script as written"
     if tuning.allowed:
         return f"{gain}. It changes results, as you allowed, and its loss curve follows the script's."
-    if tuning.check and UPDATES in tuning.check.not_checked:
-        return f"{gain}. Its weight updates were not checked: {tuning.check.not_checked[UPDATES]}."
-    return f"{gain}, and keeps the numbers."
+    return gain + claims.about_numbers(tuning.check)

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from ampdoctor.measure import stats
 from ampdoctor.measure.timings import Timing
-from ampdoctor.record.results import Candidate, Check, Comparison, Fate
-from ampdoctor.record.setting import Setting
+from ampdoctor.record.results import Candidate, Check, Comparison, Fate, Ingredient
+from ampdoctor.record.setting import Setting, SourceEdit
 from ampdoctor.rules.wording import times
 
 
@@ -17,6 +19,8 @@ class SearchLog:
     left_open: set[str] = field(default_factory=set)  # untried or undecided changes, which may be faster
 
     def note(self, timing: Timing, fate: Fate, outcome: str) -> None:
+        """A later try of the same change replaces the earlier one."""
+        self.candidates = [each for each in self.candidates if each.summary != timing.name]
         self.candidates.append(Candidate(timing.name, outcome, timing.step_ms if timing.ran else None, fate))
         if fate == "open":
             self.left_open.add(timing.name)
@@ -27,8 +31,18 @@ class SearchLog:
         else:
             self.note(timing, "dropped", "slower" if comparison.verdict == "slower" else "no clear gain")
 
+    def final(self, ingredients: list[Ingredient], edits: list[SourceEdit]) -> list[Candidate]:
+        """With those called kept, and only those, that the recipe or the diff holds."""
+        held = {each.summary for each in ingredients} | {edit.summary for edit in edits}
+        gone = {"outcome": "gained at first, and is not in the recipe", "fate": "dropped"}
+        return [
+            each
+            if (each.summary in held) == (each.fate == "kept")
+            else replace(each, **({"outcome": "kept", "fate": "kept"} if each.summary in held else gone))
+            for each in self.candidates
+        ]
+
     def reject(self, timing: Timing, check: Check, *also: Setting) -> None:
-        self.candidates = [each for each in self.candidates if (each.summary, each.fate) != (timing.name, "kept")]
         self.note(timing, "rejected", f"rejected: {check.reason}")
         # The script's own overflow is no reason to doubt the cure for something else.
         settings = (timing.setting, *also) if timing.finite else also

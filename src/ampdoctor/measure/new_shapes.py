@@ -1,0 +1,83 @@
+"""The one-time cost of each new input shape, spread over the job's steps.
+
+Timed as they come, new shapes would make a step look slow in the first seconds and fast a minute later.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ampdoctor.changes import specs_of
+from ampdoctor.probe.wire import ShapeCounts
+from ampdoctor.record.results import Block
+from ampdoctor.record.script import NewShapes
+from ampdoctor.record.setting import Setting
+
+# The usual batch and the last one, in two sizes each. The probe leaves a first meeting with one of so few out.
+_FEW_SHAPES = 4
+_USUAL_JOB_STEPS = 1000
+# After so many shapes, a cost under this share of a step is no longer worth timing each block twice.
+_ENOUGH_SHAPES, _SLIGHT_SHARE = 8, 0.1
+
+
+@dataclass
+class _Cost:
+    excess_ms: float = 0.0
+    shapes: int = 0
+
+    @property
+    def each_ms(self) -> float:
+        return max(0.0, self.excess_ms / self.shapes) if self.shapes else 0.0
+
+
+class ShapeCosts:
+    def __init__(self, job_steps: int | None) -> None:
+        self._steps = job_steps or _USUAL_JOB_STEPS
+        self._counts = ShapeCounts()
+        self._costs: dict[str, _Cost] = defaultdict(_Cost)  # by the key of a setting
+        self._is_fixed = False
+
+    @property
+    def vary(self) -> bool:
+        return self._counts.distinct > _FEW_SHAPES
+
+    def count(self, counts: ShapeCounts) -> None:
+        if counts.steps > self._counts.steps and not self._is_fixed:
+            self._counts = counts
+
+    def fix(self) -> None:
+        """Every later timing then assumes as many shapes as the verdict did."""
+        self._is_fixed = self.vary
+
+    def note(self, setting: Setting, first: Block, again: Block, shapes: int) -> None:
+        """The same batches, before and after the setting had met their shapes."""
+        cost = self._costs[setting.key]
+        cost.excess_ms += first.steps * (first.step_ms - again.step_ms)
+        cost.shapes += shapes
+
+    def is_slight(self, setting: Setting, step_ms: float) -> bool:
+        cost = self._costs[setting.key]
+        return cost.shapes >= _ENOUGH_SHAPES and cost.each_ms < _SLIGHT_SHARE * step_ms
+
+    def of(self, setting: Setting) -> NewShapes:
+        each_ms, specs = self._costs[setting.key].each_ms, specs_of(setting)
+        if not (setting.env or setting.edits or any(spec.makes_own_plans for spec in specs)):
+            # It may have found the plans ready that its precision had paid for.
+            each_ms = max(each_ms, self._costs[Setting(setting.precision).key].each_ms)
+        return NewShapes(each_ms, round(expected_shapes(self._counts, self._steps)), self._steps)
+
+    def spread_over(self, blocks: tuple[Block, ...], setting: Setting) -> tuple[Block, ...]:
+        share_ms = self.of(setting).step_ms
+        return tuple(replace(each, step_ms=each.steady_ms + share_ms) if each.steady_ms else each for each in blocks)
+
+
+def expected_shapes(counts: ShapeCounts, steps: int) -> float:
+    """The distinct shapes in so many steps, by Chao's estimate of the unseen ones from those seen once and twice."""
+    if steps <= counts.steps:
+        return counts.distinct * steps / counts.steps
+    unseen = counts.once * (counts.once - 1) / (2 * (counts.twice + 1))
+    if not unseen:
+        return counts.distinct
+    chance = counts.once / (counts.steps * unseen + counts.once)
+    return counts.distinct + unseen * (1 - (1 - chance) ** (steps - counts.steps))

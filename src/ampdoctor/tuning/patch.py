@@ -1,0 +1,100 @@
+"""Writes a recipe's plain edits as a unified diff, once a patched copy has passed its timing and its twin run."""
+
+from functools import reduce
+from pathlib import Path
+
+from ampdoctor.changes import options_of
+from ampdoctor.edits.hunks import can_combine, hunks_between, unified_diff
+from ampdoctor.errors import AmpdoctorError
+from ampdoctor.frameworks import words_for
+from ampdoctor.frameworks.options import choosing
+from ampdoctor.frameworks.options import setting as setting_advice
+from ampdoctor.measure.timer import Timer
+from ampdoctor.measure.timings import Timing
+from ampdoctor.notebooks import is_notebook
+from ampdoctor.record.results import Ingredient
+from ampdoctor.record.run import Record, write_file
+from ampdoctor.record.script import Script
+from ampdoctor.record.setting import Change, Setting, SourceEdit
+from ampdoctor.remedies import catalog
+from ampdoctor.rules.wording import ms, times
+from ampdoctor.tuning.safety import Judge
+from ampdoctor.tuning.workload import workload_of
+
+_TIMING_S = 4.0
+
+
+def write_patch(
+    record: Record,
+    ingredients: list[Ingredient],
+    edits: list[SourceEdit],
+    written_ms: float,
+    path: Path,
+    timer: Timer,
+    judge: Judge,
+) -> str:
+    """Gives a sentence for the report."""
+    import libcst
+
+    from ampdoctor.edits.settings import Editor
+
+    script = record.script
+    if script is None or script.site is None or not Path(script.site[0]).is_file():
+        return "No patch was written: the model's call is in no file of yours."
+    if is_notebook(script.site[0]):
+        return "No patch was written: a diff cannot be applied to a notebook."
+    file, source = script.site[0], Path(script.site[0]).read_bytes()
+    device = record.environment.device.kind if record.environment and record.environment.device else "cuda"
+    try:
+        editor = Editor(source, script, workload_of(record, record.main_profile()), device.replace("rocm", "cuda"))
+    except libcst.ParserSyntaxError as error:
+        return f"No patch was written: libcst cannot parse the script ({error.message})."
+    made = [each for each in ingredients if editor.add(each.change)]
+    edit = SourceEdit("the patch", hunks_between(file, source, editor.edited()))
+    fitting = [each for each in edits if not each.by_hand and can_combine([edit, each])]
+    left_out = ", ".join(
+        [_left_out(each, script) for each in ingredients if each not in made]
+        + [each.summary + (f" ({each.by_hand})" if each.by_hand else "") for each in edits if each not in fitting]
+    )
+    if not (edit.hunks or fitting):
+        return f"No patch was written: nothing that was found is a safe edit of this script: {left_out}."
+    try:
+        patched = timer.time(Timing("the patched copy", Setting(edits=[edit, *fitting])), _TIMING_S)
+        if not (patched.ran and patched.finite):
+            return f"No patch was written: the patched copy failed ({patched.error or 'its outputs are not finite'})."
+        if patched.step_ms >= written_ms and all(each.speedup for each in made):
+            return f"No patch was written: a patched copy took {ms(patched.step_ms)} a step, which is no gain."
+        # Each source edit has had a twin run of its own.
+        setting = reduce(Setting.changed, (each.change for each in made), Setting())
+        if edit.hunks and not (check := judge.patch(Setting(edits=[edit]), setting)).passed:
+            return f"No patch was written: the patched copy did not pass its twin run ({check.reason})."
+        write_file(path, unified_diff([edit, *fitting]))
+    except KeyboardInterrupt:
+        return "No patch was written: the run was interrupted before the patched copy had been tried."
+    except AmpdoctorError as error:
+        return f"No patch was written: {str(error).splitlines()[0]}"
+    text = (
+        f"The patch is in {path}. A patched copy took {ms(patched.step_ms)} a step, "
+        f"{times(written_ms / patched.step_ms)} the speed as written, and passed its twin run."
+    )
+    return f"{text} It leaves out what is no safe edit: {left_out}." if left_out else text
+
+
+def _left_out(ingredient: Ingredient, script: Script) -> str:
+    reasons = [
+        script.edit_obstacles[use.name] for use in ingredient.change.remedies if use.name in script.edit_obstacles
+    ]
+    reasons += filter(None, [by_option(ingredient.change, script)])
+    return f"{ingredient.summary} ({reasons[0]})" if reasons else ingredient.summary
+
+
+def by_option(change: Change, script: Script) -> str | None:
+    """How to make the change through one of the script's own options."""
+    words = words_for("torch", script)
+    if change.precision and any(
+        choosing(each, change.precision) or each.kind == "key" for each in script.origins.get("precision", ())
+    ):
+        return words.switch_to(change.precision)
+    workers = max([0, *(catalog()[use.name].workers(options_of(use)) for use in change.remedies)])
+    origin = words.origin("workers")
+    return setting_advice(origin, workers) if origin and workers else None
