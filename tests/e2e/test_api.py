@@ -1,8 +1,10 @@
 import copy
 import random
+from pathlib import Path
 
 import pytest
 import torch
+from conftest import recent
 from torch import nn
 
 import ampdoctor
@@ -77,3 +79,20 @@ ampdoctor.diagnose(model, torch.ones(64, 256), budget=1)
     assert "&lt;script&gt;alert(1)&lt;/script&gt;" in shown["text/html"]
     assert "<script>" not in shown["text/html"]
     assert "<script>alert(1)</script>" in shown["text/plain"]
+
+
+@recent
+def test_tune_in_this_process_writes_a_recipe_and_puts_everything_back(tmp_path):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*[torch.nn.Linear(8, 8) for _ in range(40)])
+    optimizer, x = torch.optim.Adam(model.parameters()), torch.randn(4, 8)
+    before = [weight.clone() for weight in model.parameters()]
+
+    def step():
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    result = ampdoctor.tune(step, budget=12, recipe=tmp_path / "r.toml")
+    assert "fused-optimizer" in Path(result.recipe).read_text() and "keeps the numbers" in result.verdict
+    assert all(map(torch.equal, before, model.parameters())) and not optimizer.state
