@@ -17,3 +17,7 @@ class ScriptFailed(AmpdoctorError):
 
 class GateFailed(AmpdoctorError):
     exit_code = 1
+
+
+class OutOfMemory(ScriptFailed):
+    """As written, the script does not fit."""

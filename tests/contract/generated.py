@@ -56,6 +56,7 @@ class Plan:
     trains: bool = True
     device: str = "cpu"
     ranks: int = 1
+    stacked: bool = False  # with repeated blocks, a shared layer and a loss over classes
 
     @classmethod
     def drawn(cls, seed, **fixed):
@@ -87,12 +88,26 @@ class Samples(Dataset):
         return image, image.mean((1, 2)).mul(4).tanh()
 
 
-class Net(nn.Module):
+class Stack(nn.Module):
     def __init__(self, dropout):
+        super().__init__()
+        blocks = [
+            nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.BatchNorm1d(5, eps=0.1), nn.Dropout(dropout)) for _ in range(2)
+        ]
+        self.blocks, self.shared, self.words = nn.Sequential(*blocks), nn.Linear(5, 9), nn.Linear(9, 11)
+
+    def forward(self, pooled, targets):
+        logits = self.words(self.shared(self.blocks(pooled)) + self.shared(pooled))
+        return functional.cross_entropy(logits.float(), targets.argmax(1), ignore_index=2, reduction="sum") / 4
+
+
+class Net(nn.Module):
+    def __init__(self, dropout, stacked):
         super().__init__()
         self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.SiLU())
         self.frozen, self.mixer = nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 15, bias=False)
         self.dropout, self.head, self.second = nn.Dropout(dropout), nn.Linear(5, 3), nn.Linear(5, 3)
+        self.stack = Stack(dropout) if stacked else None
         self.temperature, self.masks, self.recomputes = 1.0, False, False
 
     def forward(self, images, targets):
@@ -103,7 +118,8 @@ class Net(nn.Module):
         mixed = checkpoint(self.attend, tokens, use_reentrant=False) if self.recomputes else self.attend(tokens)
         pooled = mixed.gather(1, torch.zeros_like(mixed[:, :4], dtype=torch.long)).mean(1) + mixed.mean(1)
         predictions = self.head(self.dropout(pooled)) / self.temperature
-        return predictions, self.second(pooled), functional.mse_loss(predictions.float(), targets.float())
+        loss = functional.mse_loss(predictions.float(), targets.float())
+        return predictions, self.second(pooled), loss + self.stack(pooled, targets) if self.stack else loss
 
     def attend(self, tokens):
         return functional.scaled_dot_product_attention(*self.mixer(self.frozen(tokens).tanh()).chunk(3, -1))
@@ -113,7 +129,7 @@ class Job:
     def __init__(self, plan, rank=0):
         torch.manual_seed(plan.seed)
         self.plan, self.step = plan, 0
-        self.net = self.model = Net(plan.dropout).to(plan.device, plan.weights)
+        self.net = self.model = Net(plan.dropout, plan.stacked).to(plan.device, plan.weights)
         if plan.ranks > 1:
             self.model = nn.parallel.DistributedDataParallel(self.net, find_unused_parameters=True)
         self.average = copy.deepcopy(self.net).requires_grad_(False).eval()

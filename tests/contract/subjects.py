@@ -27,6 +27,10 @@ def never(happened):
     return lambda events: not happened(events)
 
 
+def more_than(count, happened):
+    return lambda events: sum(happened([event]) for event in events) > count
+
+
 def _in_channels_last(events):
     return any(event["name"] == "aten::conv2d" and event["args"]["Input Strides"][0][1] == 1 for event in events)
 
@@ -42,9 +46,18 @@ class Subject:
 
 
 HALF_JOBS = {"autocast": True, **NO_DROPOUT}
+STACKED = {"stacked": True}
 REMEDIES = {
     "attention-backend": Subject(lambda _: not torch.backends.cuda.flash_sdp_enabled(), {"flash": False}),
     "channels-last": Subject(_in_channels_last),
+    "checkpoint-blocks": Subject(
+        more_than(
+            2, lambda events: events[0]["name"] == "aten::batch_norm" and [4, 5] in events[0]["args"]["Input Dims"]
+        ),
+        jobs=STACKED,
+        partners=("fused-optimizer", "chunked-loss"),
+    ),
+    "chunked-loss": Subject(more_than(1, ran("aten::addmm", shape=[11])), {"smallest_mb": 0, "chunks": 3}, STACKED),
     "compile": Subject(ran("CompiledFxGraph")),
     "cuda-graphs": Subject(ran("cudaGraphLaunch")),
     "cudnn": Subject(lambda _: torch.backends.cudnn.benchmark, {"benchmark": True}),
@@ -56,6 +69,9 @@ REMEDIES = {
         never(ran("aten::_to_copy", shape=[8, 8])), jobs={"autocast": True}, partners=("cuda-graphs",)
     ),
     "loader-workers": Subject(never(ran("aten::stack")), {"workers": 2}),
+    "no-cast-cache": Subject(
+        more_than(2, ran("aten::_to_copy", shape=[9, 5])), jobs={"autocast": True, **STACKED}, tolerance=BF16
+    ),
     "no-grad": Subject(ran("_Deferred"), jobs={"trains": False}, partners=("channels-last", "cuda-graphs")),
     "pad-linear": Subject(ran("aten::constant_pad_nd", shape=[15, 8])),
     "reshape-attention": Subject(ran("scaled_dot_product", shape=[1, 4, 16, 8])),

@@ -4,10 +4,10 @@ import pytest
 from conftest import recent
 
 from ampdoctor.measure.twin.agreement import CURVE, UPDATES
+from ampdoctor.measure.twin.judge import Judge
 from ampdoctor.process.pool import Options, ProcessPool
 from ampdoctor.process.target import target_of
 from ampdoctor.record.setting import RemedyUse, Setting
-from ampdoctor.tuning.safety import Judge
 
 pytestmark = recent
 # It seeds nothing, and has no torch.optim optimizer, whose import takes seconds at each start.

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ampdoctor import interrupts
-from ampdoctor.cli import apply, check, compare, demo, explain, report, repro, run, trace, tune
+from ampdoctor.cli import apply, check, compare, demo, explain, report, repro, run, trace, tune, watch
 from ampdoctor.cli.targets import TargetCommand
 from ampdoctor.errors import AmpdoctorError, BadInput
 from ampdoctor.version import VERSION
@@ -15,6 +15,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=N
 app.command(cls=TargetCommand)(run.run)
 app.command(cls=TargetCommand)(tune.tune)
 app.command(cls=apply.RecipeCommand)(apply.apply)
+app.command(cls=TargetCommand)(watch.watch)
 app.command()(trace.trace)
 app.command()(check.check)
 app.command()(compare.compare)
@@ -34,7 +35,7 @@ def _show_version(wanted: bool) -> None:
 def _ampdoctor(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Find out why fp16 or bf16 is not faster than fp32. Start with: ampdoctor run train.py"""
+    """Find out why fp16 or bf16 is slow, no smaller or wrong. Start with: ampdoctor run train.py"""
 
 
 def main() -> None:

@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -18,8 +17,8 @@ def apply(
     python: Python = None,
 ) -> None:
     """Run the real job with a recipe. Nothing is measured, and its files are not guarded."""
-    from ampdoctor.probe import codec
-    from ampdoctor.process.attaching import warn_unless_applied
+    from ampdoctor.process.attaching import warn_unless_attached
+    from ampdoctor.process.real_job import become
     from ampdoctor.process.target import target_of
     from ampdoctor.tuning.recipe import read_recipe
 
@@ -28,12 +27,5 @@ def apply(
     if target.sources:
         raise BadInput(f"apply runs scripts. In a notebook, call ampdoctor.apply({str(recipe)!r}) in the first cell.")
     loaded.warn_of_left_out()
-    plan = loaded.for_probe(warn_unless_applied() if target.is_wrapped else None)
-    environment = target.environment(codec.encode(plan).decode().strip(), loaded.setting().env)
-    try:
-        # The job takes this process's place, and so has its terminal, signals and exit code.
-        os.execve(target.command[0], target.command, environment)
-    except (OSError, ValueError) as error:
-        raise BadInput(
-            f"Cannot start {target.command[0]}: {error}. Check the command, and the recipe's [env]."
-        ) from error
+    plan = loaded.for_probe(warn_unless_attached("apply") if target.is_wrapped else None)
+    become(target, plan, loaded.setting().env)

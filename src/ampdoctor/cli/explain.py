@@ -5,7 +5,11 @@ import typer
 from ampdoctor.errors import BadInput
 
 
-def explain(rule: Annotated[str | None, typer.Argument(help="Leave it out for the list of rules.")] = None) -> None:
+def explain(
+    rule: Annotated[
+        str | None, typer.Argument(help="Or a symptom: nan, oom or loss. Leave it out for all rules.")
+    ] = None,
+) -> None:
     """Show a rule's manual."""
     from difflib import get_close_matches
 
@@ -17,6 +21,9 @@ def explain(rule: Annotated[str | None, typer.Argument(help="Leave it out for th
 
     if rule is None:
         print("\n".join(f"{name:21}{summary(RULES[name])}" for name in sorted(RULES)))
+    elif named := [each for each in RULES.values() if rule.lower() in each.symptoms]:
+        print(f"These rules explain {rule}. `ampdoctor run` tells which applies, and `ampdoctor explain RULE` more.\n")
+        print("\n".join(f"{each.name:21}{summary(each)}" for each in named))
     elif rule in RULES:
         Console().print(Markdown(page(RULES[rule])))
     else:

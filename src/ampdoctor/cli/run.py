@@ -26,7 +26,7 @@ def run(
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="Compare the script without and with this variable. NAME= unsets it."),
     ] = None,
-    prove: Annotated[bool, typer.Option(help="Whether to try each finding's remedy.")] = True,
+    prove: Annotated[bool, typer.Option(help="Whether to compare with fp32 in twin runs, and try each remedy.")] = True,
     fail_under: Annotated[
         float | None, typer.Option(min=0, metavar="RATIO", help="Exit with 1 unless half precision gains this much.")
     ] = None,
@@ -41,7 +41,7 @@ def run(
     html: Html = None,
     source: Source = True,
 ) -> None:
-    """Is half precision faster here? If not, why, where, and what cures it?
+    """Is half precision faster here, smaller and right? If not, why, where, and what cures it?
 
     Runs your unmodified script in every precision. With two --python, or with --env, it compares the two set-ups.
     """
@@ -58,7 +58,7 @@ def run(
     folder = new_run_folder(context.obj)
     interrupts.defer()
     with progress() as show:
-        options = Options(budget, timeout, prove, show, network, not no_sandbox)
+        options = Options(budget, timeout, prove, show, network, not no_sandbox, twin_runs=prove)
         if len(targets) == 1:
             with ProcessPool(targets[0][1], folder, options) as pool:
                 record = gated = diagnose(pool)

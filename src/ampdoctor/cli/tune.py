@@ -31,6 +31,10 @@ def tune(
     allow: Annotated[
         list[str] | None, typer.Option(metavar="CHANGE", help="Also try a change that alters results: fp8.")
     ] = None,
+    max_memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Take only settings whose tensors fit in this much, such as 24GB."),
+    ] = None,
     python: Python = None,
     timeout: Timeout = 300,
     network: Network = False,
@@ -44,17 +48,21 @@ def tune(
     from ampdoctor.process.target import target_of
     from ampdoctor.process.workspace import free_name, new_run_folder
     from ampdoctor.remedies import catalog
+    from ampdoctor.tuning.memory_limit import megabytes
     from ampdoctor.workflows.tune import TuneOptions, tune_script
 
     allowances = sorted({spec.allowance for spec in catalog().values() if spec.allowance})
     if unknown := [word for word in allow or () if word not in allowances]:
         raise BadInput(f"--allow does not know {unknown[0]!r}. Choose from: {', '.join(allowances)}.")
+    limit_mb = None if max_memory is None else megabytes(max_memory)
     target = target_of(context.obj, single(python))
     check_writable(recipe, patch, json, html, keep=context.obj)
     folder = new_run_folder(context.obj)
     interrupts.defer()
     with progress() as show:
-        wanted = TuneOptions(budget, recipe or free_name("ampdoctor", ".toml"), patch, curve, tuple(allow or ()))
+        wanted = TuneOptions(
+            budget, recipe or free_name("ampdoctor", ".toml"), patch, curve, tuple(allow or ()), limit_mb
+        )
         record = tune_script(
             target, folder, Options(timeout=timeout, progress=show, network=network, sandbox=not no_sandbox), wanted
         )

@@ -3,7 +3,8 @@
 from typing import get_args
 
 from ampdoctor.measure.twin.agreement import UPDATES
-from ampdoctor.record.results import Check, Finding, Kind
+from ampdoctor.record.numbers import Check
+from ampdoctor.record.results import Finding, Kind
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Script
 from ampdoctor.rules.wording import duration, times
@@ -18,9 +19,19 @@ def no_fault(record: Record) -> str:
     missing = [kind for kind in get_args(Kind) if kind not in record.examined]
     if not missing:
         return "Nothing is wrong: the run is healthy."
+    if record.numbers and record.numbers.differs:
+        missing.remove("numbers")
     checked = " or ".join(sorted(record.examined, reverse=True))
     unchecked = f"Its {' and '.join(missing)} {'was' if missing in (['memory'], ['speed']) else 'were'} not examined."
-    return f"No rule finds a fault in its {checked}. {unchecked}" if checked else unchecked
+    return f"No rule finds a fault in its {checked}.{f' {unchecked}' if missing else ''}" if checked else unchecked
+
+
+def about_training(record: Record) -> str:
+    """Ends a first line that has no numbers finding."""
+    twin = record.numbers and record.numbers.twin
+    if twin and record.numbers and record.numbers.differs:
+        return " Its numbers differ from fp32's: see the notes."
+    return " Its numbers follow fp32's." if twin and twin.passed and record.findings else ""
 
 
 def is_proven(finding: Finding) -> bool:

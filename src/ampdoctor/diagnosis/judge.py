@@ -2,8 +2,9 @@
 
 from ampdoctor.diagnosis.rates import rates_for
 from ampdoctor.record.environment import Environment
+from ampdoctor.record.numbers import Numbers
 from ampdoctor.record.profile import Operator, Profile
-from ampdoctor.record.results import Finding, OperatorChange
+from ampdoctor.record.results import Finding, Kind, OperatorChange
 from ampdoctor.record.run import Record
 from ampdoctor.rules import RULES, apply_rules
 from ampdoctor.rules.ceiling import ceiling_of, is_beaten
@@ -33,6 +34,7 @@ def evidence_of(record: Record) -> Evidence | None:
         record.script,
         record.variant(record.subject),
         variants,
+        record.numbers or Numbers(),
     )
 
 
@@ -42,12 +44,22 @@ def judge(record: Record) -> None:
         return
     # Host times alone say nothing about a job whose kernels were not recorded.
     if "kernels" not in evidence.profile.missing:
-        record.findings, record.examined = apply_rules(evidence), ["speed"]
+        record.findings, record.examined = apply_rules(evidence), _examined(evidence)
         record.operators = operator_changes(evidence.baseline, evidence.profile)
         is_fp32 = evidence.profile.main_dtype() in ("fp32", "tf32")
         fp32 = evidence.baseline or (evidence.profile if is_fp32 else None)
         ceiling = ceiling_of(fp32, evidence.rates, evidence.is_live) if fp32 else None
         record.ceiling = None if ceiling is None or is_beaten(ceiling, record.variants) else ceiling
+
+
+def _examined(evidence: Evidence) -> list[Kind]:
+    fp32, twin = evidence.variants.get("fp32"), evidence.numbers.twin
+    done: dict[Kind, object] = {
+        "speed": True,
+        "memory": evidence.subject and evidence.subject.memory and fp32 and fp32.memory,
+        "numbers": twin and twin.passed,
+    }
+    return [kind for kind, is_done in done.items() if is_done]
 
 
 def add_notes(record: Record) -> None:

@@ -2,11 +2,11 @@
 
 from ampdoctor.diagnosis import claims
 from ampdoctor.record.profile import HALF, Profile
-from ampdoctor.record.results import Comparison, Finding, Proof
+from ampdoctor.record.results import Comparison, Finding
 from ampdoctor.record.run import Record
 from ampdoctor.record.setting import AS_WRITTEN, Change
 from ampdoctor.rules import RULES
-from ampdoctor.rules.wording import ms, times
+from ampdoctor.rules.wording import ms, size, times
 
 UNPROVEN = "unproven"  # the topic of a note on a finding whose remedies gained nothing
 _UNEXPLAINED = "No rule explains that: it is unexplained."
@@ -15,6 +15,7 @@ _COUNTS = {1: "One cause", 2: "Two causes", 3: "Three causes"}
 _CLEAR_RATIO = 1.1
 # An undecided comparison whose interval reaches no further than this is a near tie.
 _NEAR_TIE = 0.1
+_NOTABLE_MB = 16
 
 
 def relation(comparison: Comparison) -> str:
@@ -33,22 +34,53 @@ def live_verdict(record: Record) -> str:
     subject = record.variant(record.subject)
     if subject is None or subject.step_ms is None:
         return "No verdict: half precision could not be measured."
-    comparison, top = subject.versus_fp32, next(iter(record.findings), None)
+    comparison = subject.versus_fp32
     first = _comparison(record, subject.step_ms, comparison)
-    is_decided = comparison is not None and comparison.verdict != "undecided"
     if subject.profile is None:
         return f"{first} There is no profile, so no cause was looked for."
+    if wrong := what_is_wrong(record):
+        return f"{first} {wrong}{_memory(record)}"
+    return _speed(record, first, comparison) + _memory(record) + claims.about_training(record)
+
+
+def what_is_wrong(record: Record) -> str | None:
+    """Beside it, speed does not matter."""
+    top = next(iter(record.findings), None)
+    headline = RULES[top.rule].headline if top and top.severity == "wrong" else None
+    if top is None or headline is None:
+        return None
+    return f"{headline} The cure, {top.proof.summary}, is proven." if top.proof and claims.is_proven(top) else headline
+
+
+def _memory(record: Record) -> str:
+    subject, fp32 = record.variant(record.subject), record.variant("fp32")
+    if not (subject and subject.memory and fp32 and fp32.memory and fp32.memory.peak_mb >= _NOTABLE_MB):
+        return ""
+    verb = "needs" if record.subject == AS_WRITTEN else "would need"
+    text = f" {half_name(record)} {verb} {subject.memory.peak_mb / fp32.memory.peak_mb:.0%} of fp32's memory"
+    top = next((each for each in record.findings if each.kind == "memory" and each.severity != "wrong"), None)
     if top is None:
+        return f"{text}."
+    saving = f"; the remedy saves {size(top.cost_mb)}" if top.proof and top.cost_mb else ""
+    return f"{text}, since {RULES[top.rule].headline}{saving}."
+
+
+def _speed(record: Record, first: str, comparison: Comparison | None) -> str:
+    findings = [finding for finding in record.findings if finding.kind == "speed"]
+    if not findings:
         if any(note.topic == UNPROVEN for note in record.notes):
             return f"{first} No remedy that was tried gains 5%: see the notes."
-        is_unexplained = comparison is not None and comparison.verdict in ("same", "slower")
-        return f"{first} {_UNEXPLAINED if is_unexplained else claims.no_fault(record)}"
-    if record.subject != AS_WRITTEN and top.proof and top.proof.change == Change(precision="fp32"):
+        if comparison is not None and comparison.verdict in ("same", "slower"):
+            return f"{first} {_UNEXPLAINED}"
+        return first if record.findings else f"{first} {claims.no_fault(record)}"
+    top = findings[0]
+    proof = top.proof if top.severity == "slow" and claims.is_proven(top) else None
+    if proof and record.subject != AS_WRITTEN and proof.change == Change(precision="fp32"):
         return f"{first} The cause is {top.rule}: stay with fp32."
-    if top.severity == "slow" and top.proof and top.proof.step_ms and claims.is_proven(top):
-        cure = _cure(record, top.rule, top.proof, top.proof.step_ms)
-        return f"{first} {cure}" if is_decided else f"{cure} {first}"
-    return f"{first} {_causes(record.findings)}"
+    if proof and proof.step_ms and proof.speedup:
+        cure = _cure(record, findings, proof.speedup, proof.step_ms)
+        return f"{first} {cure}" if comparison and comparison.verdict != "undecided" else f"{cure} {first}"
+    return f"{first} {_causes(findings)}"
 
 
 def _comparison(record: Record, step_ms: float, comparison: Comparison | None) -> str:
@@ -74,14 +106,14 @@ def _comparison(record: Record, step_ms: float, comparison: Comparison | None) -
     return f"Undecided: the timings are too few or too noisy to tell {name} from fp32{spread}."
 
 
-def _cure(record: Record, rule: str, proof: Proof, step_ms: float) -> str:
+def _cure(record: Record, findings: list[Finding], speedup: float, step_ms: float) -> str:
     """Against the script as written, which is what the user will compare it with."""
     written = record.variant(AS_WRITTEN)
-    before_ms = (written and written.step_ms) or step_ms * proof.speedup
-    count = len(record.findings)
+    before_ms = (written and written.step_ms) or step_ms * speedup
+    count, rule = len(findings), findings[0].rule
     cause = f"The cause is {rule}" if count == 1 else f"The first of {count} causes is {rule}"
     if record.subject == AS_WRITTEN:
-        gain = f"its remedy makes the step {times(proof.speedup)} faster"
+        gain = f"its remedy makes the step {times(speedup)} faster"
     elif before_ms > _CLEAR_RATIO * step_ms:
         gain = f"{half_name(record)} with its remedy makes the step {times(before_ms / step_ms)} faster than as written"
     else:

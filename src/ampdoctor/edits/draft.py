@@ -80,6 +80,10 @@ class Draft:
     def replace(self, node: Code, text: str) -> None:
         self._changes[self._span(node)] = text
 
+    def insert_before(self, statement: ast.stmt, text: str) -> None:
+        start = self._span(statement)[0]
+        self._changes[start, start] = text
+
     def delete(self, statement: ast.stmt) -> None:
         first, last = statement.lineno, statement.end_lineno or statement.lineno
         block = self.block_of(statement)
@@ -110,7 +114,7 @@ class Draft:
             while line > 1 and self._lines[line - 2].startswith("#") and line > 3:
                 line -= 1
             at = self._offset(line, 0)
-            changes[at, at] = "".join(f"{code}\n\n\n" for code in added)
+            changes[at, at] = "".join(f"{code}\n\n\n" for code in added) + changes.get((at, at), "")
         limit = len(text)
         for (start, end), new in sorted(changes.items(), reverse=True):
             if end > limit:

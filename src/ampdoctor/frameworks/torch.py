@@ -46,6 +46,9 @@ class Torch(Words):
     adapters_in_half = (
         "With a bf16 model, keep the adapters in bf16 too: get_peft_model(..., autocast_adapter_dtype=False)."
     )
+    add_scaler = "Add a torch.amp.GradScaler: scaler.scale(loss).backward(), scaler.step(optimizer), scaler.update()."
+    unscale_first = "Call scaler.unscale_(optimizer) before that line."
+    no_cast_cache = "Use torch.autocast(..., cache_enabled=False)."
     use_tf32 = 'torch.set_float32_matmul_precision("high")'
     enable_cudnn = "Set torch.backends.cudnn.enabled = True."
     tune_convolutions = "try channels_last and torch.backends.cudnn.benchmark = True"
@@ -102,6 +105,16 @@ class Torch(Words):
         if self.script:
             return "The model is called outside your autocast block. Move that call into it."
         return f"Put the model's call inside {self.switch_to(precision)}."
+
+    def fp32_weights(self, dtype: str) -> str:
+        origin = self.origin("precision")
+        keep = choosing(origin, "fp32") if origin and origin.kind == "loading" else "leave the model in fp32"
+        return sentence(f"{keep}, and run it under {self._autocast_in(dtype)}")
+
+    def keep_parts_in_fp32(self, parts: list[str]) -> str:
+        return (
+            f"Keep {' and '.join(parts)} in fp32: autocast(..., enabled=False) around it, and .float() on its inputs."
+        )
 
     def store_in_half(self, dtype: str) -> str:
         return f"layer.to({DTYPES.get(dtype, 'torch.bfloat16')})"

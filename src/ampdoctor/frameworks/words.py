@@ -26,6 +26,10 @@ class Words:
     keep_in_fp32 = "Keep that part in fp32, or normalise its inputs."
     cast_from_fp64 = "Cast the data and the model to fp32."
     adapters_in_half = "Keep the adapters in bf16, as the model is."
+    add_scaler = "Scale the loss before the backward pass, and the gradients back after it."
+    unscale_first = "Unscale the gradients before that line."
+    fp32_average = "Keep the average in fp32, and add the weights to it in fp32."
+    no_cast_cache = "Do not keep the half copies of the weights."
     use_tf32 = "allow TF32 for matmuls"
     enable_cudnn = "Switch cuDNN on."
     tune_convolutions = "try channels-last images and cuDNN's autotuning"
@@ -66,6 +70,12 @@ class Words:
     def under_mixed_precision(self, precision: str) -> str:
         return f"Check that the model runs under the framework's {precision} setting."
 
+    def fp32_weights(self, dtype: str) -> str:
+        return f"Keep the weights in fp32, and only compute in {dtype}."
+
+    def keep_parts_in_fp32(self, parts: list[str]) -> str:
+        return f"Keep {' and '.join(parts)} in fp32."
+
     def store_in_half(self, dtype: str) -> str:
         return f"a cast to {dtype}"
 
@@ -84,9 +94,12 @@ class Words:
     def larger_batch(self, times: int) -> str:
         return f"Make the batch {times} times as large."
 
-    def by_recipe(self, what: str) -> str:
+    def by_recipe(self, what: str, option: str = "") -> str:
         """For a remedy that was measured in a form which no short edit gives."""
-        return f"{what}. `ampdoctor tune` checks that with a twin run, and writes it as a recipe for `ampdoctor apply`."
+        return (
+            f"{what}. `ampdoctor tune{option}` checks that with a twin run, and writes it as a recipe for "
+            "`ampdoctor apply`."
+        )
 
     def fused_optimizer(self) -> str:
         return "a fused optimizer"

@@ -9,10 +9,11 @@ from ampdoctor.changes import describe
 from ampdoctor.measure import stats
 from ampdoctor.measure.timer import Timer
 from ampdoctor.measure.timings import Timing
-from ampdoctor.record.results import Check, Finding, Proof, Trial
+from ampdoctor.record.numbers import Check
+from ampdoctor.record.results import Finding, Proof, Trial
 from ampdoctor.record.setting import Setting, SourceEdit
 from ampdoctor.rules import RULES
-from ampdoctor.rules.rule import WORTHWHILE, Attempt
+from ampdoctor.rules.rule import WORTHWHILE, Attempt, Cure
 from ampdoctor.rules.wording import times
 
 EditCheck = Callable[[Setting, SourceEdit], Check]
@@ -38,12 +39,15 @@ class Prover:
         """Yields the findings after each trial. The default budget stretches until one finding is proven."""
         pool, findings = self.timer.pool, list(findings)
         deadline = pool.clock() + seconds
-        for index, finding in enumerate(findings[:_MOST_FINDINGS]):
+        timed = [index for index, finding in enumerate(findings) if RULES[finding.rule].cure is Cure.TIMING]
+        for index in timed[:_MOST_FINDINGS]:
             is_unfinished = False  # a better remedy found no budget
-            for trial in finding.trials:
+            for trial in findings[index].trials:
                 if findings[index].status != "untested":
                     break
-                may_overrun = pool.options.budget is None and not any(each.proof or each.bound for each in findings)
+                may_overrun = pool.options.budget is None and not any(
+                    findings[at].proof or findings[at].bound for at in timed
+                )
                 left = _SECONDS_A_TRIAL + _SECONDS_TO_RETIME if may_overrun else deadline - pool.clock()
                 tried = self._timed(trial, left)
                 findings[index] = self._after(findings[index], trial, tried, left, is_unfinished)
@@ -105,7 +109,7 @@ def _judged(
     finding: Finding, trial: Trial, tried: Timing, reference: Timing, step_ms: float, better_is_untried: bool
 ) -> Finding:
     remedy = describe(trial.change)
-    if not tried.finite and (reference.finite or finding.kind == "numbers"):
+    if not tried.finite and reference.finite:
         return replace(finding, untested_because=f"{remedy}: the outputs are not finite")
     comparison = stats.compare(reference.blocks, tried.blocks)
     saving = step_ms * (1 - 1 / comparison.speedup)

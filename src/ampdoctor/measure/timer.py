@@ -55,7 +55,7 @@ class TimingInterrupted(KeyboardInterrupt):
 
 class Timer:
     def __init__(self, pool: ProcessPool, device: Device, script: Script) -> None:
-        self.pool = pool
+        self.pool, self.on_gpu = pool, device.kind in ("cuda", "rocm")
         self._stepper = Stepper(pool, device, script)
         self._fewest_brief_steps = 1 if device.kind == "cpu" else _FEWEST_BRIEF_GPU_STEPS
         self._has_workers = device.kind != "cpu" and bool(script.loader and script.loader.workers)

@@ -8,6 +8,7 @@ from msgspec import structs
 from ampdoctor.hardware.devices import supports
 from ampdoctor.measure import stats
 from ampdoctor.measure.timings import Timing
+from ampdoctor.record.memory import MemoryUse
 from ampdoctor.record.profile import HALF, HEAVY, Device, Profile
 from ampdoctor.record.results import Variant
 from ampdoctor.record.script import Script
@@ -26,6 +27,7 @@ class Variants:
     timings: Mapping[str, Timing]
     profiles: Mapping[str, Profile] = field(default_factory=dict)  # by the name of a timing
     unsupported: frozenset[str] = frozenset()
+    memory: Mapping[str, MemoryUse] = field(default_factory=dict)  # by the name of a timing
 
     def __getitem__(self, name: str) -> Timing:
         return self.timings[name]
@@ -52,12 +54,12 @@ class Variants:
         profiles = {AS_WRITTEN if name == written.name else name: each for name, each in self.profiles.items()}
         return replace(self, timings=timings | {AS_WRITTEN: replace(written, name=AS_WRITTEN)}, profiles=profiles)
 
-    def for_record(self) -> list[Variant]:
+    def for_record(self, on_cpu: bool) -> list[Variant]:
         fp32 = self["fp32"]
         errors = {each: _failure(each, self.profiles.get(each.name)) for each in self.distinct()}
         variants = []
         for name, timing in self.timings.items():
-            profile, blocks = self.profiles.get(timing.name), timing.blocks
+            profile, blocks, memory = self.profiles.get(timing.name), timing.blocks, self.memory.get(timing.name)
             if errors[timing] is not None:
                 variants.append(Variant(name, error=errors[timing], unsupported=name in self.unsupported))
                 continue
@@ -65,7 +67,7 @@ class Variants:
                 name,
                 timing.step_ms,
                 stats.interval_ms(blocks) or (timing.step_ms, timing.step_ms),
-                max(block.peak_memory_mb for block in blocks),
+                memory.peak_mb if memory and on_cpu else max(block.peak_memory_mb for block in blocks),
                 versus_fp32=None if timing is fp32 or errors[fp32] else stats.compare(fp32.blocks, blocks),
                 ran_in=profile.main_dtype() if profile else None,
                 finite=timing.finite,
@@ -74,7 +76,9 @@ class Variants:
             if name != timing.name:
                 variants.append(structs.replace(variant, same_as=timing.name))
             else:
-                own = structs.replace(variant, warm_up_ms=timing.warm_up_ms, blocks=list(blocks), profile=profile)
+                own = structs.replace(
+                    variant, warm_up_ms=timing.warm_up_ms, blocks=list(blocks), profile=profile, memory=memory
+                )
                 variants.append(own)
         return variants
 

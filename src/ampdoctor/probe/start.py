@@ -29,17 +29,19 @@ class Entry(Protocol):
 
     def apply_recipe(self, recipe: wire.RecipePlan) -> None: ...
 
+    def watch(self, plan: wire.WatchPlan) -> None: ...
+
 
 def start(plan_text: str) -> None:
-    """`plan_text` is the path of a plan for measuring, a recipe's plan itself, or [] for neither."""
+    """`plan_text` is the path of a plan for measuring, a plan for a real job itself, or [] for neither."""
     if not plan_text.startswith("["):
         with open(plan_text, "rb") as file:
             _prepare_measuring(codec.decode(file.read()))
     elif plan_text != "[]":
         try:
-            _prepare_recipe(codec.decode(plan_text))
+            _prepare_real_job(codec.decode(plan_text))
         except codec.OtherVersion as error:
-            print(f"ampdoctor: this process runs WITHOUT the recipe: {error}.", file=sys.stderr, flush=True)
+            print(f"ampdoctor: this process runs WITHOUT ampdoctor: {error}.", file=sys.stderr, flush=True)
 
 
 def mark_step() -> None:
@@ -52,15 +54,16 @@ def _entry(framework: str) -> Entry:
     return module
 
 
-def _prepare_recipe(recipe: wire.RecipePlan) -> None:
+def _prepare_real_job(plan: wire.RecipePlan | wire.WatchPlan) -> None:
     def apply(framework: str, _: object) -> None:
-        _entry(framework).apply_recipe(recipe)
-        if recipe.unapplied_mark:
+        entry = _entry(framework)
+        entry.watch(plan) if isinstance(plan, wire.WatchPlan) else entry.apply_recipe(plan)
+        if plan.unapplied_mark:
             with contextlib.suppress(OSError):
-                os.remove(recipe.unapplied_mark)
+                os.remove(plan.unapplied_mark)
 
-    if recipe.unset:
-        variables.watch(recipe.unset)
+    if isinstance(plan, wire.RecipePlan) and plan.unset:
+        variables.watch(plan.unset)
     for framework in FRAMEWORKS:
         when_imported(framework, partial(apply, framework))
 

@@ -20,6 +20,11 @@ Site = tuple[str, int]
 OptionKind = Literal["flag", "switch", "given switch", "override"]  # the last is Hydra's
 Vector = list[Optional[float]]  # None stands for a value that is not finite
 
+# The rows of a memory ledger. Activations include their own gradients.
+WEIGHTS, GRADIENTS, OPTIMIZER_STATE, TEMPORARIES = "weights", "gradients", "optimizer state", "optimizer's temporaries"
+CAST_COPIES, FP32_ACTIVATIONS, HALF_ACTIVATIONS = "cast copies", "fp32 activations", "half activations"
+OTHER_MEMORY, WORKSPACE = "data and other", "workspace"
+
 
 @dataclass(frozen=True)
 class RemedyUse:
@@ -59,6 +64,7 @@ class Conditions:
     epoch_batches: Optional[int] = None  # loaders end after so many batches, so that the run meets an epoch's end
     batches: Optional[str] = None  # a folder through which all runs get the first one's batches
     nudge: float = 0.0  # relative noise on the first weights; the run also draws other numbers after `steps`
+    skipped: Optional[str] = None  # an x for each step whose update is left out, as another run's GradScaler did
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,7 @@ class Measuring:
     lowest_level: int = 0  # cycles below it are a prelude
     setting: Optional[Setting] = None  # one that has to act from the script's start
     twin: Optional[Conditions] = None
+    follows_memory: bool = False  # from the script's start, since it runs out
 
 
 @dataclass(frozen=True)
@@ -99,7 +106,13 @@ class RecipePlan:
     unapplied_mark: Optional[str] = None  # a file to remove once the recipe is in force
 
 
-Plan = Union[MeasuringPlan, RecipePlan]
+@dataclass(frozen=True)
+class WatchPlan:
+    folder: str  # made only when there is something to save
+    unapplied_mark: Optional[str] = None
+
+
+Plan = Union[MeasuringPlan, RecipePlan, WatchPlan]
 
 
 @dataclass(frozen=True)
@@ -175,6 +188,7 @@ class Script:
     other_calls: int = 0
     job_steps: Optional[int] = None
     prompts: Optional[int] = None
+    casts_at: list[Site] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -225,17 +239,92 @@ class Trace:
 
 
 @dataclass(frozen=True)
-class FirstNotFinite:
-    site: Optional[Site]
+class Place:
+    file: Optional[str] = None
+    line: Optional[int] = None
     module: Optional[str] = None
-    kind: Optional[str] = None
+    op: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class Island:
+    """The record's `numbers` says what this and the next classes mean."""
+
+    lines: list[Site]
+    modules: list[str]
+    first: Place
+    error: Optional[float]
+    error_left: float
+    half_names: list[list[str]] = field(default_factory=list)
+    in_library: bool = False
+
+
+@dataclass(frozen=True)
+class Overflow:
+    place: Place
     largest_input: Optional[float] = None
+    dtype: Optional[str] = None
+    backward: bool = False
+    step: Optional[int] = None
+    island: Optional[Island] = None
+
+
+@dataclass(frozen=True)
+class Range:
+    place: Place
+    dtype: str
+    largest: float
+
+
+@dataclass(frozen=True)
+class Rounding:
+    place: Place
+    share: float
+
+
+@dataclass(frozen=True)
+class Inspection:
+    step: int
+    ranges: list[Range] = field(default_factory=list)
+    overflow: Optional[Overflow] = None
+    errors: list[tuple[str, float]] = field(default_factory=list)
+    flushed: Optional[Rounding] = None
+    lost_average: Optional[Rounding] = None
+    scaled_edit: list[Place] = field(default_factory=list)
+    loss_scale: Optional[float] = None
+    flushed_eps: Optional[float] = None
+    island: Optional[Island] = None
+    half_lines: list[Site] = field(default_factory=list)
+    unmoved: Optional[float] = None
 
 
 @dataclass(frozen=True)
 class Finiteness:
     finite: bool
-    first: Optional[FirstNotFinite] = None
+    first: Optional[Overflow] = None
+    skipped: int = 0
+
+
+@dataclass(frozen=True)
+class Held:
+    row: str
+    dtype: str
+    place: Place
+    mb: float
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    peak_mb: float
+    rows: dict[str, float]
+    held: list[Held]
+    curve: list[float]
+    failed_at: Optional[Place] = None
+
+
+@dataclass(frozen=True)
+class Memory:
+    use: Optional[MemoryUse]  # None where it cannot be followed
 
 
 @dataclass(frozen=True)
@@ -269,6 +358,7 @@ class TwinStep:
     inputs: list[Vector] = field(default_factory=list)
     outputs: list[Vector] = field(default_factory=list)
     losses: Vector = field(default_factory=list)
+    skipped: bool = False
 
 
 @dataclass
@@ -302,6 +392,8 @@ class Probe(Protocol):
 
     def check_finite(self, order: "CheckFinite") -> Steps[Finiteness]: ...
 
+    def inspect(self, order: "Inspect") -> Steps[Inspection]: ...
+    def measure_memory(self, order: "MeasureMemory") -> Steps[Memory]: ...
     def find_holders(self, order: "FindHolders") -> Steps[Holders]: ...
 
     def find_obstacles(self, order: "FindObstacles") -> Steps[Obstacles]: ...
@@ -373,15 +465,46 @@ class Profile(Order[Trace]):
 
 @dataclass(frozen=True)
 class CheckFinite(Order[Finiteness]):
-    deep: bool = False  # look inside the model for the first value that is not finite
+    deep: bool = False  # repeat a model call whose output is not finite, to find the operator
+    steps: int = 1
     reply = Finiteness
+
+    @property
+    def length(self) -> int:
+        return self.steps
+
+    def carry_out(self, probe: Probe) -> Steps[Finiteness]:
+        return probe.check_finite(self)
+
+
+@dataclass(frozen=True)
+class Inspect(Order[Inspection]):
+    """Look at the values of every operator in one step."""
+
+    errors: bool = False  # also repeat the model's call in fp32, and compare each layer
+    deep: bool = False  # also look for values that flush to zero, and for an fp32 island
+    reply = Inspection
 
     @property
     def length(self) -> int:
         return 1
 
-    def carry_out(self, probe: Probe) -> Steps[Finiteness]:
-        return probe.check_finite(self)
+    def carry_out(self, probe: Probe) -> Steps[Inspection]:
+        return probe.inspect(self)
+
+
+@dataclass(frozen=True)
+class MeasureMemory(Order[Memory]):
+    """Follow every tensor of one step."""
+
+    reply = Memory
+
+    @property
+    def length(self) -> int:
+        return 1
+
+    def carry_out(self, probe: Probe) -> Steps[Memory]:
+        return probe.measure_memory(self)
 
 
 @dataclass(frozen=True)
@@ -555,3 +678,6 @@ class Status:
     error: Optional[str] = None
     causes: str = ""  # the errors behind `error`, a line each
     failed_at: float = 0.0
+    overflow: Optional[Overflow] = None  # of a script that exits on it
+    memory: Optional[MemoryUse] = None  # with `follows_memory`
+    observed: Optional[Observation] = None  # likewise

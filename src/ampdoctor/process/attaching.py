@@ -53,10 +53,12 @@ if os.path.exists(mark):
     os.remove(mark)
     print(sys.argv[3].format("so far runs" if is_running() else "ran"), file=sys.stderr)
 """
-_UNAPPLIED = (
-    "ampdoctor: the job {} WITHOUT its recipe, since no Python that ampdoctor reached has imported torch. Put "
-    "`ampdoctor apply` on the line of your wrapper that starts Python, or call ampdoctor.apply() in the script."
-)
+_UNATTACHED = {
+    "apply": "ampdoctor: the job {} WITHOUT its recipe, since no Python that ampdoctor reached has imported torch. Put "
+    "`ampdoctor apply` on the line of your wrapper that starts Python, or call ampdoctor.apply() in the script.",
+    "watch": "ampdoctor: the job {} UNWATCHED, since no Python that ampdoctor reached has imported torch. Put "
+    "`ampdoctor watch` on the line of your wrapper that starts Python.",
+}
 
 
 def through_wrappers(environment: Mapping[str, str]) -> dict[str, str]:
@@ -102,10 +104,10 @@ def start_up_files(command: list[str], environment: Mapping[str, str]) -> dict[s
     return {str(site / "ampdoctor-probe.pth"): line for site in sites}
 
 
-def warn_unless_applied() -> str:
+def warn_unless_attached(command_name: str) -> str:
     """Starts a watcher for the job that is about to replace this process. Gives a file for the probe to remove."""
     handle, mark = tempfile.mkstemp(prefix="ampdoctor-")
     os.close(handle)
-    command = [sys.executable, "-c", _WATCHER, str(os.getpid()), mark, _UNAPPLIED]
+    command = [sys.executable, "-c", _WATCHER, str(os.getpid()), mark, _UNATTACHED[command_name]]
     subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, start_new_session=True, check=False)
     return mark

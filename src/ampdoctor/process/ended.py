@@ -45,4 +45,4 @@ class Ended(Exception):
 
     @property
     def is_out_of_memory(self) -> bool:
-        return "out of memory" in self.reason.lower()
+        return any(words in self.reason.lower() for words in ("out of memory", "can't allocate memory"))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from ampdoctor.process.ended import Ended
+from ampdoctor.record.results import OUT_OF_MEMORY
 
 # Memory that ran out at some step may do so a little earlier next time.
 _SAFE_SHARE_OF_STEPS = 0.8
@@ -45,4 +46,4 @@ def classify(ended: Ended, given: Circumstances) -> Failure:
         return Failure(Blame.THE_STEP, detail, max(_FEWEST_STEPS, last))
     if not (given.earlier_crashes or given.was_first or given.has_remedies or ended.hung):
         return Failure(Blame.ANOTHER_SETTING, detail)
-    return Failure(Blame.THIS_SETTING, "out of memory" if ended.is_out_of_memory else detail)
+    return Failure(Blame.THIS_SETTING, OUT_OF_MEMORY if ended.is_out_of_memory else detail)

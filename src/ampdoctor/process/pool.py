@@ -27,7 +27,7 @@ Launcher = Callable[[wire.Measuring, Setting], Running]
 ENDLESS = 1 << 60
 # Observation goes on for this long after the step is found.
 _OBSERVED_STEPS, _OBSERVED_S = 4, 0.5
-_STEPS_TO_FIND = 2
+_STEPS_TO_FIND, _STEPS_TO_FAIL = 2, 30
 _MOST_SEARCHES, _FEWEST_STEPS = 3, 3
 _WRITTEN = Configuration(AS_WRITTEN, Setting(), is_as_written=True)
 _NO_RESTART = "it needs a restart, which a job on several nodes does not allow"
@@ -42,6 +42,7 @@ class Options:
     progress: Callable[[str], None] = lambda _: None
     network: bool = False
     sandbox: bool = True
+    twin_runs: bool = True  # of the script's half precision against fp32
 
 
 class LaunchLost(Exception):
@@ -123,6 +124,11 @@ class ProcessPool:
     def notes(self) -> dict[str, str]:
         """By topic: the troubles that measuring went on after."""
         return ({"turns": _NO_TURN} if self.lock.gave_up else {}) | ({"crash": self._crash} if self._crash else {})
+
+    @property
+    def has_crashed(self) -> bool:
+        """In mid-run, under no remedy."""
+        return self._crash is not None
 
     def limit_steps(self, steps: int | None) -> None:
         """For as long as settings run whose memory grows."""
@@ -213,6 +219,18 @@ class ProcessPool:
                 if not self.several_nodes:
                     self.release()
 
+    def until_out_of_memory(self) -> Ended | None:
+        """Runs the script as written, with its memory followed from the start. None if it fits this time."""
+        plan, self._plan = self._plan, replace(self._plan, follows_memory=True)
+        try:
+            self._start(_WRITTEN).launch.request(wire.Observe(_STEPS_TO_FAIL), None, self.options.timeout)
+            return None
+        except Ended as ended:
+            return ended if ended.is_out_of_memory else None
+        finally:
+            self._plan = plan
+            self.release()
+
     def start_over(self, lowest_level: int) -> None:
         """Forgets the step, which was only a prelude."""
         self.release()
@@ -276,6 +294,8 @@ class ProcessPool:
         self.release()
         if refusals.prepare_for(ended, self.sandbox):
             return Failure(Blame.NOTHING)
+        if isinstance(order, (wire.Inspect, wire.MeasureMemory)) and not ended.is_clean:
+            return Failure(Blame.THIS_SETTING, ended.headline)  # the watching itself may be why
         circumstances = Circumstances(
             reached,
             was_warm=key in warm,

@@ -1,8 +1,8 @@
-"""DeviceLock the way in which a script ended before its first step into an error that names the cause."""
+"""Turns the way in which a script ended before its first step into an error that names the cause."""
 
 from pathlib import Path
 
-from ampdoctor.errors import AmpdoctorError, BadInput, ScriptFailed
+from ampdoctor.errors import AmpdoctorError, BadInput, OutOfMemory, ScriptFailed
 from ampdoctor.process.ended import Ended
 from ampdoctor.process.target import Target, has_torch
 
@@ -30,7 +30,7 @@ def explain(ended: Ended, target: Target, log: Path, timeout: float) -> Ampdocto
     if not ended.is_clean:
         cause = f"{error}\n" if error and error not in ended.output else ""
         how = "" if error else f": {ended.reason}"
-        return ScriptFailed(
+        return (OutOfMemory if ended.is_out_of_memory else ScriptFailed)(
             f"The script failed as written{how}.{output}{cause}Make it run on its own first. Its whole output "
             f"is in {log}."
         )

@@ -5,13 +5,16 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from ampdoctor.record.memory import MemoryUse
+from ampdoctor.record.numbers import Check, Overflow
 from ampdoctor.record.profile import Operator, Place, Profile
-from ampdoctor.record.script import NewShapes, Overflow, Site
+from ampdoctor.record.script import NewShapes, Site
 from ampdoctor.record.setting import Change, Setting, SourceEdit
 
 Kind = Literal["numbers", "memory", "speed"]
 Fate = Literal["kept", "dropped", "rejected", "failed", "open"]
 Verdict = Literal["faster", "slower", "same", "undecided"]
+OUT_OF_MEMORY = "out of memory"  # a variant's error
 # Checked when a record is read, since ratios and logarithms are taken of it.
 _StepMs = Annotated[float, Meta(gt=1e-30, lt=1e30)]
 
@@ -39,6 +42,12 @@ def shapes_vary(blocks: Sequence[Block]) -> bool:
     return is_frequent or any(block.steady_ms for block in blocks)
 
 
+def keeps_skipping(blocks: Sequence[Block]) -> bool:
+    """A GradScaler skips an update now and then in any job."""
+    steps = sum(block.steps for block in blocks)
+    return steps >= 8 and sum(block.skipped for block in blocks) > steps / 2
+
+
 class Comparison(Struct):
     verdict: Verdict
     speedup: float
@@ -61,6 +70,7 @@ class Variant(Struct, omit_defaults=True):
     profile: Profile | None = None
     unsupported: bool = False  # the device has no such precision, so reports leave it out
     new_shapes: NewShapes | None = None
+    memory: MemoryUse | None = None
 
     @property
     def is_slower_than_fp32(self) -> bool:
@@ -68,12 +78,13 @@ class Variant(Struct, omit_defaults=True):
 
 
 class Proof(Struct):
-    speedup: float
+    speedup: float | None  # None where the cure's own time says nothing, or the script as written cannot run
     interval: tuple[float, float] | None = None
     step_ms: float | None = None
     change: Change | None = None
     summary: str = ""
-    check: "Check | None" = None  # the twin run of a source edit
+    check: Check | None = None  # the twin run of a source edit, or of a cure for wrong numbers
+    peak_mb: float | None = None
 
 
 class Rewrite(Struct, omit_defaults=True):
@@ -83,6 +94,8 @@ class Rewrite(Struct, omit_defaults=True):
     sites: list[Site] = []
     layers: list[str] = []  # whose constructors are to be edited
     callees: list[str] = []  # the functions that its sites call
+    variables: list[list[str]] = []  # for each site, those that hold a half tensor
+    device: str = "cuda"
     dimensions: int | None = None  # of the tensors at its sites
 
 
@@ -93,6 +106,7 @@ class Trial(Struct, omit_defaults=True):
     decisive: bool = False
     unrelated_ms: float = 0.0  # what it may save even if the finding is wrong
     advice: str | None = None  # names this very change, and becomes the finding's once it is proven
+    label: str | None = None  # what to call the change, where its own name would mislead
     is_bound: bool = False  # it shows what removing the cause would gain, and is no change to make
     is_partial: bool = False  # it removes so little of the cause that no gain says nothing against the finding
     rewrite: Rewrite | None = None  # drafted into `change`
@@ -117,6 +131,7 @@ class Finding(Struct):
     kind: Kind = "speed"
     cost_mb: float | None = None  # a memory finding's impact
     lost_share: float | None = None  # a numbers finding's impact: how much of the training goes wrong
+    needs_proof: bool = False  # it is only a guess until its remedy works
     bound: float | None = None  # the measured speed-up without the cause, where no remedy is proven
 
 
@@ -163,19 +178,6 @@ class Ceiling(Struct):
     heavy_share: float
 
 
-class Check(Struct, omit_defaults=True):
-    """What twin runs showed. Each entry of `errors` is a relative difference, and its bound."""
-
-    passed: bool
-    errors: dict[str, tuple[float | None, float]] = {}
-    reason: str | None = None
-    steps: int = 0  # 0 in a record from before twin runs, where `errors` are of single passes against fp32
-    curve_steps: int = 0
-    equal: list[str] = []  # what had to be equal, and was
-    not_checked: dict[str, str] = {}  # with the reason
-    against: str = "the script as written"
-
-
 class Ingredient(Struct):
     summary: str
     change: Change
@@ -205,11 +207,11 @@ class Curve(Struct):
 
 
 class Tuning(Struct):
-    speedup: float
+    speedup: float | None  # None, with `as_written_ms`, where the script as written runs out of memory
     path: str | None
     setting: Setting
     step_ms: float
-    as_written_ms: float
+    as_written_ms: float | None
     interval: tuple[float, float] | None = None
     ingredients: list[Ingredient] = []
     start_up_s: float = 0.0
@@ -218,6 +220,7 @@ class Tuning(Struct):
     curve: Curve | None = None
     patch: str | None = None
     allowed: list[str] = []  # changes of results that the user allowed, and the recipe makes
+    peak_mb: float | None = None  # where it had to fit
 
 
 class Edited(Struct):

@@ -11,6 +11,7 @@ from ampdoctor.errors import BadInput
 from ampdoctor.record.environment import Environment
 from ampdoctor.record.machine import Difference, Rate
 from ampdoctor.record.migrations import fill_in
+from ampdoctor.record.numbers import Numbers
 from ampdoctor.record.profile import Profile
 from ampdoctor.record.results import (
     Candidate,
@@ -58,10 +59,12 @@ class Record(Struct, kw_only=True):
     difference: Difference | None = None
     environment: Environment | None = None
     script: Script | None = None
+    numbers: Numbers | None = None
     stopped_because: str | None = None
     interrupted: bool = False
     start_up_s: float = 0.0  # in the script's own start-up, over all launches
     measuring_s: float = 0.0
+    checking_s: float = 0.0  # on memory and numbers, with their twin runs and without start-ups
     log: str | None = None
     protection: Protection | None = None  # what kept the measured job from the user's files
 

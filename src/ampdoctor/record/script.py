@@ -83,12 +83,6 @@ class Holder(Struct):
     keeps_graph: bool
 
 
-class Overflow(Struct):
-    place: Place
-    kind: str | None = None
-    largest_input: float | None = None
-
-
 class Script(Struct, omit_defaults=True):
     site: Site | None = None  # where a step begins
     models: list[str] = []
@@ -114,6 +108,7 @@ class Script(Struct, omit_defaults=True):
     tokens: float | None = None  # that such a step makes
     outside_ms: float | None = None  # for each step, in validation, rollouts and saving
     origins: dict[str, list[Origin]] = {}  # of its precision, workers and batch_size
+    casts_at: list[Site] = []  # where it casts a model to half precision
     files: list[str] = []  # the user's, that lead to the step
     phases: list[Phase] = []
     stopwatches: list[Stopwatch] = []

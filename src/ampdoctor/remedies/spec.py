@@ -111,6 +111,7 @@ class Spec(Generic[_Options]):
     warm_up_steps: int = 3
     own_process: bool = False  # it cannot be undone, or has to act from the script's start
     half_only: bool = False
+    slows_the_step: bool = False  # by far more than the edit that it stands for, so its timing says nothing
     makes_own_plans: bool = False  # what a new input shape costs under it differs
     changes_loading: bool = False
     keeps_compiled_code: bool = False  # it can be added to a compiled model without compiling again

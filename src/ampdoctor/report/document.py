@@ -9,6 +9,7 @@ from ampdoctor.diagnosis import claims
 from ampdoctor.diagnosis.verdict import half_name, relation
 from ampdoctor.measure.stats import SMALLEST_EFFECT
 from ampdoctor.notebooks import line_text
+from ampdoctor.record.memory import MemoryUse
 from ampdoctor.record.profile import Place, Profile
 from ampdoctor.record.results import Finding, Proof, Variant
 from ampdoctor.record.run import Record
@@ -16,9 +17,10 @@ from ampdoctor.record.setting import AS_WRITTEN
 from ampdoctor.remedies import catalog
 from ampdoctor.report.blocks import Block, Item, Paragraphs, Table
 from ampdoctor.report.machine import machine_blocks
+from ampdoctor.report.memory import memory_table
 from ampdoctor.report.tuning import check_text, gain_in_recipe, tuning_blocks
 from ampdoctor.rules import RULES
-from ampdoctor.rules.wording import duration, ms, number, times
+from ampdoctor.rules.wording import duration, ms, number, size, times
 from ampdoctor.traces.ledger import ROWS
 from ampdoctor.traces.roles import plain_name
 
@@ -35,6 +37,8 @@ def blocks_of(record: Record) -> Iterator[Block]:
         yield _item(record, position, finding)
     if profiles := ledger_profiles(record):
         yield _ledger_table(profiles)
+    if record.command != "compare" and (table := memory_table(memory_ledgers(record))):
+        yield table
     if record.ranks:
         yield _rank_table(record)
     if record.operators:
@@ -87,7 +91,7 @@ def _variant_table(record: Record) -> Table:
             [label, step_text(variant), spread, versus, f"{variant.peak_memory_mb or 0:,.0f} MB", ", ".join(remarks)]
         )
     fp32 = record.variant("fp32")
-    proof = next((finding.proof for finding in record.findings if finding.proof), None)
+    proof = next((each.proof for each in record.findings if each.proof and each.kind == "speed"), None)
     if proof and proof.step_ms and proof.change and not proof.change.precision:
         ratio = fp32.step_ms / proof.step_ms if fp32 and fp32.step_ms else None
         versus = "" if ratio is None else _speed_text(ratio)
@@ -124,6 +128,8 @@ def _item(record: Record, position: int, finding: Finding) -> Item:
             f"{about}{ms(finding.cost_ms, 3 if finding.proof else 2)} of "
             f"{'each step' if profile.steps else 'the profile'}"
         )
+    elif finding.cost_mb and finding.kind == "memory" and finding.severity != "wrong":
+        heading.append(f"{'' if finding.proof else 'up to '}{size(finding.cost_mb)} of the peak")
     if record.script is not None and is_about_step:
         heading.append(finding.status)
     lines = [finding.summary, *finding.evidence]
@@ -133,9 +139,14 @@ def _item(record: Record, position: int, finding: Finding) -> Item:
     advice_at = len(lines)
     lines.append(f"Do this: {finding.advice}")
     if finding.proof:
-        effect = _speed_text(finding.proof.speedup)
-        cured = "this is cured, and " if finding.severity == "wrong" else ""
-        lines.append(f"Measured with {finding.proof.summary}: {cured}the step is {effect}{_per_sample(finding.proof)}.")
+        proof = finding.proof
+        effects = ["this is cured"] if finding.severity == "wrong" else []
+        effects += [f"the peak is {size(proof.peak_mb)}"] if proof.peak_mb else []
+        is_clear = not (proof.interval and proof.interval[0] <= 1 <= proof.interval[1])
+        if proof.speedup:
+            pace = _speed_text(proof.speedup) if is_clear else "not clearly slower"
+            effects.append(f"the step is {pace}{_per_sample(proof)}")
+        lines.append(f"Measured with {proof.summary}: {', and '.join(effects)}.")
         lines += [check_text(finding.proof.check)] if finding.proof.check else []
     elif kept := gain_in_recipe(finding, record.recipe):
         lines.append(f"Not proven alone. Within the recipe, {kept}.")
@@ -177,6 +188,10 @@ def ledger_profiles(record: Record) -> list[tuple[str, Profile]]:
         for label, trace in zip(labels, record.traces, strict=False)
         if "kernels" not in trace.profile.missing
     ]
+
+
+def memory_ledgers(record: Record) -> list[tuple[str, MemoryUse]]:
+    return [(label, variant.memory) for label, variant in shown_variants(record) if variant.memory]
 
 
 def _ledger_table(profiles: list[tuple[str, Profile]]) -> Table:

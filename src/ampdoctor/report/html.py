@@ -14,6 +14,7 @@ from ampdoctor.record.setting import AS_WRITTEN
 from ampdoctor.report import document
 from ampdoctor.report.blocks import Item, Table, printable
 from ampdoctor.report.markdown import environment_lines
+from ampdoctor.report.plots import plots_of
 from ampdoctor.rules.wording import ms
 from ampdoctor.traces.ledger import ROWS
 
@@ -70,6 +71,7 @@ def render(record: Record, with_source: bool, fragment: bool = False) -> str:
         excerpts={id(block): _excerpt(block.finding) for block in blocks if isinstance(block, Item) and with_source},
         identity=id,
         charts={"variants": _step_bars(record), "ledger": _ledger_bars(record)},
+        plots=plots_of(record),
         waterfall=_waterfall(record),
         legend=[
             (index, row)
@@ -116,9 +118,9 @@ def _ledger_bars(record: Record) -> list[Bar]:
 
 def _waterfall(record: Record) -> list[Bar]:
     """Only measured gains: a recipe's ingredients, or else the first proven remedy."""
-    proof = next((finding.proof for finding in record.findings if finding.proof), None)
+    proof = next((each.proof for each in record.findings if each.proof and each.kind == "speed"), None)
     subject = record.variant(record.subject)
-    if record.recipe:
+    if record.recipe and record.recipe.as_written_ms:
         first, start, end = "as written", record.recipe.as_written_ms, record.recipe.step_ms
         gains = [
             (each.summary, each.speedup - 1) for each in record.recipe.ingredients if each.speedup and each.speedup > 1

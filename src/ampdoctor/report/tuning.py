@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from ampdoctor.record.results import Check, Finding, Tuning
+from ampdoctor.record.numbers import Check
+from ampdoctor.record.results import Finding, Tuning
 from ampdoctor.record.run import Record
 from ampdoctor.report.blocks import Block, Paragraphs, Table
 from ampdoctor.rules.wording import ms, number, times
@@ -10,7 +11,7 @@ from ampdoctor.rules.wording import ms, number, times
 
 def tuning_blocks(record: Record) -> Iterator[Block]:
     recipe = record.recipe
-    if recipe is not None:
+    if recipe is not None and recipe.as_written_ms:
         rows = [
             [each.summary, times(each.speedup) if each.speedup else "needed", f"{number(each.start_up_s, 2)} s"]
             for each in recipe.ingredients
@@ -34,7 +35,7 @@ def gain_in_recipe(finding: Finding, recipe: Tuning | None) -> str | None:
 def _facts(recipe: Tuning) -> Iterator[str]:
     interval = f" ({recipe.interval[0]:.2f}x to {recipe.interval[1]:.2f}x)" if recipe.interval else ""
     yield (
-        f"In a fresh process a step takes {ms(recipe.step_ms)}, against {ms(recipe.as_written_ms)} as "
+        f"In a fresh process a step takes {ms(recipe.step_ms)}, against {ms(recipe.as_written_ms or 0)} as "
         f"written{interval}."
     )
     if recipe.pays_back_after_steps:
@@ -60,6 +61,8 @@ def check_text(check: Check) -> str:
     parts = [
         f"{name} {error:.1e} (bound {bound:.1e})" for name, (error, bound) in check.errors.items() if error is not None
     ]
+    if check.finite_steps:
+        return f"From the script's start, it stayed finite for the {check.finite_steps:,} steps that were followed."
     if not check.steps:
         return f"Single passes were compared with fp32, with no twin run: {', '.join(parts) or check.reason}."
     curve = f", and {check.curve_steps} for the loss curve" if check.curve_steps else ""

@@ -2,14 +2,20 @@
 
 from importlib import import_module
 
-from ampdoctor.record.results import Finding
+from ampdoctor.record.results import Finding, Kind
 from ampdoctor.rules.evidence import Evidence
 from ampdoctor.rules.rule import Rule
 
 # Root causes come before their symptoms: a rule sees only the operators that no earlier one has claimed.
 _ORDER = (
+    "memory.out_of_memory",
     "memory.memory_growth",
+    "numbers.underflow",
     "numbers.overflow",
+    "numbers.scaled_gradients",
+    "numbers.lost_updates",
+    "numbers.precision_loss",
+    "numbers.overflow_risk",
     "timers.missing_warmup",
     "timers.missing_sync",
     "speed.wrong_device",
@@ -28,16 +34,19 @@ _ORDER = (
     "speed.host_sync",
     "speed.launch_bound",
     "speed.memory_bound",
+    "memory.cast_copies",
+    "memory.fp32_activations",
+    "memory.fp32_state",
 )
 # Beside a proven finding, the costs of an estimate and of a residual rule count this much.
 _UNTRIED, _RESIDUAL = 0.5, 0.4
 RULES: dict[str, Rule] = {rule.name: rule for rule in (import_module(f"{__name__}.{name}").RULE for name in _ORDER)}
 
 
-def apply_rules(evidence: Evidence) -> list[Finding]:
+def apply_rules(evidence: Evidence, only: Kind | None = None) -> list[Finding]:
     findings, superseded = [], set[str]()
     for rule in RULES.values():
-        claim = None if rule.name in superseded else rule.check(evidence)
+        claim = None if rule.name in superseded or only not in (None, rule.kind) else rule.check(evidence)
         if claim is not None:
             findings.append(claim.finding)
             superseded.update(claim.supersedes)
@@ -46,14 +55,19 @@ def apply_rules(evidence: Evidence) -> list[Finding]:
 
 
 def ranked(findings: list[Finding]) -> list[Finding]:
-    """A crash comes first, since it leaves no numbers at all; then wrong numbers, and then cost."""
-    order, proven = list(RULES), [finding for finding in findings if finding.proof or finding.bound]
+    """A crash comes first, since it leaves no numbers at all; then wrong numbers, time, and memory."""
+    order, proven = (
+        list(RULES),
+        [finding for finding in findings if finding.kind == "speed" and (finding.proof or finding.bound)],
+    )
 
     def rank(finding: Finding) -> tuple[int, float]:
         if finding.severity == "wrong":
             return 0, order.index(finding.rule)
         if finding.doubted:
-            return 3, -finding.cost_ms
+            return 4, -finding.cost_ms
+        if finding.kind == "memory":
+            return 3, -(finding.cost_mb or 0.0)
         if finding.sets_pace:
             return 1, 0.0
         if not any(other is not finding for other in proven):

@@ -8,6 +8,7 @@ from ampdoctor.frameworks import words_for
 from ampdoctor.frameworks.words import Words
 from ampdoctor.hardware.devices import Rates
 from ampdoctor.record.environment import Environment
+from ampdoctor.record.numbers import Numbers
 from ampdoctor.record.profile import HALF, Device, Operator, Place, Profile
 from ampdoctor.record.results import Finding, Rewrite, Trial, Variant
 from ampdoctor.record.script import Script, Site
@@ -34,6 +35,7 @@ class Evidence:
     script: Script | None = None
     subject: Variant | None = None
     variants: dict[str, Variant] = field(default_factory=dict)
+    numbers: Numbers = field(default_factory=Numbers)
     claimed: frozenset[int] = frozenset()  # the ids of operators that an earlier rule has explained
     idle_explained: frozenset[int] = frozenset()  # and of those before which it has explained the idle time
 

@@ -31,6 +31,7 @@ def notes_on(evidence: Evidence, fired: list[Rule]) -> list[Note]:
         *_defects(evidence, fired),
         *_gpu(evidence),
         *_script(evidence, fired),
+        *_numbers(evidence, fired),
         *_unexplained(evidence, fired),
         *_file(evidence),
     ]
@@ -115,6 +116,21 @@ def _script(evidence: Evidence, fired: list[Rule]) -> Iterator[Note]:
                 yield Note(
                     "not-finite", f"The {name} variant's outputs are not finite. Do not use it, however fast it looks."
                 )
+
+
+def _numbers(evidence: Evidence, fired: list[Rule]) -> Iterator[Note]:
+    numbers = evidence.numbers
+    if numbers.fp32_fails_too:
+        yield Note("not-finite", "The run stops being finite in fp32 too, so precision is not the cause of that.")
+    elif any(rule.kind == "numbers" for rule in fired):
+        return
+    elif numbers.differs and numbers.twin:
+        text = (
+            f"Against fp32, in twin runs of {numbers.twin.steps} steps, {numbers.twin.reason}. No rule explains that."
+        )
+        yield Note("differs", f"{text} Compare longer loss curves before you trust {evidence.dtype}.")
+    elif numbers.not_examined_because:
+        yield Note("unexamined", f"The numbers were not compared with fp32's: {numbers.not_examined_because}.")
 
 
 def _unexplained(evidence: Evidence, fired: list[Rule]) -> Iterator[Note]:

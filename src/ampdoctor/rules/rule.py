@@ -26,6 +26,15 @@ def is_faster(attempt: Attempt) -> bool:
     return attempt.comparison.verdict == "faster" and attempt.comparison.speedup >= WORTHWHILE
 
 
+class Cure(Enum):
+    """What shows that a remedy works."""
+
+    TIMING = auto()  # as the rule's `is_cured` reads it
+    LESS_MEMORY = auto()
+    STAYS_FINITE = auto()  # from the script's start to past the step that failed
+    LEARNS_AS_FP32 = auto()
+
+
 class Repro(Enum):
     """What `ampdoctor repro` times beside the finding's operator."""
 
@@ -43,9 +52,11 @@ class Rule:
     before: str  # code with the fault, for the manual
     after: str
     kind: Kind = "speed"
+    cure: Cure = Cure.TIMING
+    symptoms: tuple[str, ...] = ()  # words for `explain`
     is_cured: Callable[[Attempt], bool] = is_faster
     supersedes: tuple[str, ...] = ()  # later rules that would report only its symptoms
-    headline: str | None = None  # for the report's first line, where the finding is worse than slow
+    headline: str | None = None  # for the report's first line, where the finding is not about speed
     explains_idle: bool = False  # the device's idle time needs no other explanation
     needs_cost: bool = False  # with neither a proof nor an estimate, it is only a note
     is_residual: bool = False  # it takes what no other rule explains, and so is less likely the root cause

@@ -1,10 +1,14 @@
 """How figures and kernels are written."""
 
 import math
+import os
 from collections.abc import Iterable
 
-from ampdoctor.record.profile import Operator
+from ampdoctor.notebooks import line_text
+from ampdoctor.record.profile import Operator, Place
+from ampdoctor.record.script import Site
 from ampdoctor.traces.kernels import short_name
+from ampdoctor.traces.roles import CASTS
 
 
 def ms(value: float, digits: int = 3) -> str:
@@ -34,3 +38,15 @@ def main_kernels(operators: Iterable[Operator], count: int = 2) -> str:
         for kernel, kernel_ms in operator.kernels.items():
             totals[short_name(kernel)] = totals.get(short_name(kernel), 0.0) + kernel_ms
     return ", ".join(sorted(totals, key=lambda name: -totals[name])[:count])
+
+
+def size(mb: float) -> str:
+    return f"{number(mb / 1024)} GB" if mb >= 1024 else f"{number(mb, 3 if mb >= 100 else 2)} MB"
+
+
+def line_of(site: Site) -> str:
+    return line_text(os.path.basename(site[0]), site[1])
+
+
+def operator_name(place: Place) -> str:
+    return "a cast" if place.op in CASTS else place.op or "an operator"

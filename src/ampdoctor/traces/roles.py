@@ -5,6 +5,7 @@ import re
 from ampdoctor.record.profile import Cause, Operator, Role
 
 MATH_ATTENTION = "aten::_scaled_dot_product_attention_math"
+CASTS = ("_to_copy", "to", "half", "bfloat16", "type", "type_as")
 _ROLES = [
     (Role.LINEAR, r"aten::(mm|addmm)"),
     (Role.LINEAR_WITH_ACTIVATION, r"aten::_addmm_activation"),

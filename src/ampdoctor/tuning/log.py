@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from ampdoctor.measure import stats
 from ampdoctor.measure.timings import Timing
-from ampdoctor.record.results import Candidate, Check, Comparison, Fate, Ingredient
+from ampdoctor.record.numbers import Check
+from ampdoctor.record.results import Candidate, Comparison, Fate, Ingredient
 from ampdoctor.record.setting import Setting, SourceEdit
 from ampdoctor.rules.wording import times
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ampdoctor.changes import specs_of
 from ampdoctor.hardware.devices import supports
 from ampdoctor.record.profile import HALF
+from ampdoctor.record.results import Finding
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Script
 from ampdoctor.record.setting import AS_WRITTEN, Change, Setting, use
@@ -22,10 +23,15 @@ _HOPELESS_RATIO = 1.25
 def finding_moves(record: Record, allowed: Collection[str] = ()) -> list[Change]:
     """The findings' remedies. Each move has one ingredient."""
     moves: list[Change] = []
-    for change in (trial.change for finding in record.findings for trial in finding.trials):
+    for change in (trial.change for finding in record.findings if _is_for_tune(finding) for trial in finding.trials):
         moves += [Change(remedies=[remedy]) for remedy in change.remedies]
         moves += [Change(env=change.env)] if change.env else []
     return _usable(moves, record, allowed)
+
+
+def _is_for_tune(finding: Finding) -> bool:
+    """A remedy that only saves memory is tried under a limit on it."""
+    return finding.kind != "memory" or finding.severity == "wrong"
 
 
 def moves_for(record: Record, leading: str, allowed: Collection[str] = ()) -> list[Change]:

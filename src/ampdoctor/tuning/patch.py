@@ -11,6 +11,7 @@ from ampdoctor.frameworks.options import choosing
 from ampdoctor.frameworks.options import setting as setting_advice
 from ampdoctor.measure.timer import Timer
 from ampdoctor.measure.timings import Timing
+from ampdoctor.measure.twin.judge import Judge
 from ampdoctor.notebooks import is_notebook
 from ampdoctor.record.results import Ingredient
 from ampdoctor.record.run import Record, write_file
@@ -18,7 +19,6 @@ from ampdoctor.record.script import Script
 from ampdoctor.record.setting import Change, Setting, SourceEdit
 from ampdoctor.remedies import catalog
 from ampdoctor.rules.wording import ms, times
-from ampdoctor.tuning.safety import Judge
 from ampdoctor.tuning.workload import workload_of
 
 _TIMING_S = 4.0

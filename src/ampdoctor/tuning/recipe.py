@@ -85,7 +85,7 @@ def recipe_text(tuning: Tuning, environment: Environment) -> bytes:
             "kind": kind,
             "name": name,
             "torch": environment.versions.get("torch", ""),
-            "speedup": round(tuning.speedup, 2),
+            "speedup": round(tuning.speedup or 1.0, 2),
         },
     }
     return _HEADER.encode() + msgspec.toml.encode(msgspec.convert(fields, Recipe))

@@ -13,15 +13,17 @@ from ampdoctor.changes import describe
 from ampdoctor.measure import stats
 from ampdoctor.measure.timer import Race, Timer
 from ampdoctor.measure.timings import Timing
+from ampdoctor.measure.twin.judge import Judge
 from ampdoctor.measure.variants import Variants
-from ampdoctor.record.results import Check, Comparison, Ingredient
+from ampdoctor.record.numbers import Check
+from ampdoctor.record.results import Comparison, Ingredient
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Script
 from ampdoctor.record.setting import AS_WRITTEN, Change, Setting
 from ampdoctor.rules.wording import times
 from ampdoctor.tuning import moves
 from ampdoctor.tuning.log import SearchLog
-from ampdoctor.tuning.safety import Judge
+from ampdoctor.tuning.memory_limit import MemoryLimit
 
 # A small budget is spread over this many tries, which stay within these lengths.
 _TRIES, _SHORTEST_TRY_S, _LONGEST_TRY_S = 30, 1.5, 3.0
@@ -50,7 +52,9 @@ class Search:
         judge: Judge,
         deadline: float,
         allowed: Collection[str] = (),
+        limit: MemoryLimit | None = None,
     ) -> None:
+        self.limit = limit
         self._record, self._variants, self._timer, self._judge = record, variants, timer, judge
         self._deadline, self._allowed = deadline, allowed
         self._script, self._written = record.script or Script(), variants[AS_WRITTEN]
@@ -65,6 +69,15 @@ class Search:
     def run(self) -> None:
         self._choose_precision()
         self._mend_half_precision()
+        if self.limit and not self.limit.fits(self.best.timing):
+            fitting = (
+                (self._written, [])
+                if self.limit.fits(self._written)
+                else self.limit.needed(self._written, self._record, self.log)
+            )
+            self.best = Best(*fitting) if fitting else Best(self._written, [])
+            if fitting is None:
+                return
         found = moves.moves_for(self._record, self.best.timing.setting.precision, self._allowed)
         cheap = [move for move in found if not moves.compiles(move)]
         self._try_each(cheap)
@@ -211,7 +224,7 @@ class Search:
         best = self.best
         setting = self._marked(best.timing.setting.changed(move))
         is_known = setting.key == best.timing.setting.key or setting.key in self._raced or move in self._failed
-        if is_known or not moves.suits(move, setting.precision):
+        if is_known or not moves.suits(move, setting.precision) or (self.limit and not self.limit.can_judge(move)):
             return False
         self._raced.add(setting.key)
         if self._seconds_left() <= 0 and not past_budget:
@@ -234,6 +247,9 @@ class Search:
             self.log.note_no_gain(tried, comparison)
             if comparison.speedup > _SLIGHT_GAIN and moves.is_light(move):
                 self._slight.append((best.timing, move))
+            return False
+        if self.limit and not self.limit.fits(tried):
+            self.log.note(tried, "dropped", "faster, but over the limit on memory")
             return False
         if not self._keeps_precision(tried):
             self._failed.append(move)
@@ -260,9 +276,12 @@ class Search:
             without, comparison = race.challenger, race.comparison
             if comparison is not None and comparison.verdict == "slower":
                 ingredient.speedup = 1 / comparison.speedup
-            elif (ingredient.speedup <= 1 or _is_idle(comparison, on_trial)) and without.blocks and without.finite:
+            elif (ingredient.speedup <= 1 or _is_idle(comparison, on_trial)) and self._may_stand(without):
                 self.log.note(without, "dropped", "as fast, so it was dropped")
                 self.best = Best(without, others)
+
+    def _may_stand(self, timing: Timing) -> bool:
+        return bool(timing.blocks) and timing.finite and (self.limit is None or self.limit.fits(timing))
 
     def _race(self, challenger: Timing) -> Race:
         best, timer = self.best.timing, self._timer

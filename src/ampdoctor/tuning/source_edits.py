@@ -4,11 +4,11 @@ from ampdoctor.edits.hunks import can_combine
 from ampdoctor.measure import stats
 from ampdoctor.measure.timer import Timer
 from ampdoctor.measure.timings import Timing
+from ampdoctor.measure.twin.judge import Judge
 from ampdoctor.record.results import Edited, Finding
 from ampdoctor.record.setting import Change
 from ampdoctor.rules.wording import times
 from ampdoctor.tuning.log import SearchLog
-from ampdoctor.tuning.safety import Judge
 
 _TRY_S = 3.0
 
@@ -17,7 +17,13 @@ def try_edits(
     findings: list[Finding], best: Timing, speedup: float, timer: Timer, judge: Judge, log: SearchLog
 ) -> Edited | None:
     """`best` has this `speedup` over the script as written."""
-    for edit in (edit for finding in findings for trial in finding.trials for edit in trial.change.edits):
+    for edit in (
+        edit
+        for finding in findings
+        if finding.kind == "speed"
+        for trial in finding.trials
+        for edit in trial.change.edits
+    ):
         tried = Timing(edit.summary, best.setting.changed(Change(edits=[edit])))
         if not can_combine(tried.setting.edits):
             log.note(tried, "dropped", "not tried: an earlier edit changes the same lines")

@@ -4,7 +4,7 @@ from ampdoctor.changes import describe, specs_of
 from ampdoctor.diagnosis import claims
 from ampdoctor.record.results import Edited, Finding, Tuning
 from ampdoctor.remedies.spec import Scope
-from ampdoctor.rules.wording import times
+from ampdoctor.rules.wording import size, times
 
 
 def needs_edit(finding: Finding) -> bool:
@@ -28,17 +28,22 @@ def edits_verdict(edited: Edited, has_recipe: bool) -> str:
 
 
 def recipe_verdict(tuning: Tuning) -> str:
+    speedup = tuning.speedup or 1.0
     if tuning.curve and not tuning.curve.follows:
         doubt = "strays from fp32's. Do not use it"
         if not tuning.curve.strays:
             doubt = "could not be judged: two fp32 runs differ about as much. Try a longer --curve"
-        return f"{describe(tuning.setting)} is {times(tuning.speedup)} faster, but its loss {doubt}."
-    low, high = tuning.interval or (tuning.speedup, tuning.speedup)
+        return f"{describe(tuning.setting)} is {times(speedup)} faster, but its loss {doubt}."
+    if tuning.peak_mb:
+        pace = f"{times(speedup)} faster than" if speedup > 1 else f"at {times(1 / speedup)} the step time of"
+        fits = f"{describe(tuning.setting)} fits in {size(tuning.peak_mb)}, {pace} the script as written"
+        return fits + claims.about_numbers(tuning.check)
+    low, high = tuning.interval or (speedup, speedup)
     if low <= 1 <= high:
         return f"{describe(tuning.setting)} makes the numbers right, with no clear change in the step time."
-    if tuning.speedup < 1:
-        return f"{describe(tuning.setting)} makes the numbers right, at {times(1 / tuning.speedup)} the step time."
-    gain = f"{describe(tuning.setting)} is {times(tuning.speedup)} faster than the script as written"
+    if speedup < 1:
+        return f"{describe(tuning.setting)} makes the numbers right, at {times(1 / speedup)} the step time."
+    gain = f"{describe(tuning.setting)} is {times(speedup)} faster than the script as written"
     if tuning.allowed:
         return f"{gain}. It changes results, as you allowed, and its loss curve follows the script's."
     return gain + claims.about_numbers(tuning.check)

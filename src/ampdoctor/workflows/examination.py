@@ -11,17 +11,18 @@ from ampdoctor.diagnosis.verdict import UNPROVEN, live_verdict
 from ampdoctor.hardware.devices import preferred_half
 from ampdoctor.measure.timer import Timer
 from ampdoctor.measure.timings import Timing
+from ampdoctor.measure.twin.judge import Judge
 from ampdoctor.measure.variants import Variants
 from ampdoctor.process import refusals
 from ampdoctor.process.pool import ProcessPool
 from ampdoctor.record.environment import Environment
+from ampdoctor.record.numbers import Numbers, Overflow
 from ampdoctor.record.profile import HALF, Device
 from ampdoctor.record.results import Finding, Note, Rank
 from ampdoctor.record.run import Record
-from ampdoctor.record.script import Overflow, Script
+from ampdoctor.record.script import Script
 from ampdoctor.record.setting import AS_WRITTEN
 from ampdoctor.rules import RULES, ranked
-from ampdoctor.tuning.safety import Judge
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,11 @@ class Examination:
     variants: Variants
     stopped_because: str | None = None
     overflow: Overflow | None = None
+    numbers: Numbers | None = None
     ranks: list[Rank] = field(default_factory=list)
     notes: dict[str, str] = field(default_factory=dict)  # by topic
     findings: list[Finding] | None = None
+    checking_s: float = 0.0
 
     @property
     def subject_name(self) -> str:
@@ -58,8 +61,9 @@ class Examination:
     def judged(self) -> Record:
         """A record of the measurements, with what the rules make of them."""
         record = Record(command="run", environment=self.environment, script=self.script, subject=self.subject_name)
-        record.variants, record.ranks = self.variants.for_record(), self.ranks
-        record.stopped_because = self.stopped_because
+        record.variants, record.ranks = self.variants.for_record(self.device.kind == "cpu"), self.ranks
+        record.checking_s = self.checking_s
+        record.stopped_because, record.numbers = self.stopped_because, self.numbers
         if subject := record.variant(record.subject):
             subject.overflow = self.overflow
         judge(record)
@@ -95,7 +99,7 @@ def record_of(examined: Examination | None, pool: ProcessPool, interrupted: bool
 
 
 def _sort_findings(record: Record) -> None:
-    findings = record.findings
+    findings = [finding for finding in record.findings if finding.proof or not finding.needs_proof]
     unpriced = [f for f in findings if RULES[f.rule].needs_cost and f.status == "untested" and not f.cost_ms]
     # Such a rule would otherwise be the answer to anything.
     in_vain = [finding for finding in findings if finding.doubted and RULES[finding.rule].is_residual]

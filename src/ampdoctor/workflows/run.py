@@ -1,20 +1,24 @@
-"""Diagnoses a running script: observe, time, profile, judge, prove."""
+"""Diagnoses a running script: observe, time, profile, examine its memory and values, judge, prove."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from statistics import median
 
-import msgspec
 from msgspec import structs
 
 from ampdoctor.edits.origins import origins_of
-from ampdoctor.errors import ScriptFailed
+from ampdoctor.errors import OutOfMemory, ScriptFailed
 from ampdoctor.measure import stats, stopwatches
+from ampdoctor.measure.cures import Cures
+from ampdoctor.measure.memory import memory_of
 from ampdoctor.measure.profiles import fitted, profile_ranks
 from ampdoctor.measure.proof import Prover
 from ampdoctor.measure.source import line_that_grows
 from ampdoctor.measure.timer import Timer, TimingInterrupted
 from ampdoctor.measure.timings import Timing
+from ampdoctor.measure.twin.judge import Judge
 from ampdoctor.measure.variants import equal_variant, variants_for
 from ampdoctor.probe import wire
 from ampdoctor.process.events import carry_out
@@ -22,14 +26,17 @@ from ampdoctor.process.gpu import GpuWatch
 from ampdoctor.process.pool import ProcessPool
 from ampdoctor.record.environment import Environment
 from ampdoctor.record.profile import HALF, Place
-from ampdoctor.record.results import Rank
+from ampdoctor.record.replies import saved_as
+from ampdoctor.record.results import OUT_OF_MEMORY, Rank
 from ampdoctor.record.run import Record
-from ampdoctor.record.script import Holder, Overflow, Phase, Script
+from ampdoctor.record.script import Holder, Phase, Script
 from ampdoctor.record.setting import AS_WRITTEN
 from ampdoctor.remedies import catalog
 from ampdoctor.traces.ledger import straggler
+from ampdoctor.workflows import numbers
 from ampdoctor.workflows.drafting import with_edits
 from ampdoctor.workflows.examination import Examination, record_of
+from ampdoctor.workflows.out_of_memory import diagnose_out_of_memory
 
 DEFAULT_BUDGET_S = 30.0
 _TIMING_SHARE = 0.5
@@ -43,7 +50,10 @@ _LONGEST_REPLAY_S, _SHORT_REPLAY_STEPS = 15.0, 60
 
 def diagnose(pool: ProcessPool) -> Record | None:
     """None on a node that only follows another's lead."""
-    outcome = carry_out(lambda: stages(pool), pool)
+    try:
+        outcome = carry_out(lambda: stages(pool), pool)
+    except OutOfMemory as error:
+        return diagnose_out_of_memory(pool, error).record
     return None if outcome is None else record_of(outcome.latest, pool, outcome.interrupted)
 
 
@@ -53,26 +63,54 @@ def stages(pool: ProcessPool) -> Iterator[Examination]:
         yield (examined := observe(pool))
         for examined in _time_variants(examined, budget):  # noqa: B020
             yield examined
-        for stage in (_find_overflow, _find_holders, _find_obstacles):
-            yield (examined := stage(examined))
+        yield (examined := _find_holders(examined))
+        yield (examined := _find_obstacles(examined))
         for index, timing in enumerate(examined.variants.distinct(examined.subject_name, "fp32")):
             if index < 2 or timing.name not in _SIDE_VARIANTS or pool.clock() < _PROFILING_SHARE * budget:
                 yield (examined := profile(examined, timing, index))
-        yield (examined := with_gpu_state(_read_stopwatches(notice_fixed_half(examined)), gpu))
+        for stage in (
+            notice_fixed_half,
+            _clocked(_measure_memory),
+            _clocked(numbers.inspect_values),
+            _read_stopwatches,
+        ):
+            yield (examined := stage(examined))
+        yield (examined := with_gpu_state(examined, gpu))
+    judge = examined.twin_judge()
+    if pool.options.twin_runs:
+        yield (examined := _clocked(numbers.follow_values)(examined))
+        yield (examined := _clocked(partial(numbers.compare_with_fp32, judge=judge))(examined))
     findings = [with_edits(finding, examined) for finding in examined.judged().findings]
     yield replace(examined, findings=findings)
     if pool.options.prove:
         seconds = max(0.0, budget - pool.clock())
-        prover = Prover(examined.timer, examined.subject, examined.variants.distinct(), examined.twin_judge().edit)
+        prover = Prover(examined.timer, examined.subject, examined.variants.distinct(), judge.edit)
         for proven in prover.prove(findings, seconds):
-            yield replace(examined, findings=proven)
+            yield (examined := replace(examined, findings=proven))
+        yield from cured(replace(examined, findings=examined.findings or findings), judge)
+
+
+def cured(examined: Examination, judge: Judge) -> Iterator[Examination]:
+    record = examined.judged()
+    for findings in Cures(examined.timer, judge, examined.subject, record).prove(record.findings):
+        yield replace(examined, findings=findings)
+
+
+def _clocked(stage: Callable[[Examination], Examination]) -> Callable[[Examination], Examination]:
+    def run(examined: Examination) -> Examination:
+        pool = examined.timer.pool
+        began = time.monotonic() - pool.start_up_s
+        examined = stage(examined)
+        return replace(examined, checking_s=examined.checking_s + time.monotonic() - pool.start_up_s - began)
+
+    return run
 
 
 def observe(pool: ProcessPool) -> Examination:
     stats.load_meanwhile()
     observed = pool.observe()
-    environment = msgspec.convert(msgspec.to_builtins(observed.environment), Environment)
-    script = _with_history(msgspec.convert(msgspec.to_builtins(observed.script), Script), pool)
+    environment = saved_as(observed.environment, Environment)
+    script = _with_history(saved_as(observed.script, Script), pool)
     device = environment.device
     assert device is not None
     script.files = observed.files
@@ -128,8 +166,9 @@ def _time_variants(examined: Examination, budget: float) -> Iterator[Examination
         yield replace(examined, variants=variants.updated(interrupted.timed.timings))
         raise
     variants, script = variants.updated(timed.timings), _with_history(examined.script, timer.pool)
-    if not any(timing.blocks for timing in timed.timings):
-        raise ScriptFailed(
+    has_run_out = variants[AS_WRITTEN].error == OUT_OF_MEMORY and not variants[AS_WRITTEN].blocks
+    if has_run_out or not any(timing.blocks for timing in timed.timings):
+        raise (OutOfMemory if has_run_out else ScriptFailed)(
             f"The script failed as written: {variants[AS_WRITTEN].error}\n"
             f"Make it run for a few more steps on its own first. Its whole output is in {timer.pool.log}."
         )
@@ -140,16 +179,10 @@ def _time_variants(examined: Examination, budget: float) -> Iterator[Examination
     yield replace(examined, variants=variants, script=script, stopped_because=timed.stopped_because)
 
 
-def _find_overflow(examined: Examination) -> Examination:
-    subject = examined.subject
-    if not subject.blocks or (subject.finite and not any(block.skipped for block in subject.blocks)):
-        return examined
-    for first in filter(None, (reply.first for reply in examined.timer.ask(subject, wire.CheckFinite(True)).replies)):
-        file, line = first.site or (None, None)
-        overflow = Overflow(Place(file, line, first.module), first.kind, first.largest_input)
-        variants = examined.variants.updated([replace(subject, finite=False)])
-        return replace(examined, overflow=overflow, variants=variants)
-    return examined
+def _measure_memory(examined: Examination) -> Examination:
+    timings = [each for each in examined.variants.distinct(examined.subject_name, "fp32") if each.ran]
+    found = {timing.name: use for timing in timings if (use := memory_of(examined.timer, timing))}
+    return replace(examined, variants=replace(examined.variants, memory=found))
 
 
 def _find_holders(examined: Examination) -> Examination:

@@ -9,7 +9,8 @@ from msgspec import structs
 
 from ampdoctor.changes import describe, specs_of
 from ampdoctor.diagnosis import claims
-from ampdoctor.errors import BadInput, ScriptFailed
+from ampdoctor.diagnosis.verdict import what_is_wrong
+from ampdoctor.errors import BadInput, OutOfMemory, ScriptFailed
 from ampdoctor.measure import stats
 from ampdoctor.measure.proof import Prover
 from ampdoctor.measure.timings import Timing
@@ -19,7 +20,9 @@ from ampdoctor.process.target import Target
 from ampdoctor.record.results import Edited, Ingredient, Note, Tuning
 from ampdoctor.record.run import Record, write_file
 from ampdoctor.record.setting import AS_WRITTEN
+from ampdoctor.rules.wording import size
 from ampdoctor.tuning.curve import compare_curves
+from ampdoctor.tuning.memory_limit import MemoryLimit
 from ampdoctor.tuning.patch import write_patch
 from ampdoctor.tuning.recipe import recipe_text
 from ampdoctor.tuning.search import Search
@@ -27,6 +30,7 @@ from ampdoctor.tuning.source_edits import try_edits
 from ampdoctor.tuning.verdict import edits_verdict, larger_edit, recipe_verdict
 from ampdoctor.workflows import run
 from ampdoctor.workflows.examination import Examination, record_of
+from ampdoctor.workflows.out_of_memory import Fitted, diagnose_out_of_memory
 
 _CONFIRMING_S = _PROVING_S = 8.0
 _CONFIRMED_WITHIN = 0.05
@@ -41,6 +45,7 @@ class TuneOptions:
     patch: Path | None
     curve_steps: int
     allowed: tuple[str, ...] = ()
+    limit_mb: float | None = None
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,10 @@ def tune_script(
     # The findings are proven afterwards, mostly with the search's own timings.
     options = replace(options, budget=wanted.budget / 3 if is_short else None, prove=False)
     with ProcessPool(target, folder, options, launcher) as pool:
-        outcome = carry_out(lambda: _stages(pool, wanted), pool)
+        try:
+            outcome = carry_out(lambda: _stages(pool, wanted), pool)
+        except OutOfMemory as error:
+            return _recipe_that_fits(diagnose_out_of_memory(pool, error, wanted.limit_mb or math.inf), folder, wanted)
         if outcome is None:
             return None
         reached = outcome.latest
@@ -70,7 +78,18 @@ def tune_script(
         record.candidates = search.log.final(tuning.ingredients if tuning else [], edited.edits if edited else [])
     if tuning is not None:
         _write_recipe(record, tuning, [folder / "recipe.toml", wanted.recipe])
-    record.verdict = _verdict(record, search)
+    wrong = what_is_wrong(record) if tuning and not any(each.speedup is None for each in tuning.ingredients) else None
+    record.verdict = _verdict(record, search) + (f" {wrong} See finding 1." if wrong else "")
+    return record
+
+
+def _recipe_that_fits(fitted: Fitted, folder: Path, wanted: TuneOptions) -> Record:
+    record, timing = fitted.record, fitted.timing
+    record.command = "tune"
+    if timing is not None:
+        record.recipe = Tuning(None, None, timing.setting, timing.step_ms, None, peak_mb=fitted.peak_mb)
+        record.verdict += " No twin run has checked that, since there is no run to compare it with."
+        _write_recipe(record, record.recipe, [folder / "recipe.toml", wanted.recipe])
     return record
 
 
@@ -82,10 +101,11 @@ def _verdict(record: Record, search: Search | None) -> str:
         assert edited is not None
         job = claims.for_the_job(record.script, edited.step_ms * edited.speedup, edited.step_ms)
         return f"{edits_verdict(edited, False)}{job} No recipe gains without it."
-    first = recipe_verdict(tuning) + claims.for_the_job(record.script, tuning.as_written_ms, tuning.step_ms)
+    written_ms = tuning.as_written_ms or tuning.step_ms
+    first = recipe_verdict(tuning) + claims.for_the_job(record.script, written_ms, tuning.step_ms)
     if edited is not None:
         return f"{first} {edits_verdict(edited, True)}"
-    return first + larger_edit(record.findings, tuning.as_written_ms - tuning.step_ms)
+    return first + larger_edit(record.findings, written_ms - tuning.step_ms)
 
 
 def _stages(pool: ProcessPool, wanted: TuneOptions) -> Iterator[_Progress]:
@@ -99,22 +119,28 @@ def _stages(pool: ProcessPool, wanted: TuneOptions) -> Iterator[_Progress]:
         )
     judge = examined.twin_judge(_CURVE_SHARE * wanted.budget)
     deadline = wanted.budget - min(_CONFIRMING_S, wanted.budget / 8)
-    search = Search(record, examined.variants, timer, judge, deadline, wanted.allowed)
+    limit = MemoryLimit(timer, wanted.limit_mb) if wanted.limit_mb else None
+    search = Search(record, examined.variants, timer, judge, deadline, wanted.allowed, limit)
     yield _Progress(examined, search)
     search.run()
     tuning, best, doubt = _confirm(examined, search)
     examined = replace(examined, notes=examined.notes | ({"unconfirmed": doubt} if doubt else {}))
     yield _Progress(examined, search, tuning)
-    edited = try_edits(record.findings, best, tuning.speedup if tuning else 1.0, timer, judge, search.log)
+    edited = try_edits(record.findings, best, (tuning and tuning.speedup) or 1.0, timer, judge, search.log)
     yield _Progress(examined, search, tuning, edited)
     prover = Prover(timer, examined.subject, search.measured(), judge.edit)
     for findings in prover.prove(record.findings, min(_PROVING_S, wanted.budget - pool.clock())):
         yield _Progress(examined := replace(examined, findings=findings), search, tuning, edited)
+    for examined in run.cured(examined, judge):  # noqa: B020
+        yield _Progress(examined, search, tuning, edited)
     if tuning and wanted.curve_steps:
         tuning = structs.replace(tuning, curve=compare_curves(judge.runs, tuning.setting, wanted.curve_steps))
         yield _Progress(examined, search, tuning, edited)
     if wanted.patch and (tuning or edited):
-        ingredients, written_ms = (tuning.ingredients, tuning.as_written_ms) if tuning else ([], written.step_ms)
+        ingredients, written_ms = (
+            tuning.ingredients if tuning else [],
+            (tuning and tuning.as_written_ms) or written.step_ms,
+        )
         said = write_patch(
             examined.judged(), ingredients, edited.edits if edited else [], written_ms, wanted.patch, timer, judge
         )
@@ -139,6 +165,8 @@ def _confirm(examined: Examination, search: Search) -> tuple[Tuning | None, Timi
     winner, written = race.challenger, race.reference if race.reference.blocks else original
     if not (winner.ran and winner.finite):
         return None, original, f"{describe(winner.setting)} failed in a fresh process: {winner.error}"
+    if search.limit and not search.limit.fits(winner):
+        return None, original, f"{describe(winner.setting)} did not fit in a fresh process."
     comparison = stats.compare(written.blocks, winner.blocks)
     if comparison.verdict != "faster" and all(each.speedup for each in best.ingredients):
         return None, original, f"{describe(winner.setting)} was no faster in a fresh process."
@@ -160,6 +188,7 @@ def _confirm(examined: Examination, search: Search) -> tuple[Tuning | None, Timi
         math.ceil(1000 * start_up_s / saved_ms) if comparison.verdict == "faster" and saved_ms > 0 else 0,
         best.check,
         allowed=[spec.allowance for spec in specs_of(winner.setting) if spec.allowance],
+        peak_mb=(search.limit.peak_mb(winner) if search.limit else None),
     )
     return tuning, winner, None
 
@@ -187,6 +216,8 @@ def _write_recipe(record: Record, tuning: Tuning, paths: list[Path]) -> None:
 def _why_no_recipe(record: Record, search: Search | None) -> str:
     if record.interrupted or search is None:
         return "The search was interrupted before a recipe was confirmed."
+    if search.limit and not search.best.ingredients and not search.limit.has_fitted(search.best.timing):
+        return f"No recipe: no setting that was tried, and passed its twin run, fits in {size(search.limit.mb)}."
     if search.best.ingredients:
         return "No recipe: what the search found did not hold in a fresh process."
     if any(each.fate == "rejected" for each in record.candidates):

@@ -6,7 +6,7 @@ from ampdoctor.measure.twin import agreement
 from ampdoctor.measure.twin.agreement import CURVE, LOOSE, TIGHT, UPDATES
 from ampdoctor.measure.twin.runs import Rank, TwinRun
 from ampdoctor.probe.wire import Movement, TwinStep
-from ampdoctor.record.results import Check
+from ampdoctor.record.numbers import Check
 from ampdoctor.tuning.curve import curve_of
 
 

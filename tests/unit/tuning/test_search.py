@@ -12,8 +12,9 @@ from ampdoctor.measure.timer import Timed, Timer
 from ampdoctor.measure.timings import Timing
 from ampdoctor.measure.variants import Variants
 from ampdoctor.record.environment import Environment, GpuState
+from ampdoctor.record.numbers import Check
 from ampdoctor.record.profile import Device, Operator, Profile
-from ampdoctor.record.results import Block, Check, Finding, Trial, Variant
+from ampdoctor.record.results import Block, Finding, Trial, Variant
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Optimizer, Script
 from ampdoctor.record.setting import Change, Setting, SourceEdit, use

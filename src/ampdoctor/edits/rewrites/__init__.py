@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ampdoctor.edits.rewrites import attention, conditions, keywords, layers, optimizer_groups, scalar_reads
+from ampdoctor.edits.rewrites import attention, conditions, keywords, layers, numbers, optimizer_groups, scalar_reads
 from ampdoctor.record.results import Rewrite
 from ampdoctor.record.setting import SourceEdit
 
@@ -17,4 +17,6 @@ REWRITES: dict[str, Callable[[Rewrite], SourceEdit]] = {
     "convolution-as-linear": layers.convolve_as_linear,
     "half-norms": layers.keep_norms_in_half,
     "merged-groups": optimizer_groups.merge,
+    "fp32-lines": numbers.keep_lines_in_fp32,
+    "unscale-first": numbers.unscale_first,
 }

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ampdoctor.measure.twin import differences
 from ampdoctor.measure.twin.differences import joined, norm, ratio, relative
 from ampdoctor.measure.twin.runs import TwinRun
 from ampdoctor.probe.wire import Vector
-from ampdoctor.record.results import Check
+from ampdoctor.record.numbers import Check
 
 Control = Callable[[], TwinRun | None]  # the reference with its first weights nudged, made only when needed
 
@@ -21,6 +21,7 @@ class Bounds:
     each_tensor: float | None
     cap: float  # how far a control run may raise them
     nudge: float  # the size of the rounding that the control stands for
+    lost: float = 0.25  # a tensor must move at least this share as far as the reference's
 
 
 # For a change that is exact in real arithmetic.
@@ -31,7 +32,7 @@ LOOSE = Bounds(losses=0.05, movement=0.3, outputs=0.05, each_tensor=None, cap=0.
 _TIMES_CONTROL = 4
 # A tensor that the control moves this differently has only noise for a gradient, like a bias before a norm.
 _NOISE = 0.5
-_SMALLEST_SIZE, _LARGEST_SIZE, _LOST = 0.67, 1.5, 0.25
+_SMALLEST_SIZE, _LARGEST_SIZE = 0.67, 1.5
 _BATCH_TOLERANCE, _INPUT_TOLERANCE = 1e-5, 0.02
 _CURVE_BOUND, _CURVE_CAP, _TIMES_CHANCE = 0.1, 0.5, 3
 _FLAT_CURVE, SHORTEST_CURVE = 0.02, 50
@@ -104,6 +105,14 @@ def short_run(check: Check, reference: TwinRun, candidate: TwinRun, bounds: Boun
     return check
 
 
+def training(check: Check, reference: TwinRun, candidate: TwinRun, control: Control) -> Check:
+    """Only what harms the job as a whole: the weights' movement, or where nothing learns, the outputs."""
+    if not reference.losses:
+        return short_run(check, reference, candidate, LOOSE, control)
+    _judge_movement(check, UPDATES, True, reference, candidate, replace(LOOSE, lost=0.0), control)
+    return check
+
+
 def loss_curve(check: Check, reference: TwinRun, candidate: TwinRun, control: Control) -> Check:
     ours, theirs = reference.losses, candidate.losses
     length = min(len(ours), len(theirs))
@@ -168,7 +177,7 @@ def _judge_movement(
 
     def is_off(vectors: dict[str, Vector], each: str) -> bool:
         if bounds.each_tensor is None:
-            return norm(vectors[each]) < _LOST * norm(ours[each])
+            return norm(vectors[each]) < bounds.lost * norm(ours[each])
         return relative(ours[each], vectors[each]) > bounds.each_tensor
 
     def measure(run: TwinRun) -> float:

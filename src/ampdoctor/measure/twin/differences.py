@@ -103,3 +103,10 @@ def curve_gap(reference: Vector, other: Vector) -> float:
     levels = [ours for ours, _ in finite]
     floor = _FLOOR_OF_RANGE * (max(levels) - min(levels))
     return norm(ratio(abs(theirs - ours), max(ours, floor)) for ours, theirs in finite) / math.sqrt(len(finite))
+
+
+def size_of_movement(reference: TwinRun, other: TwinRun) -> float | None:
+    ours, theirs = movements(reference, True), movements(other, True)
+    names = [name for name in ours if name in theirs]
+    size = ratio(norm(joined(theirs, names)), norm(joined(ours, names)))
+    return size if names and size < math.inf else None

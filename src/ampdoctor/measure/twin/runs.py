@@ -29,6 +29,12 @@ class TwinRun:
     reached: int | None = None  # the steps that it made, if the script ended before they could be compared
 
     @property
+    def skipped(self) -> str | None:
+        """As `Conditions` has it."""
+        marks = "".join("x" if step.skipped else "." for step in self.ranks[0].steps) if self.ranks else ""
+        return marks if "x" in marks else None
+
+    @property
     def losses(self) -> Vector:
         """One for each step that has any: the sum of their sizes."""
         steps = [step.losses for step in self.ranks[0].steps if step.losses] if self.ranks else []
@@ -48,11 +54,13 @@ class Runs:
             self._made[key] = self.make(setting, conditions)
         return self._made[key]
 
+    def keep(self, run: TwinRun, setting: Setting, conditions: Conditions) -> None:
+        """For conditions that would make no difference to it."""
+        self._made[setting.key, conditions] = run
+
     def make(self, setting: Setting, conditions: Conditions) -> TwinRun:
         pool, run, name = self.pool, TwinRun(), describe(setting)
-        # The order of a set of strings, such as a vocabulary, must be the same in both runs.
-        seeded = replace(setting, env={"PYTHONHASHSEED": "0", **setting.env})
-        twin = Configuration(f"a twin run of {name}", seeded, alone=True)
+        twin = twin_of(setting)
         try:
             with pool.twin(twin, conditions) as launch:
                 done, total = 0, max(conditions.steps, conditions.curve_steps)
@@ -72,6 +80,12 @@ class Runs:
         except LaunchLost as lost:
             run.failure = lost.failure.detail
         return run
+
+
+def twin_of(setting: Setting) -> Configuration:
+    # The order of a set of strings, such as a vocabulary, must be the same in both runs.
+    seeded = replace(setting, env={"PYTHONHASHSEED": "0", **setting.env})
+    return Configuration(f"a twin run of {describe(setting)}", seeded, alone=True)
 
 
 def _next_order(conditions: Conditions, done: int, total: int) -> FollowTwin:

@@ -44,7 +44,7 @@ class Adapter(wire.Probe, ABC):
         self._channel: Channel | None = None
         self._orders: Iterator[None] | None = None
         if surroundings.status is not None:
-            surroundings.status.attached(framework, self._fill_in)
+            surroundings.status.attached(framework, self.fill_in)
 
     @abstractmethod
     def device(self) -> Device:
@@ -124,6 +124,9 @@ class Adapter(wire.Probe, ABC):
 
     def observe(self, order: wire.Observe) -> wire.Steps[wire.Observation]:
         yield from pass_steps(order.steps)
+        return self.observation()
+
+    def observation(self) -> wire.Observation:
         script = replace(
             self.script(),
             site=self.site,
@@ -141,6 +144,14 @@ class Adapter(wire.Probe, ABC):
         yield from ()
         return wire.Sites({})
 
+    def inspect(self, order: wire.Inspect) -> wire.Steps[wire.Inspection]:
+        yield
+        return wire.Inspection(self.loop.step_count)
+
+    def measure_memory(self, order: wire.MeasureMemory) -> wire.Steps[wire.Memory]:
+        yield
+        return wire.Memory(None)
+
     def stop(self, order: wire.Stop) -> wire.Steps[wire.Done]:
         yield from ()
         time.sleep(60)
@@ -157,7 +168,8 @@ class Adapter(wire.Probe, ABC):
             self.user_timers.paused += now() - asked
             reply = yield from self.carry_out(request)
 
-    def _fill_in(self, status: wire.Status) -> None:
+    def fill_in(self, status: wire.Status) -> None:
+        """As the process ends."""
         status.calls, status.cycle = self.user_timers.calls, self.loop.finder.best_guess()
         status.generates = self.generates
         readings = status.progress.readings + self.user_timers.drain_safely()

@@ -17,7 +17,7 @@ from ..core.channel import Ranks
 from ..core.device import Device
 from ..core.loop import CallPrecision, Kind
 from ..core.patching import Function
-from . import compat, environment, generation, holders, hooks, overflow, profiling, script
+from . import compat, environment, generation, holders, hooks, profiling, script
 from .devices import device_of
 from .loaders import Loaders
 from .markers import CudaMarkers
@@ -26,9 +26,11 @@ from .origins import Origins
 from .ranks import job_ranks, own_rank
 from .remedy import implementation
 from .runner import Listener, SettingRunner
-from .taps import StepContext
+from .taps import StepContext, module_paths
 from .tensors import tensors_in, weights_of
 from .twin.run import Twin
+from .values import inspecting, memory
+from .values.rounding import Rounding
 
 
 class TorchAdapter(Adapter, Listener):
@@ -39,11 +41,16 @@ class TorchAdapter(Adapter, Listener):
         job.any_module = measuring.any_module
         self._loaders, self._origins = Loaders(job), Origins(job)
         self._prompts: int | None = None
+        self._finite: inspecting.FiniteWatch | None = None
+        self._rounding: Rounding | None = None
+        self._ledger: memory.Ledger | None = None
         job.patches.wrap(torch, "save", self._save)
         self._context = StepContext(self.runner, self.timer, self.user_timers, surroundings.folder)
         self._optimizer_kinds: dict[int, Kind] = {}
         hooks.install(self.runner, whole_generate=not measuring.any_module, late=surroundings.status is None)
         self._twin = Twin(self.runner, measuring.twin) if measuring.twin else None
+        if measuring.follows_memory and compat.can_follow_storages():
+            self._ledger = job.patches.enter_context(memory.Ledger(job))
         if measuring.setting is not None:
             self.user_timers.stop_watching()
             self.switch(measuring.setting)
@@ -129,6 +136,9 @@ class TorchAdapter(Adapter, Listener):
         if self._twin is not None:
             self._twin.after_backward(tensors_in(losses))
 
+    def skips_update(self) -> bool:
+        return self._twin is not None and self._twin.skips_update()
+
     def after_update(self, optimizer: Any) -> None:
         self.user_timers.work_queued()
         inner = getattr(optimizer, "optimizer", optimizer)
@@ -171,7 +181,7 @@ class TorchAdapter(Adapter, Listener):
             queued=(queued, self._loaders.ready_batches()),
             skipped=max(scaling.skipped - skipped, _halvings(scale, scaling.scale(), order.steps)),
             profiling=compat.is_profiling(),
-            weights_finite=overflow.are_weights_finite(self.job),
+            weights_finite=inspecting.are_weights_finite(self.job),
             problem=self.runner.problem,
             edit_obstacles={each.name: each.edit_obstacle for each in remedies.remedies if each.edit_obstacle},
         )
@@ -180,7 +190,24 @@ class TorchAdapter(Adapter, Listener):
         return profiling.profile(self._context, order)
 
     def check_finite(self, order: wire.CheckFinite) -> wire.Steps[wire.Finiteness]:
-        return overflow.check_finite(self._context, order)
+        self._finite = inspecting.FiniteWatch(self.job, order.deep, self.loop.step_count)
+        return self._finite.follow(self._context, order.steps)
+
+    def inspect(self, order: wire.Inspect) -> wire.Steps[wire.Inspection]:
+        self._rounding = Rounding(module_paths(self.job), self.job, order.deep)
+        return inspecting.inspect(self._context, order, self.loop.step_count, self._rounding)
+
+    def measure_memory(self, order: wire.MeasureMemory) -> wire.Steps[wire.Memory]:
+        return memory.measure(self._context)
+
+    def fill_in(self, status: wire.Status) -> None:
+        super().fill_in(status)
+        status.overflow = self._finite.first if self._finite else None
+        if status.overflow is None and self._rounding and (found := self._rounding.overflow) and not found.backward:
+            status.overflow = replace(found, step=self.loop.step_count)
+        if self._ledger is not None and status.error and status.memory is None:
+            self._ledger.take_stock()
+            status.memory, status.observed = self._ledger.use(), self.observation()
 
     def find_holders(self, order: wire.FindHolders) -> wire.Steps[wire.Holders]:
         return holders.find(order)

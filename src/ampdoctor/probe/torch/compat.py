@@ -196,10 +196,14 @@ def is_exporting() -> bool:
     """
     return bool(
         _torch._C._is_tracing()
-        or _dispatch_modes()
+        or (_dispatch_modes() and not all(getattr(mode, "only_watches", False) for mode in _dispatch_stack()))
         or _transform()
         or getattr(sys.modules.get("torch.fx._symbolic_trace"), "_is_fx_tracing_flag", False)
     )
+
+
+def _dispatch_stack() -> list[Any]:
+    return list(_torch.utils._python_dispatch._get_current_dispatch_mode_stack())
 
 
 def has_global_module_hooks() -> bool:
@@ -280,3 +284,42 @@ def storage_id(tensor: torch.Tensor) -> int:
 def raw_bytes(tensor: torch.Tensor) -> bytes:
     """Of a contiguous tensor on the CPU, with no need for NumPy."""
     return ctypes.string_at(tensor.data_ptr(), tensor.numel() * tensor.element_size())
+
+
+def backward_node() -> int | None:
+    """The number of the autograd node that is running, -1 if it has none, or None outside a backward pass."""
+    node = getattr(_torch._C, "_current_autograd_node", lambda: None)()
+    return None if node is None else int(getattr(node, "_sequence_nr", lambda: -1)())
+
+
+def latest_node() -> int:
+    """The number of the autograd node that was made last. Without it, backward operators have no source line."""
+    return int(getattr(_torch._C._autograd, "_get_sequence_nr", lambda: -1)()) - 1
+
+
+def can_follow_storages() -> bool:
+    """From torch 2.2, a storage keeps one Python object, to which a weak reference can point."""
+    tensor = torch.empty(1, device="cpu")
+    return tensor.untyped_storage() is tensor.untyped_storage()
+
+
+def writes_in_place(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def scale_of(scaler: Any) -> torch.Tensor | None:
+    """On the device, where reading `get_scale` would wait for it."""
+    return getattr(scaler, "_scale", None)
+
+
+def forward_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
+def has_module_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def without_operator_watch() -> contextlib.AbstractContextManager[Any]:
+    scope: contextlib.AbstractContextManager[Any] = _torch.utils._python_dispatch._disable_current_modes()
+    return scope

@@ -11,3 +11,9 @@ def attach(measuring: wire.Measuring, surroundings: Surroundings) -> Adapter:
     from .adapter import TorchAdapter  # a real job needs none of it
 
     return TorchAdapter(measuring, surroundings)
+
+
+def watch(plan: wire.WatchPlan) -> None:
+    from .watching.watcher import install
+
+    install(plan)

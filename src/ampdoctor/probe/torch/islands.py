@@ -29,7 +29,7 @@ class Widening(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if not compat.is_compiling() and name not in _KEEP_THEIR_TENSOR and "out" not in kwargs:
-            kept = int(_needs_its_first_argument(name) or bool(kwargs.get("inplace")))
+            kept = int(needs_its_first_argument(name) or bool(kwargs.get("inplace")))
             rest, kwargs = map_tensors(self._widen, (tuple(args[kept:]), kwargs))
             args = (*args[:kept], *rest)
         return func(*args, **kwargs)
@@ -42,6 +42,6 @@ class Widening(TorchFunctionMode):
 
 
 @cache
-def _needs_its_first_argument(name: str) -> bool:
+def needs_its_first_argument(name: str) -> bool:
     """Views and writes must reach the tensor itself."""
     return name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or compat.returns_alias(name)

@@ -24,6 +24,7 @@ class Job:
         self.device = "cpu"
         self.device_index: int | None = None  # a script may use cuda:1 without making it the current device
         self.busy = False  # inside a call that is already being handled
+        self.updating = False  # inside an optimizer's step
         self.trains = False
         self.backward_passes = 0
         self.differentiates_inputs = False  # the latest model call had an argument that is a leaf and needs a gradient

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import gc
 import random
@@ -58,14 +59,16 @@ class LocalAdapter(TorchAdapter):
     def run(self, request: wire.Request) -> Any:
         """Gives the order's reply."""
         steps = self.carry_out(request)
-        while True:
-            try:
-                next(steps)
-            except StopIteration as finished:
-                return finished.value
-            self.loop.next_step()
-            self.job.precision.autocasting.refresh_held()
-            self._step()
+        # An order that a failed step cuts short must still take its watches off.
+        with contextlib.closing(steps):
+            while True:
+                try:
+                    next(steps)
+                except StopIteration as finished:
+                    return finished.value
+                self.loop.next_step()
+                self.job.precision.autocasting.refresh_held()
+                self._step()
 
     def close(self) -> None:
         self.runner.switch(wire.Setting())

@@ -20,6 +20,13 @@ class Model:
         weights = [p for p in module.parameters() if p.is_floating_point() and not torch.nn.parameter.is_lazy(p)]
         # The largest weight speaks for the model: its norm layers may be kept in another dtype.
         self.weight: torch.Tensor | None = max(weights, key=torch.Tensor.numel, default=None)
+        owners = (
+            (part, name)
+            for part in module.modules()
+            for name, each in part.named_parameters(recurse=False)
+            if each is self.weight
+        )
+        self._owner = next(((weakref.ref(part), name) for part, name in owners), None)
         self.has_weights = next(module.parameters(), None) is not None or isinstance(module, torch.jit.ScriptModule)
         self.size = sum(weight.numel() for weight in weights)
         self.name = type(unwrapped(module)).__name__
@@ -27,6 +34,19 @@ class Model:
         # Only weights that the script has cast are ever given another dtype.
         cast = [weight for weight in weights if weight.dtype is not torch.float32]
         self.has_gradient_hooks = any(type(w) not in ORDINARY or has_accumulator_hooks(w) for w in cast)
+
+    @property
+    def is_outdated(self) -> bool:
+        """A lazy module has no weights until its first call, and `functional_call` lends others for one call."""
+        if self._owner is None:
+            return self.weight is None and self.has_weights
+        # FSDP swaps its weights all the time, and keeps their dtype.
+        current = getattr(self._owner[0](), self._owner[1], None)
+        return (
+            current is not self.weight
+            and self.weight is not None
+            and getattr(current, "dtype", self.weight.dtype) != self.weight.dtype
+        )
 
 
 def _path_in_caller(module: torch.nn.Module) -> str | None:
@@ -47,8 +67,7 @@ class Registry:
     def model(self, module: torch.nn.Module) -> Model:
         key = id(module)
         model = self._models.get(key)
-        if model is None or (model.weight is None and model.has_weights):
-            # A lazy module has no weights until its first call.
+        if model is None or model.is_outdated:
             if model is None:
                 weakref.finalize(module, self._models.pop, key, None).atexit = False
                 self._count += 1

@@ -11,6 +11,7 @@ from ..core.patching import ByIdentity, Function
 from ..wire import Site
 from .job import Job
 from .taps import module_paths
+from .tensors import HALF
 
 _LAYERS = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d, torch.nn.LayerNorm, torch.nn.GroupNorm)
 
@@ -18,7 +19,10 @@ _LAYERS = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d, t
 class Origins:
     def __init__(self, job: Job) -> None:
         self.sites: ByIdentity[Site | None] = ByIdentity()
+        self.casts_at: dict[Site, None] = {}
         self._job = job
+        for name in ("half", "bfloat16", "to"):
+            job.patches.wrap(torch.nn.Module, name, self._cast)
         for kind in (*_LAYERS, torch.optim.Optimizer):
             job.patches.wrap(kind, "__init__", self._made)
 
@@ -26,6 +30,17 @@ class Origins:
         known = module_paths(self._job)
         found = ((known.get(id(layer)), site) for layer, site in self.sites.items())
         return {path: site for path, site in found if path and site and path in paths}
+
+    def _cast(self, cast: Function, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        before = next((weight.dtype for weight in module.parameters()), None)
+        result = cast(module, *args, **kwargs)
+        if (
+            before not in HALF
+            and next((each.dtype for each in module.parameters()), None) in HALF
+            and (site := user_site())
+        ):
+            self.casts_at[site] = None
+        return result
 
     def _made(self, construct: Function, made: Any, *args: Any, **kwargs: Any) -> None:
         construct(made, *args, **kwargs)

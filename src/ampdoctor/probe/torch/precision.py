@@ -29,6 +29,7 @@ class Precision:
         self.tf32 = tf32.Switch()
         self.lent: copies.Copies | None = None  # those that the latest call with gradients ran on
         self.turned_off = False  # the script has called a model with autocast turned off
+        self.outputs_in = torch.float32  # what the code around the model was written for
         self._turned_off_everywhere = True
         self._give_up = give_up
         self._copies: ByIdentity[copies.Copies] = ByIdentity()
@@ -100,12 +101,11 @@ class Precision:
             return call(*args, **kwargs)
         autocasting.is_added = True
         with own_autocast(device, wanted):
-            # The code around the model was written for fp32.
-            return outputs.cast_outputs(call(*args, **kwargs), HALF, torch.float32)
+            return outputs.cast_outputs(call(*args, **kwargs), HALF, self.outputs_in)
 
     def _stays_in_fp32(self, device: str) -> bool:
         is_a_switch = self._turned_off_everywhere and not self.autocasting.asked and not self.policy.keeps_autocast_off
-        return self.autocasting.is_turned_off(device) and not is_a_switch
+        return self.autocasting.is_turned_off(device) and not is_a_switch and self.outputs_in is torch.float32
 
     def _recast(
         self,

@@ -53,6 +53,9 @@ class Listener:
 
     def after_grad(self, losses: Any) -> None: ...
 
+    def skips_update(self) -> bool:
+        return False
+
     def after_update(self, optimizer: Any) -> None: ...
 
     def around_loader(self, fetch: Function, iterator: Any) -> Any:
@@ -266,6 +269,7 @@ class SettingRunner:
             args, kwargs = (), {}
         with self._update_scope() as scope:
             instead = self._enter_update(optimizer, scope, by_scaler=False) if self.active.remedies else None
+            instead = (lambda: None) if self.listener.skips_update() else instead
             result = instead() if instead else step(optimizer, *args, **kwargs)
             self._updated(optimizer)
             return result if closure is None else loss
@@ -285,7 +289,8 @@ class SettingRunner:
     def _update_scope(self) -> Patches:
         scope = Patches()
         scope.callback(setattr, self.job, "busy", False)
-        self.job.busy = True
+        scope.callback(setattr, self.job, "updating", self.job.updating)
+        self.job.busy = self.job.updating = True
         return scope
 
     def _enter_update(self, optimizer: Any, scope: Patches, by_scaler: bool) -> Function | None:

@@ -42,9 +42,13 @@ class Scaling:
         if policy.loss_scale == "on":
             self._added.notice_hooks(undo)
 
+    @property
+    def scalers(self) -> list[Any]:
+        return [scaler for scaler in self._scripts if scaler.is_enabled()]
+
     def scale(self) -> float | None:
         """The scale of the script's own GradScaler. Reading it synchronises."""
-        return next((float(scaler.get_scale()) for scaler in self._scripts if scaler.is_enabled()), None)
+        return next((float(scaler.get_scale()) for scaler in self.scalers), None)
 
     def backward(
         self,

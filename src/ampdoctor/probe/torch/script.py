@@ -42,6 +42,7 @@ def describe(job: Job, loader: wire.Loader | None, origins: Origins) -> wire.Scr
         compiled=job.script_compiles or compat.has_compiled(),
         parallel=sorted(part for part in parts if "DataParallel" in part or part.startswith("FSDP")),
         ranks=rank_count(),
+        casts_at=list(origins.casts_at),
     )
 
 

@@ -88,6 +88,7 @@ with torch.no_grad():
         scores.append(model(x))
 """,
     kind="memory",
+    symptoms=("oom",),
     is_cured=_stays_level,
     headline="But the job will run out of memory.",
     explains_idle=True,

@@ -3,26 +3,24 @@
 fp16 cannot hold a value above 65504. Once one appears, the loss is NaN and every update is skipped. Such a run
 also looks faster than it is.
 
-**Evidence.** `run` checks the outputs and the loss of each variant, names the first module whose output is not
-finite, and counts skipped updates. It fires only if fp32 is finite. In a trace, it sees GradScaler at work with no
-optimizer step after it.
+**Evidence.** `run` checks the outputs and the loss of each variant, and counts skipped updates. At a sign of trouble it
+follows the script from its start to the step that fails, even if the script then exits, and repeats that model call to
+find the operator which first makes such a value from finite inputs. It fires only if fp32 gets past that step. In a
+trace, it sees GradScaler at work with no optimizer step after it.
 
-**Remedy.** bf16, which has fp32's range. Otherwise keep that module in fp32, or normalise what feeds it.
+**Remedy.** bf16, which has fp32's range. Otherwise the smallest part in fp32 that keeps that call finite. A cure counts
+only if it ran half as far again as the step that failed.
 
 **False alarms.** GradScaler skips a few of the first updates while it finds its scale. `run` waits for that; a
 trace of the first steps cannot tell the two apart, and says so.
 """
 
-from ampdoctor.hardware.devices import supports
-from ampdoctor.record.results import Trial
-from ampdoctor.record.setting import Change, use
-from ampdoctor.rules.evidence import Claim, Evidence, place_of
-from ampdoctor.rules.rule import Attempt, Rule
-
-_FP16_MAX = 65504
-_FEWEST_STEPS = 8
-# An input within this factor of the limit is worth naming: a sum of a hundred passes it.
-_NEAR_LIMIT = 100
+from ampdoctor.record.numbers import LIMITS
+from ampdoctor.record.results import keeps_skipping
+from ampdoctor.rules.evidence import Claim, Evidence
+from ampdoctor.rules.numbers.common import for_more_range, wrong_numbers
+from ampdoctor.rules.rule import Cure, Rule
+from ampdoctor.rules.wording import operator_name
 
 
 def check(evidence: Evidence) -> Claim | None:
@@ -33,41 +31,32 @@ def check(evidence: Evidence) -> Claim | None:
                 0.0,
                 "GradScaler skipped every optimizer update in this trace, so the gradients were not finite.",
                 "If these were not the job's first 20 steps, switch to bf16, or use `ampdoctor run` to "
-                "find the module.",
+                "find the operator.",
                 wrong=True,
             )
         return None
-    fp32 = evidence.variants.get("fp32")
-    steps, skipped = (sum(getattr(block, name) for block in subject.blocks) for name in ("steps", "skipped"))
-    keeps_skipping = steps >= _FEWEST_STEPS and skipped > steps / 2
-    if (subject.finite and not keeps_skipping) or (fp32 is not None and not fp32.finite):
+    fp32, first = evidence.variants.get("fp32"), subject.overflow
+    if evidence.numbers.fp32_fails_too or (fp32 is not None and not fp32.finite and not (first and first.step)):
         return None
-
-    first, facts, trials = subject.overflow, [], []
-    if first and first.place.module:
-        summary = f"The {evidence.dtype} run is not finite, starting in module {first.place.module} ({first.kind})."
+    if subject.finite and first is None and not keeps_skipping(subject.blocks):
+        return None
+    when, facts = f" in step {first.step:,}" if first and first.step else "", []
+    if first and first.place.op:
+        operator = f"{operator_name(first.place)}{' in the backward pass' if first.backward else ''}"
+        summary = f"The {evidence.dtype} run stops being finite{when}. The first such value comes from {operator}."
     elif not subject.finite:
-        summary = f"The {evidence.dtype} run's loss or weights are not finite."
+        summary = f"The {evidence.dtype} run's outputs, loss or weights are not finite{when}."
     else:
         summary = f"The {evidence.dtype} gradients overflow even after the loss scale has had time to settle."
-    if first and first.largest_input and first.largest_input > _FP16_MAX / _NEAR_LIMIT and evidence.dtype == "fp16":
-        facts.append(f"Its largest input is {first.largest_input:,.0f}, and fp16 ends at {_FP16_MAX:,}.")
+    if first and first.largest_input and first.dtype == "fp16":
+        facts.append(f"Its largest input is {first.largest_input:,.0f}, and fp16 ends at {LIMITS['fp16']:,.0f}.")
+    steps, skipped = (sum(getattr(block, name) for block in subject.blocks) for name in ("steps", "skipped"))
     if skipped:
         facts.append(f"GradScaler skipped {skipped} of {steps} timed updates, which also flatters the step time.")
-    advice = evidence.words.keep_in_fp32
-    if evidence.dtype == "fp16" and supports(evidence.device, "bf16") is not False:
-        advice = f"Use bf16, which has the range of fp32: {evidence.words.switch_to('bf16')}."
-        trials.append(Trial(Change(precision="bf16")))
-    elif first and first.place.module:
-        trials.append(Trial(use("fp32-modules", modules=[first.place.module])))
-    where = [first.place] if first else place_of(script.site)
-    claim = RULE.claim(0.0, summary, advice, where=where, evidence=facts, trials=trials, wrong=True)
-    claim.finding.lost_share = skipped / steps if subject.finite else 1.0
+    trials = for_more_range(evidence, (first.island if first else None))
+    claim = wrong_numbers(RULE, evidence, summary, trials, [first.place] if first else [], facts)
+    claim.finding.lost_share = skipped / steps if subject.finite and not first else 1.0
     return claim
-
-
-def _updates_again(attempt: Attempt) -> bool:
-    return sum(block.skipped for block in attempt.after) < sum(block.steps for block in attempt.after) / 2
 
 
 def _updates(evidence: Evidence) -> bool:
@@ -87,6 +76,8 @@ with torch.autocast("cuda", torch.bfloat16):
     y = model(raw_readings)
 """,
     kind="numbers",
-    is_cured=_updates_again,
+    cure=Cure.STAYS_FINITE,
+    symptoms=("nan", "inf"),
+    supersedes=("precision-loss", "overflow-risk"),
     headline="But its numbers are wrong: it overflows.",
 )

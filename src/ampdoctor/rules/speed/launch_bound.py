@@ -15,17 +15,15 @@ program's turns on the GPU look like idle time too. A fused optimizer shortens k
 the optimizer's kernel time proves this finding.
 """
 
-import os
 from collections import defaultdict
 
-from ampdoctor.notebooks import line_text
 from ampdoctor.record.profile import Cause, Operator, Place, Role
 from ampdoctor.record.results import Rewrite, Trial, shapes_vary
 from ampdoctor.record.script import Optimizer
 from ampdoctor.record.setting import Change, RemedyUse, use
 from ampdoctor.rules.evidence import Claim, Evidence, places_of, total_ms
 from ampdoctor.rules.rule import Rule
-from ampdoctor.rules.wording import ms, number
+from ampdoctor.rules.wording import line_of, ms, number
 from ampdoctor.traces.ledger import HOST
 from ampdoctor.traces.operators import is_tiny
 from ampdoctor.traces.pacing import USUAL_HOST_SHARE, at_share
@@ -107,7 +105,7 @@ def _host_time(evidence: Evidence, operators: list[Operator]) -> dict[str, float
 
 
 def _line(place: Place) -> str:
-    return line_text(os.path.basename(place.file), place.line) if place.file and place.line else "library code"
+    return line_of((place.file, place.line)) if place.file and place.line else "library code"
 
 
 def _breakdown(parts: dict[str, float], evidence: Evidence) -> str:

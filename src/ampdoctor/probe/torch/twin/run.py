@@ -31,7 +31,7 @@ class Twin(Tap):
         self._runner, self._job, self._plan = runner, job, plan
         self._steps: list[wire.TwinStep] = []
         self._step, self._calls = wire.TwinStep(), 0
-        self._is_detailed = True
+        self._is_detailed, self._done, self._scale = True, 0, 1.0
         self._start: dict[str, torch.Tensor] | None = None
         self._held: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # the weight, and its first value
         self._weights: dict[str, torch.Tensor] = {}  # of a job without an optimizer
@@ -51,13 +51,19 @@ class Twin(Tap):
         if order.other_draws:
             chance.seed_everything(_SEED + 1000 + own_rank())
         self._is_detailed = order.detailed
+        scaling = self._job.precision.scaling
         for _ in range(order.steps):
             yield
+            self._done += 1
+            self._step.skipped = (scaling.scale() or math.inf) < self._scale
             self._steps.append(self._step)
             self._step, self._calls = wire.TwinStep(), 0
             self._hold_weights()
         steps, self._steps = self._steps, []
         return wire.TwinSteps(steps, self._movements() if order.tensors else {}, self._epochs, self._runner.problem)
+
+    def skips_update(self) -> bool:
+        return (self._plan.skipped or "")[self._done : self._done + 1] == "x"
 
     def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -75,7 +81,7 @@ class Twin(Tap):
         return watched
 
     def after_backward(self, losses: list[torch.Tensor]) -> None:
-        scale = self._job.precision.scaling.scale() or 1.0
+        self._scale = scale = self._job.precision.scaling.scale() or 1.0
         total = sum(abs(float(values.float().mean())) for values in _values(losses)) / scale
         self._step.losses.append(total if math.isfinite(total) else None)
         for name, weight in self._weights.items() if self._is_detailed else ():

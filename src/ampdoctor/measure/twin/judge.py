@@ -1,4 +1,4 @@
-"""Decides by twin runs whether a recipe or a patch leaves what the job learns alone.
+"""Decides by twin runs whether a precision, a recipe or an edit leaves what the job learns alone.
 
 A change of precision is judged loosely, and followed along its loss curve. What is exact in real arithmetic is judged
 apart and tightly, since the rounding of half precision would hide its faults.
@@ -12,10 +12,11 @@ from msgspec import structs
 from ampdoctor.changes import specs_of
 from ampdoctor.measure.twin import agreement
 from ampdoctor.measure.twin.agreement import CURVE, LOOSE, OUTPUTS, TIGHT, UPDATES, Bounds, Control, failed
+from ampdoctor.measure.twin.differences import size_of_movement
 from ampdoctor.measure.twin.runs import Runs, TwinRun
 from ampdoctor.probe.wire import Conditions
 from ampdoctor.process.pool import ProcessPool
-from ampdoctor.record.results import Check
+from ampdoctor.record.numbers import Check, Numbers
 from ampdoctor.record.setting import Setting, SourceEdit
 from ampdoctor.remedies import catalog
 from ampdoctor.remedies.spec import Fidelity
@@ -23,6 +24,7 @@ from ampdoctor.remedies.spec import Fidelity
 _STEPS, _STEPS_IF_SLOW, _SLOW_STEP_S = 20, 12, 0.5
 _LONGEST_CURVE = 300
 _EPOCH_BATCHES = 8
+_MOST_SKIPPED = 0.75
 _FP32, _STRICT = Setting("fp32", in_recipe=True), "ieee"
 
 
@@ -42,6 +44,7 @@ class Judge:
         most = (pool.lifetime or 1 << 30) - 1
         is_slow = step_s > _SLOW_STEP_S
         curve = max(0 if is_slow else agreement.SHORTEST_CURVE + 10, min(_LONGEST_CURVE, int(curve_s / step_s)))
+        self._steps_against_fp32 = _STEPS_IF_SLOW if step_s > _SLOW_STEP_S / 5 else _STEPS
         self._conditions = Conditions(min(most, _STEPS_IF_SLOW if is_slow else _STEPS), min(most, curve))
 
     def precision(self, setting: Setting) -> Check:
@@ -79,6 +82,28 @@ class Judge:
         return _merged(
             precision, self._exactly(base, candidate, Setting(_STRICT, in_recipe=True, edits=patched.edits), setting)
         )
+
+    def against_fp32(self, setting: Setting) -> Numbers:
+        """Whether the job learns under `setting` as it does when rewritten for fp32."""
+        conditions = replace(self._conditions, curve_steps=0, steady=True)
+        conditions = replace(conditions, steps=min(conditions.steps, self._steps_against_fp32))
+        own = self.runs.get(setting, conditions)
+        if own.failure and not own.reached:
+            return Numbers(not_examined_because=f"its twin run failed ({own.failure})")
+        if (own.skipped or "").count("x") > _MOST_SKIPPED * conditions.steps:
+            return Numbers(not_examined_because="GradScaler skipped most of its first updates")
+        conditions = replace(conditions, skipped=own.skipped)
+        self.runs.keep(own, setting, conditions)
+        pair = self._pair(Setting("fp32"), setting, conditions, LOOSE, keeps_dtypes=False)
+        check = structs.replace(pair.check, against="fp32")
+        if not check.passed:
+            return Numbers(twin=check, not_examined_because=str(check.reason).removeprefix("not checked: "))
+        agreement.training(check, pair.reference, pair.candidate, pair.control)
+        moved = size_of_movement(pair.reference, pair.candidate) if pair.reference.losses else None
+        if not check.passed:
+            return Numbers(twin=check, differs=True, moved=moved)
+        reason = _needing_evidence(check).reason
+        return Numbers(twin=check, moved=moved, not_examined_because=reason and reason.removeprefix("not checked: "))
 
     def edit(self, setting: Setting, edit: SourceEdit) -> Check:
         """With as few starts of the script as the edit's kind allows."""
@@ -155,7 +180,7 @@ class Judge:
         if not (ours.failure or theirs.failure) and agreement.first_other_batch(ours, theirs, conditions.steps):
             again = self.runs.make(reference, replace(conditions, curve_steps=0))
             if not again.failure and agreement.first_other_batch(ours, again, conditions.steps):
-                return self._unseeded_pair(reference, candidate, conditions, bounds)
+                return self._unseeded_pair(reference, candidate, conditions, bounds, keeps_dtypes)
 
         @cache
         def control() -> TwinRun | None:
@@ -173,14 +198,16 @@ class Judge:
             check.not_checked["batches"] = "they cannot be seeded, so both runs were given the same recorded ones"
         return Pair(ours, theirs, check, control)
 
-    def _unseeded_pair(self, reference: Setting, candidate: Setting, conditions: Conditions, bounds: Bounds) -> Pair:
+    def _unseeded_pair(
+        self, reference: Setting, candidate: Setting, conditions: Conditions, bounds: Bounds, keeps_dtypes: bool
+    ) -> Pair:
         if conditions.batches is not None:
             reason = "not checked: the script reads other data in each run, and not through a DataLoader"
             return Pair(TwinRun(), TwinRun(), Check(False, reason=reason), lambda: None)
         folder = self.runs.pool.sandbox.exchange / "batches"
         folder.mkdir(parents=True, exist_ok=True)
         self._conditions = replace(self._conditions, batches=str(folder))
-        return self._pair(reference, candidate, replace(conditions, batches=str(folder)), bounds)
+        return self._pair(reference, candidate, replace(conditions, batches=str(folder)), bounds, keeps_dtypes)
 
     def _reachable(self, reference: Setting, conditions: Conditions) -> Conditions:
         """A script may not survive a short epoch, or may end before it has been seen to."""

@@ -1,0 +1,81 @@
+"""Runs `ampdoctor run` on scripts, and prints their numbers and memory findings and how their ledgers add up.
+
+python benchmarks/numbers_and_memory.py [--at-once N] [--budget S] [--output FOLDER] "SCRIPT ARGUMENTS" ...
+
+With no script, it takes the sound jobs, where any numbers finding is a false alarm.
+"""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from shared import AMPDOCTOR, HERE, output_folder
+
+HEADER = (
+    "| script | numbers | memory | ledger, tensors alone, against the timed peak | checks, s |\n|---|---|---|---|---:|"
+)
+
+
+def first_of(record, kind):
+    finding = next((each for each in record["findings"] if each["kind"] == kind), None)
+    if finding is None:
+        return "none" if kind in record["examined"] else "not examined"
+    return f"{finding['rule']}, line {finding['where'][0]['line']}, {finding['status']}"
+
+
+def ledger_of(record):
+    variant = next(each for each in record["variants"] if each["name"] == record["subject"])
+    variant = next((each for each in record["variants"] if each["name"] == variant.get("same_as")), variant)
+    if not ({"memory", "peak_memory_mb"} <= variant.keys()):
+        return ""
+    ledger, timed = variant["memory"], variant["peak_memory_mb"]
+    tensors = ledger["peak_mb"] - ledger["rows"]["workspace"]
+    return f"{ledger['peak_mb'] / timed:.1%}, {tensors / timed:.1%} of {timed:,.0f} MB"
+
+
+def row(command, options):
+    words = shlex.split(command)
+    name = re.sub(r"\W+", "_", " ".join([Path(words[0]).stem, *words[1:]]))
+    saved, budget = options.output / f"{name}.json", ["--budget", options.budget] if options.budget else []
+    # These checks time nothing, so the runs need not take turns on the device.
+    env = os.environ | {"AMPDOCTOR_HOME": str(options.output / ".homes" / name)}
+    result = subprocess.run(
+        [*AMPDOCTOR, "run", *budget, "--json", saved, *words], env=env, capture_output=True, text=True
+    )
+    saved.with_suffix(".txt").write_text(result.stdout + result.stderr)
+    cells = ["failed", "", "", ""]
+    if not result.returncode:
+        record = json.loads(saved.read_text())
+        cells = [
+            first_of(record, "numbers"),
+            first_of(record, "memory"),
+            ledger_of(record),
+            f"{record['checking_s']:.1f}",
+        ]
+    print(f"| {' | '.join([name, *cells])} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("commands", nargs="*")
+    parser.add_argument("--at-once", type=int, default=1)
+    parser.add_argument("--budget")
+    parser.add_argument("--output", type=Path)
+    options = parser.parse_args()
+    options.output = output_folder(options.output)
+    if not options.commands:
+        from sound_jobs import JOBS
+
+        options.commands = [shlex.join([str(HERE / "sound_jobs.py"), name]) for name in JOBS]
+    print(HEADER)
+    with ThreadPoolExecutor(options.at_once) as pool:
+        list(pool.map(lambda command: row(command, options), options.commands))
+
+
+if __name__ == "__main__":
+    main()

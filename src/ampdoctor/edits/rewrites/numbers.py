@@ -1,0 +1,51 @@
+"""Edits that cure wrong numbers."""
+
+import ast
+
+from ampdoctor.edits.draft import Drafts, NoEdit, holds
+from ampdoctor.record.results import Rewrite
+from ampdoctor.record.setting import SourceEdit
+
+
+def keep_lines_in_fp32(rewrite: Rewrite) -> SourceEdit:
+    drafts, done = Drafts(), set()
+    for (file, line), variables in zip(rewrite.sites, rewrite.variables, strict=True):
+        draft = drafts[file]
+        statement = max(
+            (node for node in ast.walk(draft.tree) if isinstance(node, ast.stmt) and holds(node, line)),
+            key=lambda node: (node.lineno, node.col_offset),
+        )
+        indent = draft.indent_of(statement)
+        if (
+            hasattr(statement, "body")
+            or statement.col_offset != len(indent)
+            or any(isinstance(node, ast.Lambda) for node in ast.walk(statement))
+        ):
+            raise NoEdit("the line is no plain statement")
+        if statement not in done:
+            done.add(statement)
+            unit = "\t" if "\t" in indent else "    "
+            draft.insert_before(
+                statement, f'with {draft.torch("autocast")}("{rewrite.device}", enabled=False):\n{indent}{unit}'
+            )
+            for node in ast.walk(statement):
+                if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in variables:
+                    draft.replace(node, f"{node.id}.float()")
+    return SourceEdit("that part in fp32", drafts.hunks("the lines were not found"), "precision")
+
+
+def unscale_first(rewrite: Rewrite) -> SourceEdit:
+    """Its sites are the line that edits the gradients, and then its callers."""
+    drafts = Drafts()
+    for file, line in rewrite.sites:
+        draft = drafts[file]
+        for step in (
+            call for call in draft.calls("step") if len(call.args) == 1 and isinstance(call.func, ast.Attribute)
+        ):
+            block = draft.block_of(draft.statement_of(step))
+            editing = next((each for each in block if holds(each, line) and each.lineno < step.lineno), None)
+            if editing is not None and not holds(editing, step.lineno):
+                unscale = f"{draft.text(step.func).removesuffix('step')}unscale_({draft.text(step.args[0])})"
+                draft.insert_before(editing, f"{unscale}\n{draft.indent_of(editing)}")
+                return SourceEdit(unscale, draft.hunks(), "precision")
+    raise NoEdit("that line and the scaler's step are not in one block")

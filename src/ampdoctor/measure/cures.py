@@ -1,0 +1,111 @@
+"""Tries the remedies of numbers and memory findings, whose cure is not a faster step."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ampdoctor.changes import describe, specs_of
+from ampdoctor.measure import stats
+from ampdoctor.measure.following import follow
+from ampdoctor.measure.memory import memory_of
+from ampdoctor.measure.timer import Timer
+from ampdoctor.measure.timings import Timing
+from ampdoctor.measure.twin.judge import Judge
+from ampdoctor.probe import wire
+from ampdoctor.record.numbers import Check
+from ampdoctor.record.results import Finding, Proof, Trial
+from ampdoctor.record.run import Record
+from ampdoctor.record.setting import Setting
+from ampdoctor.rules import RULES
+from ampdoctor.rules.numbers.lost_updates import loses_average
+from ampdoctor.rules.rule import Cure
+
+_TIMING_S, _LONGEST_FOLLOWING_S = 1.5, 60.0
+# A cure for an overflow runs this much further than the step that failed.
+_TIMES_AS_FAR, _STEPS_FURTHER = 1.5, 20
+_SMALLEST_SAVING = 0.1
+
+
+@dataclass
+class Cures:
+    timer: Timer
+    judge: Judge
+    subject: Timing
+    record: Record
+
+    def prove(self, findings: list[Finding]) -> Iterator[list[Finding]]:
+        findings = list(findings)
+        for index, finding in enumerate(findings):
+            for trial in finding.trials if RULES[finding.rule].cure is not Cure.TIMING else ():
+                if findings[index].status == "untested":
+                    findings[index] = self._tried(findings[index], trial)
+                    yield list(findings)
+
+    def _tried(self, finding: Finding, trial: Trial) -> Finding:
+        tried, cure = (
+            Timing(trial.label or describe(trial.change), self.subject.setting.changed(trial.change)),
+            RULES[finding.rule].cure,
+        )
+        if cure is Cure.LESS_MEMORY:
+            return self._with_less_memory(finding, trial, tried)
+        check = self._stays_finite(tried.setting) if cure is Cure.STAYS_FINITE else self._learns_as_fp32(tried.setting)
+        if not check.passed:
+            return replace(finding, untested_because=f"{tried.name}: {check.reason}")
+        return _proven(finding, trial, replace(self._timed(tried, trial), check=check))
+
+    def _with_less_memory(self, finding: Finding, trial: Trial, tried: Timing) -> Finding:
+        subject = self.record.variant(self.record.subject)
+        before, after = (subject.memory if subject else None), memory_of(self.timer, tried)
+        if before is None or after is None:
+            return replace(finding, untested_because=f"{tried.name}: it could not run")
+        if after.peak_mb > (1 - _SMALLEST_SAVING) * before.peak_mb:
+            return replace(finding, untested_because=f"{tried.name}: it saved under {_SMALLEST_SAVING:.0%} of the peak")
+        proof = replace(self._timed(tried, trial), peak_mb=after.peak_mb)
+        return replace(_proven(finding, trial, proof), cost_mb=before.peak_mb - after.peak_mb)
+
+    def _stays_finite(self, setting: Setting) -> Check:
+        subject, numbers = self.record.variant(self.record.subject), self.record.numbers
+        if subject and subject.overflow:
+            reached = subject.overflow.step
+        else:
+            reached = numbers.trend.points[-1][0] if numbers and numbers.trend else None
+        if reached is None:
+            return Check(False, reason="the fault did not come again in a run from the start, so no cure can be shown")
+        followed = follow(self.timer.pool, setting, int(_TIMES_AS_FAR * reached) + _STEPS_FURTHER, _LONGEST_FOLLOWING_S)
+        reason = followed.failure and f"it failed ({followed.failure})"
+        if followed.overflow:
+            reason = f"it is not finite in step {followed.overflow.step} either"
+        elif followed.steps <= reached:
+            reason = reason or f"it could not be run past step {reached:,}"
+        elif 2 * followed.skipped > followed.steps:
+            reason = "GradScaler still skips most updates"
+        return Check(reason is None, reason=reason, finite_steps=followed.steps)
+
+    def _learns_as_fp32(self, setting: Setting) -> Check:
+        found, numbers = self.judge.against_fp32(setting), self.record.numbers
+        if found.twin is None or not found.twin.passed:
+            return Check(False, reason=found.not_examined_because or (found.twin.reason if found.twin else None))
+        if numbers and loses_average(numbers.latest):
+            after = follow(self.timer.pool, setting, 4, _LONGEST_FOLLOWING_S, wire.Inspect()).inspections
+            if not after or loses_average(after[-1]):
+                return Check(False, reason="the average still loses its updates")
+        return found.twin
+
+    def _timed(self, tried: Timing, trial: Trial) -> Proof:
+        """What the cure costs."""
+        comparison, subject = None, self.subject
+        if not any(spec.slows_the_step for spec in specs_of(trial.change)):
+            beside = tried.process_key == subject.process_key
+            race = self.timer.race(tried, subject.anew() if beside else subject, [_TIMING_S], beside)
+            reference = race.reference if beside else self.timer.surer_reference(subject, race.challenger, _TIMING_S)
+            comparison = stats.compare(reference.blocks, race.challenger.blocks) if race.comparison else None
+        if comparison is None:
+            return Proof(None, change=trial.change, summary=tried.name)
+        return Proof(
+            comparison.speedup, comparison.interval, subject.step_ms / comparison.speedup, trial.change, tried.name
+        )
+
+
+def _proven(finding: Finding, trial: Trial, proof: Proof) -> Finding:
+    return replace(finding, status="proven", untested_because=None, proof=proof, advice=trial.advice or finding.advice)

@@ -1,0 +1,96 @@
+"""Follows one setting from the script's start, for as long as its values stay finite."""
+
+import math
+import time
+from dataclasses import dataclass, field
+from statistics import linear_regression
+
+from msgspec.structs import replace
+
+from ampdoctor.changes import describe
+from ampdoctor.measure.twin.runs import twin_of
+from ampdoctor.probe import wire
+from ampdoctor.process.configuration import for_probe
+from ampdoctor.process.ended import Ended
+from ampdoctor.process.launch import Running
+from ampdoctor.process.pool import LaunchLost, ProcessPool
+from ampdoctor.record.numbers import LIMITS, Inspection, Overflow, Trend
+from ampdoctor.record.replies import saved_as
+from ampdoctor.record.setting import Setting
+
+_MOST_STEPS_AN_ORDER = 50
+# Batches differ, so a smaller rise is no trend.
+_SMALLEST_RISE = 1.2
+
+
+@dataclass
+class Followed:
+    steps: int = 0
+    skipped: int = 0
+    overflow: Overflow | None = None
+    failure: str | None = None
+    has_ended: bool = False  # the script came to its own end
+    inspections: list[Inspection] = field(default_factory=list)
+
+    def trend(self) -> Trend | None:
+        latest = self.inspections[-1].nearest_limit if self.inspections else None
+        if latest is None:
+            return None
+        points = [
+            (seen.step, each.largest) for seen in self.inspections for each in seen.ranges if each.place == latest.place
+        ]
+        # Inspections are twice as far apart each time, so the last few cover most of the run.
+        recent, reach = points[-4:], None
+        if len(recent) > 2 and latest.largest > _SMALLEST_RISE * recent[0][1]:
+            slope = linear_regression(*zip(*recent, strict=True)).slope
+            reach = math.ceil(points[-1][0] + (LIMITS[latest.dtype] - latest.largest) / slope) if slope > 0 else None
+        return Trend(latest, points, reach)
+
+
+def follow(
+    pool: ProcessPool, setting: Setting, steps: int, seconds: float, last: wire.Inspect | None = None, times: int = 1
+) -> Followed:
+    """With `last`, only that inspects, so many `times`. Otherwise the ranges are inspected now and then."""
+    followed = Followed()
+    try:
+        with pool.twin(twin_of(setting), wire.Conditions(0)) as launch, pool.lock.take():
+            _follow(pool, launch, setting, followed, steps, time.monotonic() + seconds, last, times)
+    except Ended as ended:
+        followed.steps, followed.has_ended = max(followed.steps, ended.status.progress.step), ended.is_clean
+        followed.overflow = followed.overflow or next(
+            (saved_as(each.overflow, Overflow) for each in ended.statuses if each.overflow), None
+        )
+        followed.failure = None if ended.is_clean else ended.headline
+    except LaunchLost as lost:
+        followed.failure = lost.failure.detail
+    return followed
+
+
+def _follow(
+    pool: ProcessPool,
+    launch: Running,
+    setting: Setting,
+    followed: Followed,
+    steps: int,
+    deadline: float,
+    last: wire.Inspect | None,
+    times: int,
+) -> None:
+    def inspect(order: wire.Inspect) -> Inspection:
+        return saved_as(launch.request(order, for_probe(setting), pool.options.timeout)[0], Inspection)
+
+    inspected_at = 0
+    while followed.steps < steps and time.monotonic() < deadline:
+        pool.options.progress(f"Following the values of {describe(setting)}, step {followed.steps}")
+        order = wire.CheckFinite(True, min(steps - followed.steps, _MOST_STEPS_AN_ORDER, max(4, followed.steps // 2)))
+        replies = launch.request(order, for_probe(setting), pool.options.timeout)
+        followed.steps, followed.skipped = followed.steps + order.steps, followed.skipped + replies[0].skipped
+        if first := next((reply.first for reply in replies if reply.first), None):
+            followed.overflow = saved_as(first, Overflow)
+            if first.place.op is None and (later := inspect(wire.Inspect()).overflow):
+                followed.overflow = replace(later, step=first.step)
+            return
+        if last is None and followed.steps >= 2 * inspected_at:
+            followed.inspections.append(inspect(wire.Inspect()))
+            followed.steps = inspected_at = followed.steps + 1
+    followed.inspections += [inspect(last or wire.Inspect()) for _ in range(times)]

@@ -1,0 +1,121 @@
+"""Carries out the orders that look at a step's values."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ... import wire
+from ...core.frames import user_site
+from ...core.patching import Function
+from .. import compat
+from ..job import Job
+from ..models import Model
+from ..taps import StepContext, Tap, module_paths
+from .places import place_at
+from .ranges import Ranges, is_broken
+from .replay import Replay, can_repeat
+from .rounding import Rounding, flushed_eps
+
+
+class FiniteWatch(Tap):
+    def __init__(self, job: Job, deep: bool, step: int) -> None:
+        self.first: wire.Overflow | None = None
+        self._job, self._deep, self._step = job, deep, step
+
+    def follow(self, context: StepContext, steps: int) -> wire.Steps[wire.Finiteness]:
+        scaling, skipped = self._job.precision.scaling, 0
+        for _ in range(steps):
+            before, scale = scaling.skipped, scaling.scale()
+            yield from context.tapped_step(self)
+            skipped += scaling.skipped > before or (scaling.scale() or 0) < (scale or 0)
+            self._step += 1
+        return wire.Finiteness(self.first is None, self.first, skipped)
+
+    def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            output = call(*args, **kwargs)
+            if self.first is None and is_broken(output):
+                self._blame(model.path or model.name)
+                if self._deep and can_repeat(module):
+                    # The script may exit as soon as it sees this output.
+                    self._look_inside(module, call, (args, kwargs))
+            return output
+
+        return watched
+
+    def after_backward(self, losses: list[torch.Tensor]) -> None:
+        scale = self._job.precision.scaling.scale()
+        has_collapsed = self._deep and scale is not None and scale < 1
+        if self.first is None and (has_collapsed or not all(bool(loss.detach().isfinite().all()) for loss in losses)):
+            self._blame(None)
+
+    def _blame(self, module: str | None) -> None:
+        self.first = wire.Overflow(place_at(user_site(), module), step=self._step)
+
+    def _look_inside(self, module: torch.nn.Module, call: Function, inputs: Any) -> None:
+        paths = module_paths(self._job)
+        replay, ranges = Replay(self._job, paths, module, call, inputs), Ranges(paths)
+        with contextlib.suppress(Exception):  # the user's model may fail in any way when it is called again
+            replay.once(ranges)
+            if ranges.overflow:
+                self.first = replace(ranges.overflow, step=self._step)
+                self.first = replace(self.first, island=replay.island_without_overflow())
+
+
+def are_weights_finite(job: Job) -> bool:
+    weights = [model.weight for model in job.registry.models() if model.weight is not None]
+    plain = [weight.detach() for weight in weights if type(weight) is torch.nn.Parameter and not weight.is_meta]
+    try:
+        return not job.trains or all(bool(weight.sum(dtype=torch.float32).isfinite()) for weight in plain)
+    except RuntimeError:  # a sharded weight whose storage is freed
+        return True
+
+
+def inspect(context: StepContext, order: wire.Inspect, step: int, watch: Rounding) -> wire.Steps[wire.Inspection]:
+    job, paths = context.job, watch.places.paths
+    tap = _Inspector(job, paths, watch, order)
+    with watch:
+        yield from context.tapped_step(tap)
+    return wire.Inspection(
+        step,
+        watch.ranges(),
+        watch.overflow and replace(watch.overflow, step=step),
+        tap.errors,
+        watch.flushed,
+        watch.lost_average(),
+        watch.scaled_edit,
+        job.precision.scaling.scale(),
+        flushed_eps(job),
+        tap.island,
+        list(watch.half_lines),
+        watch.unmoved(),
+    )
+
+
+class _Inspector(Tap):
+    def __init__(self, job: Job, paths: dict[int, str], watch: Rounding, order: wire.Inspect) -> None:
+        self.errors: list[tuple[str, float]] = []
+        self.island: wire.Island | None = None
+        self._job, self._paths, self._watch, self._order = job, paths, watch, order
+        self._repeated: set[int] = set()
+
+    def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if self._order.errors and model.number not in self._repeated and can_repeat(module):
+                self._repeated.add(model.number)
+                with contextlib.suppress(Exception), compat.without_operator_watch():
+                    errors, island = Replay(self._job, self._paths, module, call, (args, kwargs)).errors(
+                        self._order.deep
+                    )
+                    self.errors, self.island = self.errors + errors, self.island or island
+            return call(*args, **kwargs)
+
+        return watched
+
+    def after_backward(self, losses: list[torch.Tensor]) -> None:
+        with compat.without_operator_watch():
+            self._watch.after_backward()

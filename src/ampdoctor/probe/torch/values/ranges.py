@@ -1,0 +1,68 @@
+"""The largest value that each operator makes, and the first one that is not finite."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from ... import wire
+from .. import compat
+from ..tensors import DTYPE_NAMES, HALF
+from .places import OperatorWatch, values_in
+
+# Their results are not computed from their inputs: memory as it was, views, and the constants of masks.
+_NOT_COMPUTED = ("empty", "new_empty", "full", "new_full", "fill", "masked_fill", "scalar_tensor", "resize", "set")
+_MOST_RANGES = 400
+
+
+class Ranges(OperatorWatch):
+    def __init__(self, paths: dict[int, str]) -> None:
+        super().__init__(paths)
+        self.overflow: wire.Overflow | None = None
+        self._largest: dict[wire.Place, tuple[str, float]] = {}
+        self._negative: wire.Overflow | None = None  # minus infinity, which counts only once it has done harm
+
+    def ranges(self) -> list[wire.Range]:
+        """In the order in which they ran."""
+        found = [wire.Range(place, *entry) for place, entry in self._largest.items()]
+        smallest = sorted((each.largest for each in found), reverse=True)[:_MOST_RANGES][-1:]
+        return [each for each in found if each.largest >= smallest[0]]
+
+    def run(self, operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name.startswith(_NOT_COMPUTED) or getattr(operator, "is_view", False) or self.overflow:
+            return operator(*args, **kwargs)
+        before = _extremes((args, kwargs)) if compat.writes_in_place(operator) else None
+        result = operator(*args, **kwargs)
+        # Fused attention also returns statistics, whose padding is never written.
+        outputs = values_in(args[0] if result is None and args else result)[: 1 if "attention" in name else None]
+        if not outputs:
+            return result
+        place, (low, high) = self.places.here(name), _extremes(outputs)
+        is_backward = compat.backward_node() is not None
+        if not (low > -math.inf and high < math.inf):
+            given = before or _extremes((args, kwargs))
+            largest = max(-given[0], given[1])
+            is_clean = largest < math.inf
+            found = wire.Overflow(place, largest if is_clean else None, DTYPE_NAMES.get(outputs[0].dtype), is_backward)
+            if not high < math.inf and given[1] < math.inf:
+                self.overflow = found if is_clean else self._negative or found
+            elif is_clean and outputs[0].dtype in HALF and name not in ("_to_copy", "where", "log"):
+                self._negative = self._negative or found
+        elif outputs[0].dtype in HALF and not is_backward and before is None:
+            # Masks are large negative numbers, so only the positive side tells.
+            known = self._largest.get(place, ("", 0.0))[1]
+            self._largest[place] = DTYPE_NAMES[outputs[0].dtype], max(known, high)
+        return result
+
+
+def _extremes(value: Any) -> tuple[float, float]:
+    """Both infinite where there is a NaN."""
+    bounds = [float(bound) for values in values_in(value) for bound in torch.aminmax(values)]
+    return (-math.inf, math.inf) if any(map(math.isnan, bounds)) else (min(bounds, default=0), max(bounds, default=0))
+
+
+def is_broken(value: Any) -> bool:
+    # Minus infinity is how masks are written.
+    return not all(bool(values.max() < math.inf) for values in values_in(value))

@@ -1,0 +1,101 @@
+"""What a live run saw of the script's values, and how its training compares with fp32's."""
+
+from msgspec import Struct
+
+from ampdoctor.record.profile import Place
+from ampdoctor.record.script import Site
+
+LIMITS = {"fp16": 65504.0, "bf16": 3.39e38}
+
+
+class Check(Struct, omit_defaults=True):
+    """What twin runs showed. Each entry of `errors` is a relative difference, and its bound."""
+
+    passed: bool
+    errors: dict[str, tuple[float | None, float]] = {}
+    reason: str | None = None
+    steps: int = 0  # 0 in a record from before twin runs, where `errors` are of single passes against fp32
+    curve_steps: int = 0
+    equal: list[str] = []  # what had to be equal, and was
+    not_checked: dict[str, str] = {}  # with the reason
+    against: str = "the script as written"
+    finite_steps: int = 0  # where a cure was only followed
+
+
+class Island(Struct, omit_defaults=True):
+    """The smallest part of a model whose running in fp32 cured one call."""
+
+    lines: list[Site]
+    modules: list[str]
+    first: Place  # its first operator in half precision
+    error: float | None  # of the layer that is furthest from fp32; None for an overflow
+    error_left: float
+    half_names: list[list[str]] = []  # for each line, the variables that hold a half tensor
+    in_library: bool = False
+
+
+class Overflow(Struct, omit_defaults=True):
+    """The first value that is not finite. Its place has an operator where that was found."""
+
+    place: Place
+    kind: str | None = None  # the module's class, in a record that names no operator
+    largest_input: float | None = None
+    dtype: str | None = None
+    backward: bool = False
+    step: int | None = None  # of a run from the script's start
+    island: Island | None = None
+
+
+class Range(Struct):
+    place: Place
+    dtype: str
+    largest: float
+
+    @property
+    def headroom(self) -> float:
+        return LIMITS[self.dtype] / max(self.largest, 1e-30)
+
+
+class Rounding(Struct):
+    place: Place
+    share: float  # that is lost
+
+
+class Inspection(Struct, omit_defaults=True):
+    """Of one step."""
+
+    step: int
+    ranges: list[Range] = []  # of the forward operators in half precision
+    overflow: Overflow | None = None
+    errors: list[tuple[str, float]] = []  # of each layer's output against fp32, relative to its spread
+    flushed: Rounding | None = None  # the first result that is too small for fp16
+    lost_average: Rounding | None = None
+    scaled_edit: list[Place] = []  # the first write to gradients that are still scaled, and its callers
+    loss_scale: float | None = None
+    flushed_eps: float | None = None
+    island: Island | None = None
+    half_lines: list[Site] = []  # outside the model, that compute the loss in half precision
+    unmoved: float | None = None  # the share of the half-precision weights that the update left as they were
+
+    @property
+    def nearest_limit(self) -> Range | None:
+        return min(self.ranges, key=lambda each: each.headroom, default=None)
+
+
+class Trend(Struct):
+    """Of the operator that came nearest to its dtype's limit."""
+
+    latest: Range
+    points: list[tuple[int, float]]  # its largest value, by step
+    reaches_limit_at: int | None
+
+
+class Numbers(Struct, omit_defaults=True):
+    latest: Inspection | None = None  # after all timing
+    twin: Check | None = None  # of the script's half precision against fp32
+    differs: bool = False  # by more than chance and sound rounding explain
+    moved: float | None = None  # how far the weights moved, against fp32's
+    early: Inspection | None = None  # near the script's start, where the twin runs differ
+    trend: Trend | None = None
+    fp32_fails_too: bool = False
+    not_examined_because: str | None = None

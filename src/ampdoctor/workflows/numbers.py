@@ -1,0 +1,80 @@
+"""The stage of `run` that examines the values: it inspects a step, hunts an overflow, and compares with fp32."""
+
+from dataclasses import replace
+
+from msgspec import structs
+
+from ampdoctor.measure.following import follow
+from ampdoctor.measure.twin.judge import Judge
+from ampdoctor.probe import wire
+from ampdoctor.record.numbers import Inspection, Numbers, Overflow
+from ampdoctor.record.replies import saved_as
+from ampdoctor.record.results import keeps_skipping
+from ampdoctor.record.setting import Setting
+from ampdoctor.rules.numbers.overflow_risk import WORTH_FOLLOWING
+from ampdoctor.workflows.examination import Examination
+
+# A run from the start gets this long to fail again, or only to show a trend.
+_HUNTING_S, _TREND_S = 40.0, 6.0
+_FEWEST_STEPS, _ENDLESS = 60, 10**9
+# Past the first updates, which a GradScaler skips.
+_EARLY_STEP = 12
+_AROUND_FAILURE = 10
+
+
+def inspect_values(examined: Examination) -> Examination:
+    """In the process that was timed, whose model has trained for longest."""
+    subject, timer = examined.subject, examined.timer
+    if not subject.blocks:
+        return examined
+    overflow = None
+    if not subject.finite or any(block.skipped for block in subject.blocks):
+        found = [reply.first for reply in timer.ask(subject, wire.CheckFinite(True)).replies if reply.first]
+        overflow = structs.replace(saved_as(found[0], Overflow), step=None) if found else None
+    replies = timer.ask(subject, wire.Inspect(errors=True)).replies if examined.script.half else []
+    variants = examined.variants.updated([replace(subject, finite=subject.finite and overflow is None)])
+    latest = saved_as(replies[0], Inspection) if replies else None
+    return replace(examined, variants=variants, overflow=overflow, numbers=Numbers(latest))
+
+
+def follow_values(examined: Examination) -> Examination:
+    subject, pool, numbers = examined.subject, examined.timer.pool, examined.numbers
+    if numbers is None or pool.several_nodes:
+        return examined
+    is_troubled = not subject.finite or keeps_skipping(subject.blocks) or (pool.has_crashed and examined.script.half)
+    nearest = numbers.latest and numbers.latest.nearest_limit
+    if is_troubled:
+        followed = follow(pool, subject.setting, 2 * examined.script.steps_seen + _FEWEST_STEPS, _HUNTING_S)
+    elif nearest and nearest.headroom < WORTH_FOLLOWING:
+        followed = follow(pool, subject.setting, _ENDLESS, _TREND_S)
+    else:
+        return examined
+    overflow = followed.overflow
+    if overflow is None and followed.failure:
+        # The script may have stopped at a loss that it never took the gradient of.
+        before = max(0, followed.steps - _AROUND_FAILURE)
+        overflow = follow(pool, subject.setting, before, _HUNTING_S, wire.Inspect(), 2 * _AROUND_FAILURE).overflow
+    if overflow is None or overflow.step is None:
+        return replace(examined, numbers=structs.replace(numbers, trend=followed.trend()))
+    in_fp32 = follow(pool, Setting("fp32"), 2 * overflow.step, _HUNTING_S, wire.Inspect())
+    numbers = structs.replace(numbers, fp32_fails_too=in_fp32.overflow is not None)
+    return replace(examined, overflow=overflow, numbers=numbers)
+
+
+def compare_with_fp32(examined: Examination, judge: Judge) -> Examination:
+    script, subject, pool, numbers = examined.script, examined.subject, examined.timer.pool, examined.numbers
+    if numbers is None or not script.half or examined.overflow or not subject.finite:
+        return examined
+    obstacles = {
+        "a job on several nodes cannot be started again": pool.several_nodes,
+        "the script changes precision as it goes": len(script.phases) > 1,
+        "its half precision cannot be switched off": script.fixed_half or script.apex,
+    }
+    if reason := next((reason for reason, holds in obstacles.items() if holds), None):
+        return replace(examined, numbers=structs.replace(numbers, not_examined_because=reason))
+    found = structs.replace(judge.against_fp32(subject.setting), latest=numbers.latest, trend=numbers.trend)
+    if found.differs:
+        steps = min(_EARLY_STEP, (pool.lifetime or _ENDLESS) - 2)
+        inspections = follow(pool, subject.setting, steps, _HUNTING_S, wire.Inspect(errors=True, deep=True)).inspections
+        found.early = next(iter(inspections), None)
+    return replace(examined, numbers=found)

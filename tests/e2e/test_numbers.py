@@ -1,0 +1,123 @@
+"""Half precision that trains wrongly, or saves no memory, and `watch`."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import pytest
+from conftest import ROOT, TRAINING, recent
+
+pytestmark = recent
+CASES = ROOT / "benchmarks" / "wrong_numbers"
+ANSWERS = tomllib.loads((CASES / "answers.toml").read_text())
+# An allocation beyond this much more than the script has at its start really fails.
+LIMITED = """
+    import resource, torch
+    from torch import nn
+    blocks = [nn.Sequential(nn.Linear(8, 2048), nn.Tanh(), nn.Linear(2048, 8)) for _ in range(24)]
+    model = nn.Sequential(nn.Linear(8, 8), *blocks)
+    optimizer, x = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(ROWS, 8)
+    used = int(open("/proc/self/statm").read().split()[0]) * 4096
+    resource.setrlimit(resource.RLIMIT_AS, (used + (500 << 20),) * 2)
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+"""
+DRIFTING = """
+    import torch
+    from torch import nn
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
+    calls = []
+    model[0].register_forward_hook(lambda *_: calls.append(1))
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu", 64, enabled=SCALES)
+    for step in range(60):
+        x = torch.randn(16, 8).clamp(-1, 1) * (6e4 if step == 40 else 1)
+        model[0].weight.data.clamp_(min=0.5)
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = model(x).float().square().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    print(len(calls), torch.rand(1).item(), model.state_dict())
+"""
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_the_cause_is_found_at_its_line_and_its_cure_proven(project, name):
+    shutil.copy(CASES / f"{name}.py", project.folder)
+    result, answer = project.call("run", "--budget", 1, f"{name}.py"), ANSWERS[name]
+    finding = result.finding(answer["rule"])
+    assert finding == next(each for each in result.record["findings"] if each["kind"] == finding["kind"])
+    assert answer["line"] in (CASES / f"{name}.py").read_text().splitlines()[finding["where"][0]["line"] - 1]
+    assert finding["status"] == "proven", finding["untested_because"]
+    assert "healthy" not in result.record["verdict"]
+
+
+def test_a_sound_job_whose_scaler_skips_its_first_updates_is_not_blamed(project):
+    script = TRAINING.replace("bfloat16", "float16").replace("loss.backward()", "scaler.scale(loss).backward()")
+    script = script.replace("optimizer.step()", "scaler.step(optimizer), scaler.update()")
+    loop = 'scaler = torch.amp.GradScaler("cpu", init_scale=2.0**26)\nwhile True: train()'
+    record = project.run(script, loop, options=("--budget", 1)).record
+    assert sorted(record["examined"]) == ["memory", "numbers", "speed"]
+    assert record["numbers"]["moved"] == pytest.approx(1, abs=0.02)
+    assert not [finding for finding in record["findings"] if finding["kind"] == "numbers"]
+
+
+def test_a_script_that_runs_out_of_memory_gets_a_recipe_under_which_it_runs(project):
+    project.write(LIMITED.replace("ROWS", "4096").replace("STEPS", "int(__import__('sys').argv[1])"))
+    result = project.call("tune", "--recipe", "r.toml", "train.py", 1000)
+    rows = result.variant("as-written")["memory"]["rows"]
+    assert max(rows, key=rows.get) == "fp32 activations" and result.finding("out-of-memory")["proof"]
+    project.call("apply", "r.toml", "train.py", 3)
+    assert subprocess.run([sys.executable, "train.py", "3"], cwd=project.folder, capture_output=True).returncode
+
+
+def test_tune_keeps_to_a_limit_on_memory_though_that_costs_time(project):
+    project.write(LIMITED.replace("ROWS", "128").replace("STEPS", "10**6").replace("resource.setrlimit", "print"))
+    recipe = project.call("tune", "--budget", 4, "--max-memory", "12MB", "train.py").record["recipe"]
+    assert recipe["peak_mb"] <= 12 and recipe["check"]["passed"]
+    assert "checkpoint-blocks" in [use["name"] for use in recipe["setting"]["remedies"]]
+    assert "such as 24GB" in project.call("tune", "--max-memory", "24", "train.py", code=2).err
+
+
+@pytest.mark.parametrize("scales", [True, False], ids=["with a scaler", "after which the weights are spoilt"])
+def test_watch_names_the_operator_saves_the_step_and_leaves_the_job_as_it_is(project, scales):
+    project.write(DRIFTING.replace("SCALES", str(scales)))
+    plain = subprocess.run(
+        [sys.executable, "train.py"], cwd=project.folder, env=project.env, capture_output=True, text=True
+    )
+    watched = project.call("watch", "train.py")
+    assert watched.out == plain.stdout
+    assert "in step 41," in watched.err and "addmm in fp16" in watched.err and "train.py:15, in module 0" in watched.err
+    assert "It reproduces" in project.call("repro", "ampdoctor-watch/step-41.json").out
+
+
+def test_watch_follows_a_collapsing_scale_into_the_backward_pass_on_each_rank(project):
+    project.write("""
+        import torch
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", 16)
+        for step in range(30):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                y = model(torch.ones(2, 4))
+            loss = (y * (step < 5)).abs().sqrt().float().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    """)
+    err = project.call("watch", "--", "torchrun", "--standalone", "--nproc-per-node", 2, "train.py").err
+    assert err.count("the loss scale has collapsed") == err.count("in the backward pass, at ") == 2, err
+    saved = [json.loads(path.read_text()) for path in project.folder.glob("ampdoctor-watch/*-rank-[01].json")]
+    assert [each["overflow"]["place"]["line"] for each in saved] == [10, 10]
+
+
+def test_a_sound_job_leaves_watch_nothing_to_say_or_save(project):
+    result = project.finish(project.start("watch", project.write(TRAINING, "for _ in range(50): train()\nexit(7)")), 7)
+    assert not result.err and not (project.folder / "ampdoctor-watch").exists()

@@ -1,0 +1,63 @@
+"""The memory ledger and the inspection of values, on steps whose right answers are known."""
+
+import pytest
+import torch
+from conftest import recent
+from in_process import DEVICES, running, trainer
+from torch import nn
+
+from ampdoctor.probe import wire
+
+pytestmark = recent
+MB = 2**20
+
+
+def ledger(step, precision):
+    with running(step, precision) as order:
+        order(wire.TimeBlock(2))
+        return order(wire.MeasureMemory()).use
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_ledger_is_exact_for_weights_gradients_and_state_and_sums_to_its_peak(device):
+    model = nn.Sequential(*[nn.Linear(512, 512, bias=False) for _ in range(4)])
+    use = ledger(trainer(model, (2, 512), device), "bf16")
+    # Other tests may have left weights of their own in this process.
+    assert (use.rows[wire.GRADIENTS], use.rows[wire.OPTIMIZER_STATE]) == (4, pytest.approx(8, abs=0.01))
+    assert use.rows[wire.WEIGHTS] >= 4 and sum(use.rows.values()) == pytest.approx(use.peak_mb)
+    assert max(use.curve) == pytest.approx(use.peak_mb - use.rows[wire.WORKSPACE])
+
+
+@pytest.mark.parametrize(("precision", "copies_mb"), [("fp32", 0), ("bf16", 4)])
+def test_autocasts_copies_are_told_from_activations(precision, copies_mb):
+    model, x = nn.Sequential(*[nn.Linear(512, 512, bias=False) for _ in range(8)]), torch.ones(4, 512)
+    use = ledger(torch.no_grad()(lambda: model(x)), precision)
+    assert use.rows.get(wire.CAST_COPIES, 0) == copies_mb
+    assert not copies_mb or {each.place.module for each in use.held if each.row == wire.CAST_COPIES} == set("01234567")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_overflow_is_blamed_on_the_operator_that_makes_it_and_not_on_a_mask(device):
+    class Scores(nn.Linear):
+        def forward(self, x):
+            weights = super().forward(x).masked_fill(x > 1e9, -torch.inf).softmax(-1)
+            return (weights + 300) @ (x.T * 300)
+
+    model = nn.Sequential(Scores(4, 4), nn.LayerNorm(4)).to(device)
+    with running(lambda: model(torch.ones(4, 4, device=device)), "fp16") as order:
+        first = order(wire.CheckFinite(deep=True)).first
+    assert (first.place.op, first.place.module, first.dtype) == ("mm", "0", "fp16")
+    assert first.island.lines == [(__file__, first.place.line)]
+
+
+def test_repeating_a_call_leaves_the_model_as_one_call_does():
+    def after(errors):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 2))
+        with running(trainer(model, (16, 8)), "bf16") as order:
+            found = order(wire.Inspect(errors=errors, deep=errors))
+            return found, {name: value.clone() for name, value in model.state_dict().items()}
+
+    (found, repeated), (_, plain) = after(True), after(False)
+    torch.testing.assert_close(repeated, plain, rtol=0, atol=0)
+    assert found.island is None and 0 < max(error for _, error in found.errors) < 0.05
