@@ -45,5 +45,6 @@ docs: .venv/.demo
 .venv/.dev: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(PIP) "$(TORCH)" -e ".[dev]"
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -c "import accelerate, lightning, mlflow, torch._inductor.compile_fx, transformers.trainer, wandb"
 	touch .venv/.demo $@

@@ -16,7 +16,7 @@ from ampdoctor.probe.torch import hooks
 from ampdoctor.probe.torch.watching.snapshots import Snapshots
 from ampdoctor.probe.torch.watching.watcher import Watcher
 
-STEPS = 10
+STEPS = 4
 name, seconds = sys.argv[1], float((sys.argv[2:] or [40])[0])
 set_up, _, body = (HERE / "models" / f"{name}.py").read_text().partition("for _ in range(10**7):\n")
 step, names, snapshots = compile(textwrap.dedent(body), name, "exec"), {}, Snapshots()
@@ -25,7 +25,7 @@ hooks.gc = type("OnlyOurs", (), {"get_objects": staticmethod(lambda: [names["opt
 
 
 def step_seconds():
-    for count in (2, STEPS):
+    for count in (1, STEPS):
         names["loss"].item()
         begin = time.perf_counter()
         for _ in range(count):

@@ -1,4 +1,4 @@
-"""Needs about 100 GB as written, nearly all for activations. Its argument is the number of steps."""
+"""Needs a quarter more memory than the GPU has, nearly all for activations. Its argument is the number of steps."""
 
 import sys
 
@@ -7,7 +7,7 @@ from torch import nn
 
 with torch.device("cuda"):
     model = nn.Sequential(*[nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True) for _ in range(24)])
-    x = torch.randn(96, 1024, 1024)
+    x = torch.randn(round(1.25 * torch.cuda.mem_get_info()[1] / 1.05e9), 1024, 1024)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 for _ in range(int(sys.argv[1])):
     optimizer.zero_grad()

@@ -1,4 +1,4 @@
-"""Finds out why fp16 or bf16 is not faster than fp32.
+"""Finds out why fp16 or bf16 is slow, no smaller or wrong.
 
 The names in `__all__` are the public API. Every submodule is internal.
 """

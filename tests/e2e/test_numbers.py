@@ -16,11 +16,11 @@ ANSWERS = tomllib.loads((CASES / "answers.toml").read_text())
 LIMITED = """
     import resource, torch
     from torch import nn
-    blocks = [nn.Sequential(nn.Linear(8, 2048), nn.Tanh(), nn.Linear(2048, 8)) for _ in range(24)]
+    blocks = [nn.Sequential(nn.Linear(8, 2048), nn.Tanh(), nn.Linear(2048, 8)) for _ in range(16)]
     model = nn.Sequential(nn.Linear(8, 8), *blocks)
-    optimizer, x = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(ROWS, 8)
+    optimizer, x = torch.optim.SGD(model.parameters(), lr=0.01, fused=True), torch.randn(ROWS, 8)
     used = int(open("/proc/self/statm").read().split()[0]) * 4096
-    resource.setrlimit(resource.RLIMIT_AS, (used + (500 << 20),) * 2)
+    resource.setrlimit(resource.RLIMIT_AS, (used + (300 << 20),) * 2)
     for _ in range(STEPS):
         optimizer.zero_grad()
         model(x).square().mean().backward()
@@ -47,7 +47,8 @@ DRIFTING = """
 """
 
 
-@pytest.mark.parametrize("name", ANSWERS)
+# One for each rule, since each starts its script many times. benchmarks/numbers_and_memory.py runs any of them.
+@pytest.mark.parametrize("name", {answer["rule"]: name for name, answer in ANSWERS.items()}.values())
 def test_the_cause_is_found_at_its_line_and_its_cure_proven(project, name):
     shutil.copy(CASES / f"{name}.py", project.folder)
     result, answer = project.call("run", "--budget", 1, f"{name}.py"), ANSWERS[name]
@@ -69,7 +70,7 @@ def test_a_sound_job_whose_scaler_skips_its_first_updates_is_not_blamed(project)
 
 
 def test_a_script_that_runs_out_of_memory_gets_a_recipe_under_which_it_runs(project):
-    project.write(LIMITED.replace("ROWS", "4096").replace("STEPS", "int(__import__('sys').argv[1])"))
+    project.write(LIMITED.replace("ROWS", "2560").replace("STEPS", "int(__import__('sys').argv[1])"))
     result = project.call("tune", "--recipe", "r.toml", "train.py", 1000)
     rows = result.variant("as-written")["memory"]["rows"]
     assert max(rows, key=rows.get) == "fp32 activations" and result.finding("out-of-memory")["proof"]
@@ -79,8 +80,8 @@ def test_a_script_that_runs_out_of_memory_gets_a_recipe_under_which_it_runs(proj
 
 def test_tune_keeps_to_a_limit_on_memory_though_that_costs_time(project):
     project.write(LIMITED.replace("ROWS", "128").replace("STEPS", "10**6").replace("resource.setrlimit", "print"))
-    recipe = project.call("tune", "--budget", 4, "--max-memory", "12MB", "train.py").record["recipe"]
-    assert recipe["peak_mb"] <= 12 and recipe["check"]["passed"]
+    recipe = project.call("tune", "--budget", 4, "--max-memory", "9MB", "train.py").record["recipe"]
+    assert recipe["peak_mb"] <= 9 and recipe["check"]["passed"]
     assert "checkpoint-blocks" in [use["name"] for use in recipe["setting"]["remedies"]]
     assert "such as 24GB" in project.call("tune", "--max-memory", "24", "train.py", code=2).err
 
@@ -115,7 +116,7 @@ def test_watch_follows_a_collapsing_scale_into_the_backward_pass_on_each_rank(pr
     err = project.call("watch", "--", "torchrun", "--standalone", "--nproc-per-node", 2, "train.py").err
     assert err.count("the loss scale has collapsed") == err.count("in the backward pass, at ") == 2, err
     saved = [json.loads(path.read_text()) for path in project.folder.glob("ampdoctor-watch/*-rank-[01].json")]
-    assert [each["overflow"]["place"]["line"] for each in saved] == [10, 10]
+    assert [each["first"]["place"]["line"] for each in saved] == [10, 10]
 
 
 def test_a_sound_job_leaves_watch_nothing_to_say_or_save(project):

@@ -33,7 +33,7 @@ def repro(
     check_writable(path, keep=[str(record)])
     head = text_of(Source(record).head()[:200]) if record.is_file() else ""
     if '"watched"' in head:
-        if '"overflow": null' in text_of(record.read_bytes()):
+        if '"first": null' in text_of(record.read_bytes()):
             raise BadInput(
                 "`watch` found no operator in this step, so there is nothing to replay. Try `ampdoctor run`."
             )

@@ -69,11 +69,12 @@ def _prepare_real_job(plan: wire.RecipePlan | wire.WatchPlan) -> None:
 
 
 def _prepare_measuring(plan: wire.MeasuringPlan) -> None:
-    from .core import guard, options, sources
+    from .core import guard, options, sources, start_up
     from .core.adapter import Surroundings
     from .core.clocks import Clocks
     from .core.status import StatusFile
 
+    start_up.hurry()
     surroundings = Surroundings(plan.folder, Clocks(), plan.socket, StatusFile(plan.folder))
     surroundings.clocks.install()
     guard.install(plan.guarding, plan.folder)

@@ -47,6 +47,9 @@ def follow_values(examined: Examination) -> Examination:
         followed = follow(pool, subject.setting, 2 * examined.script.steps_seen + _FEWEST_STEPS, _HUNTING_S)
     elif nearest and nearest.headroom < WORTH_FOLLOWING:
         followed = follow(pool, subject.setting, _ENDLESS, _TREND_S)
+        reach = trend.reaches_limit_at if (trend := followed.trend()) and not followed.overflow else None
+        if reach and reach * (subject.step_s or 1.0) < _TREND_S:
+            followed = follow(pool, subject.setting, 2 * reach, _HUNTING_S)
     else:
         return examined
     overflow = followed.overflow

@@ -46,4 +46,4 @@ def test_a_job_whose_ampdoctor_was_upgraded_runs_on_and_says_so(project):
     project.env["PYTHONPATH"] = str(ROOT / "src/ampdoctor/probe/boot")
     project.env["AMPDOCTOR_PLAN"] = json.dumps([wire.VERSION + 1, "RecipePlan", {}])
     result = subprocess.run([sys.executable, "-c", "print(1)"], env=project.env, capture_output=True, text=True)
-    assert (result.stdout, "WITHOUT the recipe" in result.stderr) == ("1\n", True)
+    assert (result.stdout, "WITHOUT ampdoctor" in result.stderr) == ("1\n", True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import wire
-from . import length, options, variables
+from . import length, options, start_up, variables
 from .channel import Channel, Ranks, connect
 from .clocks import Clocks, now
 from .device import Device
@@ -113,6 +113,7 @@ class Adapter(wire.Probe, ABC):
 
     def note_work(self, kind: str) -> None:
         if self.surroundings.status is not None:
+            start_up.finish()
             self.surroundings.status.note_work(kind)
 
     def carry_out(self, request: wire.Request) -> wire.Steps[Any]:

@@ -109,9 +109,10 @@ def dataset_of(iterator: Any) -> Any:
 def batch_size(iterator: Any) -> int | None:
     """`_index_sampler`; None without it, or where the script batches by itself."""
     sampler = getattr(iterator, "_index_sampler", None)
-    while sampler is not None and not isinstance(sampler, torch.utils.data.BatchSampler):
+    while hasattr(sampler, "batch_sampler"):
         sampler = getattr(sampler, "batch_sampler", None)
-    return None if sampler is None else int(sampler.batch_size)
+    size = getattr(sampler, "batch_size", None) if isinstance(sampler, torch.utils.data.BatchSampler) else None
+    return size if isinstance(size, int) else None
 
 
 def batches_handed(iterator: Any) -> int:
@@ -200,6 +201,11 @@ def is_exporting() -> bool:
         or _transform()
         or getattr(sys.modules.get("torch.fx._symbolic_trace"), "_is_fx_tracing_flag", False)
     )
+
+
+def without_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    kept_out: Callable[..., Any] = _torch._dynamo.disable(function) if has_compiled() else function
+    return kept_out
 
 
 def _dispatch_stack() -> list[Any]:

@@ -52,6 +52,7 @@ RULE = Rule(
 def part(rows, labels):
     return F.cross_entropy(head(rows).float(), labels, reduction="sum")
 
+
 loss = sum(checkpoint(part, *pair, use_reentrant=False) for pair in zip(hidden.chunk(8), targets.chunk(8)))
 """,
     kind="memory",

@@ -66,13 +66,18 @@ class OperatorWatch(TorchDispatchMode):
     def __init__(self, paths: dict[int, str]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.places = Places(paths)
-        self._process = os.getpid()
+        self._process, self._run = os.getpid(), compat.without_dynamo(self.run)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch would import Dynamo for that, which takes a second."""
+        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A loader's worker may be forked meanwhile, and sharded tensors call the operator again with their parts.
         if os.getpid() != self._process or any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
             return func(*args, **(kwargs or {}))
-        return self.run(func, name_of(func), args, kwargs or {})
+        return self._run(func, name_of(func), args, kwargs or {})
 
     def run(self, operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError

@@ -55,7 +55,8 @@ def leaving_no_trace(module: torch.nn.Module, device: str) -> Iterator[None]:
             for name, buffer in part.named_buffers(recurse=False) if part.training else ():
                 restore.callback(setattr, part, name, buffer)
                 setattr(part, name, buffer.clone())
-        # A cast that is cached without gradients would cut its weight out of the next backward pass.
+        # A cached cast would go unseen, and one made here would cut its weight out of the next backward pass.
+        torch.clear_autocast_cache()
         restore.callback(torch.clear_autocast_cache)
         yield
 

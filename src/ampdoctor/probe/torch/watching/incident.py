@@ -67,7 +67,6 @@ def repeat(call: Call, weights: dict[int, torch.Tensor]) -> Recording | None:
     device = next(module.parameters()).device
     args, kwargs = map_tensors(lambda tensor: tensor.detach().to(device, copy=True), call.inputs)
     with leaving_no_trace(twin, call.device), own_autocast(call.device, call.autocast):
-        torch.clear_autocast_cache()
         torch.cuda.set_rng_state(call.random_state) if call.device == "cuda" else torch.set_rng_state(call.random_state)
         with recording:
             twin(*args, **kwargs)
@@ -106,7 +105,7 @@ def save(
                 "step": call.step,
                 "weights_step": weights_step,
                 "what": what,
-                "overflow": found and asdict(found),
+                "first": found and asdict(found),
             },
             text,
         )
