@@ -265,3 +265,14 @@ def test_an_autocast_that_names_no_dtype_keeps_its_own(project, loop):
     assert [asked[:2] for asked in result.record["script"]["autocast"]] == [["cpu", "bf16"]]
     assert result.variant("as-written")["ran_in"] == "bf16"
     assert_switched(result)
+
+
+def test_a_script_that_casts_its_inputs_to_the_weights_dtype_survives_each_switch(project):
+    loop = """
+        model.bfloat16()
+        while True:
+            model(x.to(model[0].weight.dtype)).float().sum().backward()
+    """
+    result = project.run(MODEL, loop)
+    assert all(result.variant(name).get("step_ms") for name in ("as-written", "fp32", "fp16"))
+    assert "crash" not in [note["topic"] for note in result.record["notes"]]

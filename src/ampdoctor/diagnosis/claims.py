@@ -14,11 +14,11 @@ _NOTABLE_SHARE = 0.05
 _NOTABLE_SAVING_S = 60
 
 
-def no_fault(record: Record) -> str:
-    """For a record without findings."""
+def no_fault(record: Record, gains: bool) -> str:
+    """For a record without findings. `gains`: half precision was shown to be faster."""
     missing = [kind for kind in get_args(Kind) if kind not in record.examined]
     if not missing:
-        return "Nothing is wrong: the run is healthy."
+        return "Nothing is wrong: the run is healthy." if gains else "No rule finds a fault."
     if record.numbers and record.numbers.differs:
         missing.remove("numbers")
     checked = " or ".join(sorted(record.examined, reverse=True))

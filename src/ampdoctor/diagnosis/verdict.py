@@ -72,7 +72,8 @@ def _speed(record: Record, first: str, comparison: Comparison | None) -> str:
             return f"{first} No remedy that was tried gains 5%: see the notes."
         if comparison is not None and comparison.verdict in ("same", "slower"):
             return f"{first} {_UNEXPLAINED}"
-        return first if record.findings else f"{first} {claims.no_fault(record)}"
+        gains = comparison is not None and comparison.verdict == "faster"
+        return first if record.findings else f"{first} {claims.no_fault(record, gains)}"
     top = findings[0]
     proof = top.proof if top.severity == "slow" and claims.is_proven(top) else None
     if proof and record.subject != AS_WRITTEN and proof.change == Change(precision="fp32"):

@@ -109,7 +109,7 @@ def equal_variant(script: Script) -> str | None:
         return weights if asked <= {weights} and not script.scaler else None
     if weights != "fp32" or inside or asked != ({around} if around else set()):
         return None
-    needs_scaler = around == "fp16" and bool(script.optimizers)
+    needs_scaler = around == "fp16" and (script.trains or bool(script.optimizers))
     return around or "fp32" if script.scaler == needs_scaler else None
 
 

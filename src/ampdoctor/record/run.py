@@ -64,7 +64,7 @@ class Record(Struct, kw_only=True):
     interrupted: bool = False
     start_up_s: float = 0.0  # in the script's own start-up, over all launches
     measuring_s: float = 0.0
-    checking_s: float = 0.0  # on memory and numbers, with their twin runs and without start-ups
+    checking_s: float = 0.0  # of that, on memory and numbers, with their twin runs
     log: str | None = None
     protection: Protection | None = None  # what kept the measured job from the user's files
 

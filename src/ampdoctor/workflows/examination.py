@@ -73,7 +73,7 @@ class Examination:
 
 
 def record_of(examined: Examination | None, pool: ProcessPool, interrupted: bool = False) -> Record:
-    measuring_s = pool.clock()
+    measuring_s = pool.clock() + (examined.checking_s if examined else 0.0)
     pool.release()
     record = examined.judged() if examined else Record(command="run")
     record.target, record.folder, record.log = pool.target.shown, str(Path.cwd()), str(pool.log)

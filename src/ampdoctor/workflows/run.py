@@ -97,10 +97,13 @@ def cured(examined: Examination, judge: Judge) -> Iterator[Examination]:
 
 
 def _clocked(stage: Callable[[Examination], Examination]) -> Callable[[Examination], Examination]:
+    """Such a stage comes on top of the budget."""
+
     def run(examined: Examination) -> Examination:
         pool = examined.timer.pool
         began = time.monotonic() - pool.start_up_s
-        examined = stage(examined)
+        with pool.clock.stopped():
+            examined = stage(examined)
         return replace(examined, checking_s=examined.checking_s + time.monotonic() - pool.start_up_s - began)
 
     return run

@@ -11,13 +11,14 @@ import torch
 from ..core.patching import Function, Patches
 from . import compat
 from .outputs import cast_outputs
-from .tensors import HALF, map_tensors, state_tensors
+from .tensors import HALF, map_tensors, state_tensors, tensors_in
 
 
 class Recasting:
     def __init__(self, optimizers: Callable[[], list[Any]], in_model: Callable[[], bool]) -> None:
         self._optimizers, self._in_model = optimizers, in_model
         self._redirected: tuple[Any, Any] | None = None
+        self._followed: tuple[Any, Any] | None = None  # the script casts its inputs to whatever the weights are
         self._left_over: tuple[Any, Any] | None = None
         self._original: dict[int, tuple[torch.dtype, torch.dtype]] = {}  # by model: the script's dtype, and ours
         self._inputs: dict[int, tuple[weakref.ref[torch.Tensor], int, torch.Tensor]] = {}
@@ -38,7 +39,8 @@ class Recasting:
 
     def undo(self) -> None:
         self._patches.close()
-        self._left_over, self._redirected = self._redirected or self._left_over, None
+        self._left_over, self._redirected = self._followed or self._redirected or self._left_over, None
+        self._followed = None
         self._original.clear()
         self._inputs.clear()
 
@@ -58,6 +60,9 @@ class Recasting:
             return tensor if tensor.dtype != source else self._input(tensor, target) if caches else tensor.type(target)
 
         def recast(*args: Any, **kwargs: Any) -> Any:
+            given = {tensor.dtype for tensor in tensors_in((args, kwargs))}
+            if caches and target in given and source not in given:
+                self._followed = source, target
             args, kwargs = map_tensors(cast, (args, kwargs))
             output = call(*args, **kwargs)
             # A loss needs the dtype of its targets, which are the script's own.

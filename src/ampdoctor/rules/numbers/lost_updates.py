@@ -9,7 +9,7 @@ loses over half of what it adds.
 
 **Remedy.** Keep them in fp32, and let autocast make the half copies.
 
-**False alarms.** A warm-up of the learning rate that outlasts the measuring.
+**False alarms.** With an optimizer other than Adam, a warm-up of the learning rate that outlasts the measuring.
 """
 
 from ampdoctor.record.numbers import Inspection

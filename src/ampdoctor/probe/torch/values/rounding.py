@@ -17,6 +17,7 @@ from .ranges import Ranges
 
 _ADDS = ("add", "sub", "lerp", "addcmul", "addcdiv")
 _SAMPLED = 4096
+_USUAL_UPDATE = 0.2  # of Adam, as a share of its learning rate
 # Ordinary rounding changes a result by under 1%.
 _FLUSHED_ERROR = 0.1
 _SMALLEST_NORMAL = torch.finfo(torch.float16).tiny
@@ -36,8 +37,15 @@ class Rounding(Ranges):
         self._shapes = {weight.shape for module in job.registry.modules() for weight in module.parameters()}
 
     def unmoved(self) -> float | None:
-        """The share of the half-precision weights with a gradient that have stayed as they were."""
-        kept = [(_sample(weight) == before)[has_gradient] for weight, before, has_gradient in self._weights]
+        """The share of the half-precision weights with a gradient whose update was too small to change them."""
+        groups = [group for optimizer in self._job.registry.optimizers() for group in optimizer.param_groups]
+        adams = [group for group in groups if "betas" in group]
+        rates = {id(each): float(group.get("initial_lr", group["lr"])) for group in adams for each in group["params"]}
+        kept = []
+        for weight, before, has_gradient in self._weights:
+            # Adam's updates are also small in a warm-up, and once the loss is low. Its full rate tells those apart.
+            is_coarse = before.abs() * torch.finfo(weight.dtype).eps / 3 >= _USUAL_UPDATE * rates.get(id(weight), 0.0)
+            kept.append(((_sample(weight) == before) & is_coarse)[has_gradient])
         return float(torch.cat(kept).double().mean()) if sum(map(len, kept)) else None
 
     def after_backward(self) -> None:
