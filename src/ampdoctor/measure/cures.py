@@ -83,7 +83,8 @@ class Cures:
         return Check(reason is None, reason=reason, finite_steps=followed.steps)
 
     def _learns_as_fp32(self, setting: Setting) -> Check:
-        found, numbers = self.judge.against_fp32(setting), self.record.numbers
+        numbers = self.record.numbers
+        found = self.judge.against_fp32(setting, is_cure=bool(numbers and numbers.differs))
         if found.twin is None or not found.twin.passed:
             return Check(False, reason=found.not_examined_because or (found.twin.reason if found.twin else None))
         if numbers and loses_average(numbers.latest):

@@ -180,8 +180,8 @@ class Timer:
                     tries[tally] += 1
                     began = pool.clock()
                     self._prepare(tally)
-                    if tally.timing.starts_slowly:
-                        rounds.deadline += pool.clock() - began  # or compiling would leave only the fewest rounds
+                    if tally.timing.starts_slowly or pool.options.budget is None:
+                        rounds.deadline += pool.clock() - began  # or a long warm-up would leave the fewest rounds
                 with pool.lock.take():
                     reason = rounds.run(batch, self._round)
                 unfinished = [each for each in batch if len(each.blocks) < rounds.fewest_blocks(each)]

@@ -39,11 +39,10 @@ from ampdoctor.workflows.examination import Examination, record_of
 from ampdoctor.workflows.out_of_memory import diagnose_out_of_memory
 
 DEFAULT_BUDGET_S = 30.0
-_TIMING_SHARE = 0.5
+_VERDICT_SHARE, _SIDE_SHARE = 0.4, 0.1
 # After this share of the budget, the proofs need the rest more than these variants need a profile.
 _PROFILING_SHARE, _SIDE_VARIANTS = 0.6, ("ieee", "tf32")
-# A crash ends a job on several nodes for good, so the verdict gets this share of the budget first.
-_VERDICT_SHARE = 1 / 6
+_MEMORY_S = 2.0  # after this they get no memory ledger either
 _SMALLEST_GROWTH_MB = 0.01
 _LONGEST_REPLAY_S, _SHORT_REPLAY_STEPS = 15.0, 60
 
@@ -159,18 +158,20 @@ def _with_history(script: Script, pool: ProcessPool) -> Script:
 def _time_variants(examined: Examination, budget: float) -> Iterator[Examination]:
     timer, variants, main = examined.timer, examined.variants, (AS_WRITTEN, "fp32", examined.subject_name)
     try:
-        if timer.pool.several_nodes:
-            timed = timer.compare(variants.distinct(*main, only=True), variants["fp32"], _VERDICT_SHARE * budget)
-            variants = variants.updated(timed.timings)
-        timings = variants.distinct(*main)
-        minor = timings[len(variants.distinct(*main, only=True)) :]
-        timed = timer.compare(timings, variants["fp32"], _TIMING_SHARE * budget, minor)
+        # The verdict comes first: a side variant may take long to warm up, or crash a job on several nodes for good.
+        timed = timer.compare(variants.distinct(*main, only=True), variants["fp32"], _VERDICT_SHARE * budget)
+        variants = variants.updated(timed.timings)
+        if minor := [each for each in variants.distinct() if not (each.blocks or each.error)]:
+            fp32 = [variants["fp32"]] if variants["fp32"].ran else []
+            variants = variants.updated(
+                timer.compare([*fp32, *minor], (fp32 or minor)[0], _SIDE_SHARE * budget, minor).timings
+            )
     except TimingInterrupted as interrupted:
         yield replace(examined, variants=variants.updated(interrupted.timed.timings))
         raise
-    variants, script = variants.updated(timed.timings), _with_history(examined.script, timer.pool)
+    script = _with_history(examined.script, timer.pool)
     has_run_out = variants[AS_WRITTEN].error == OUT_OF_MEMORY and not variants[AS_WRITTEN].blocks
-    if has_run_out or not any(timing.blocks for timing in timed.timings):
+    if has_run_out or not any(timing.blocks for timing in variants.distinct()):
         raise (OutOfMemory if has_run_out else ScriptFailed)(
             f"The script failed as written: {variants[AS_WRITTEN].error}\n"
             f"Make it run for a few more steps on its own first. Its whole output is in {timer.pool.log}."
@@ -183,8 +184,11 @@ def _time_variants(examined: Examination, budget: float) -> Iterator[Examination
 
 
 def _measure_memory(examined: Examination) -> Examination:
-    timings = [each for each in examined.variants.distinct(examined.subject_name, "fp32") if each.ran]
-    found = {timing.name: use for timing in timings if (use := memory_of(examined.timer, timing))}
+    found, began = {}, time.monotonic()
+    for index, timing in enumerate(examined.variants.distinct(examined.subject_name, "fp32", *HALF)):
+        is_late = index > 1 and timing.name in _SIDE_VARIANTS and time.monotonic() - began > _MEMORY_S
+        if timing.ran and not is_late and (use := memory_of(examined.timer, timing)):
+            found[timing.name] = use
     return replace(examined, variants=replace(examined.variants, memory=found))
 
 

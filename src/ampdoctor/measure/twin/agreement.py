@@ -105,11 +105,11 @@ def short_run(check: Check, reference: TwinRun, candidate: TwinRun, bounds: Boun
     return check
 
 
-def training(check: Check, reference: TwinRun, candidate: TwinRun, control: Control) -> Check:
+def training(check: Check, reference: TwinRun, candidate: TwinRun, control: Control, cap: float) -> Check:
     """Only what harms the job as a whole: the weights' movement, or where nothing learns, the outputs."""
     if not reference.losses:
-        return short_run(check, reference, candidate, LOOSE, control)
-    _judge_movement(check, UPDATES, True, reference, candidate, replace(LOOSE, lost=0.0), control)
+        return short_run(check, reference, candidate, replace(LOOSE, cap=cap), control)
+    _judge_movement(check, UPDATES, True, reference, candidate, replace(LOOSE, lost=0.0, cap=cap), control)
     return check
 
 

@@ -25,6 +25,7 @@ _STEPS, _STEPS_IF_SLOW, _SLOW_STEP_S = 20, 12, 0.5
 _LONGEST_CURVE = 300
 _EPOCH_BATCHES = 8
 _MOST_SKIPPED = 0.75
+_LARGEST_BOUND = 1.0  # the error of weights that do not move at all
 _FP32, _STRICT = Setting("fp32", in_recipe=True), "ieee"
 
 
@@ -83,8 +84,11 @@ class Judge:
             precision, self._exactly(base, candidate, Setting(_STRICT, in_recipe=True, edits=patched.edits), setting)
         )
 
-    def against_fp32(self, setting: Setting) -> Numbers:
-        """Whether the job learns under `setting` as it does when rewritten for fp32."""
+    def against_fp32(self, setting: Setting, is_cure: bool = False) -> Numbers:
+        """Whether the job learns under `setting` as it does when rewritten for fp32.
+
+        A cure need only pass the bound that the script as written failed, however far the control has raised that.
+        """
         conditions = replace(self._conditions, curve_steps=0, steady=True)
         conditions = replace(conditions, steps=min(conditions.steps, self._steps_against_fp32))
         own = self.runs.get(setting, conditions)
@@ -98,7 +102,9 @@ class Judge:
         check = structs.replace(pair.check, against="fp32")
         if not check.passed:
             return Numbers(twin=check, not_examined_because=str(check.reason).removeprefix("not checked: "))
-        agreement.training(check, pair.reference, pair.candidate, pair.control)
+        agreement.training(
+            check, pair.reference, pair.candidate, pair.control, _LARGEST_BOUND if is_cure else LOOSE.cap
+        )
         moved = size_of_movement(pair.reference, pair.candidate) if pair.reference.losses else None
         if not check.passed:
             return Numbers(twin=check, differs=True, moved=moved)

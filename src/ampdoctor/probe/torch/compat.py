@@ -109,8 +109,9 @@ def dataset_of(iterator: Any) -> Any:
 def batch_size(iterator: Any) -> int | None:
     """`_index_sampler`; None without it, or where the script batches by itself."""
     sampler = getattr(iterator, "_index_sampler", None)
-    while hasattr(sampler, "batch_sampler"):
-        sampler = getattr(sampler, "batch_sampler", None)
+    for _ in range(4):  # Accelerate and endless loaders wrap it
+        is_plain = isinstance(sampler, torch.utils.data.BatchSampler)
+        sampler = getattr(sampler, "batch_sampler", sampler if is_plain else getattr(sampler, "sampler", None))
     size = getattr(sampler, "batch_size", None) if isinstance(sampler, torch.utils.data.BatchSampler) else None
     return size if isinstance(size, int) else None
 

@@ -59,7 +59,11 @@ class Ranges(OperatorWatch):
 
 def _extremes(value: Any) -> tuple[float, float]:
     """Both infinite where there is a NaN."""
-    bounds = [float(bound) for values in values_in(value) for bound in torch.aminmax(values)]
+    found: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+    for values in values_in(value):
+        found.setdefault((values.device, values.dtype), []).extend(torch.aminmax(values))
+    # Each reading waits for the device, and an optimizer's operators have hundreds of tensors.
+    bounds = [bound for alike in found.values() for bound in torch.stack(alike).tolist()]
     return (-math.inf, math.inf) if any(map(math.isnan, bounds)) else (min(bounds, default=0), max(bounds, default=0))
 
 

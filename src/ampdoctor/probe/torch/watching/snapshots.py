@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -10,7 +11,7 @@ from ..tensors import ORDINARY, is_plain
 
 _MOST_BYTES = 2 << 30
 # A copy takes about a second for each 20 GB, and may have this share of the job's time.
-_BYTES_A_SECOND, _SHARE_OF_TIME = 20e9, 0.004
+_BYTES_A_SECOND, _SHARE_OF_TIME = 20e9, 0.002
 _SECONDS_A_TENSOR = 2e-5
 
 
@@ -21,10 +22,10 @@ class Snapshots:
         self._copies: list[tuple[int, dict[int, torch.Tensor]]] = []  # the step, and by the id of a weight
         self._next_at = 0.0
 
-    def take_if_due(self, modules: list[torch.nn.Module], step: int, sound_until: int) -> None:
+    def take_if_due(self, modules: Callable[[], list[torch.nn.Module]], step: int, sound_until: int) -> None:
         if time.monotonic() < self._next_at or (self._copies and self._copies[-1][0] > sound_until):
             return
-        weights = [weight for module in modules for weight in module.parameters() if weight.requires_grad]
+        weights = [weight for module in modules() for weight in module.parameters() if weight.requires_grad]
         size = sum(weight.numel() * weight.element_size() for weight in weights)
         if size > _MOST_BYTES or not all(type(weight) in ORDINARY and is_plain(weight) for weight in weights):
             self._next_at = float("inf")

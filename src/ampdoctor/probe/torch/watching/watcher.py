@@ -60,6 +60,8 @@ class Watcher(Listener):
         self._readings: Readings[tuple[str, list[Call]]] = Readings()
         self._snapshots = Snapshots()
         self._calls: list[Call] = []  # since the last backward pass
+        self._output: torch.Tensor | None = None  # of the latest call. It is read only if no loss follows
+        self._site: wire.Site | None = None
         self._step, self._sound_until = 1, 0
         self._open: tuple[str, Call] | None = None  # a fault that repeating the model's call did not explain
         self._live: Recording | None = None
@@ -84,17 +86,18 @@ class Watcher(Listener):
 
     @_harmless
     def _note_call(self, module: torch.nn.Module, inputs: Any) -> None:
+        self._read_output()
         self._look()
         device = self._job.device
         if device == "cuda" and torch.cuda.is_current_stream_capturing():
             return
-        state = (
-            torch.cuda.get_rng_state(self._job.device_index or "cuda") if device == "cuda" else torch.get_rng_state()
+        generator = (
+            torch.cuda.default_generators[self._job.device_index or 0] if device == "cuda" else torch.default_generator
         )
+        state = generator.get_state()
+        self._site = self._site or user_site()
         kept = map_tensors(torch.Tensor.detach, inputs)
-        call = Call(
-            self._step, module, kept, device, compat.autocast_dtype(device), module.training, state, user_site()
-        )
+        call = Call(self._step, module, kept, device, compat.autocast_dtype(device), module.training, state, self._site)
         self._calls = [*self._calls[1 - _MOST_CALLS_A_STEP :], call] if torch.is_grad_enabled() else [call]
         self._follow_live(call)
         self._step += not (self._job.backward_passes or torch.is_grad_enabled() or self._job.registry.optimizers())
@@ -103,15 +106,20 @@ class Watcher(Listener):
     def _after_call(self, output: Any) -> None:
         smallest = min((each for each in floats_in(output) if each.numel()), key=torch.Tensor.numel, default=None)
         if smallest is not None and type(smallest) is torch.Tensor and self._open is None:
-            values = smallest.detach() if smallest.numel() <= _MOST_VALUES else smallest.detach()[..., :1]
-            self._readings.request(values.max() if values.dim() else values, (_OUTPUT, self._calls[-1:]))
+            # Keeping a view of a large output would keep all of its memory.
+            self._output = smallest.detach() if smallest.numel() <= _MOST_VALUES else smallest.detach()[..., :1].max()
+
+    def _read_output(self) -> None:
+        output, self._output = self._output, None
+        if output is not None:
+            self._readings.request(output.max() if output.dim() else output, (_OUTPUT, self._calls[-1:]))
 
     def after_backward(self, losses: Any) -> None:
         self._note_loss(losses)
 
     @_harmless
     def _note_loss(self, losses: Any) -> None:
-        calls, self._calls = self._calls, []
+        calls, self._calls, self._output = self._calls, [], None
         for loss in tensors_in(losses)[:1] if self._open is None else ():
             if loss.numel() == 1 and type(loss) is torch.Tensor:
                 self._readings.request(loss.detach(), (_LOSS, calls))
@@ -121,7 +129,7 @@ class Watcher(Listener):
                 self._readings.request(scale, (_SCALE, calls))
         self._look()
         if not scalers and self.is_on and self._open is None:
-            self._snapshots.take_if_due(self._job.registry.modules(), self._step, self._sound_until)
+            self._snapshots.take_if_due(self._job.registry.modules, self._step, self._sound_until)
         self._step += not self._job.registry.optimizers()
 
     def after_update(self, optimizer: Any) -> None:
@@ -130,6 +138,7 @@ class Watcher(Listener):
     @_harmless
     def at_exit(self) -> None:
         if os.getpid() == self._process:
+            self._read_output()
             self._look(wait=True)
             # A script may stop at a loss that it never takes the gradient of.
             unfinished = [call for call in self._calls if call.is_training and self._job.trains]
