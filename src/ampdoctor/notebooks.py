@@ -3,6 +3,7 @@
 import ast
 import re
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -18,7 +19,7 @@ _ONLY_IPYTHON = re.compile(r"(\s*)(?:[\w, ]+=\s*)?([%!?].*|.*\?)")
 
 
 class _Cell(msgspec.Struct):
-    cell_type: str
+    cell_type: Literal["code", "markdown", "raw"]
     source: str | list[str] = ""
 
 

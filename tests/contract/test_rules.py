@@ -56,3 +56,11 @@ def test_advice_is_in_the_frameworks_own_words(case, framework, said):
     record.main_profile().framework = framework
     judge(record)
     assert bool(re.search(r"torch|DataLoader|autocast|\.detach", " ".join(f.advice for f in record.findings))) == said
+
+
+@pytest.mark.parametrize(
+    ("symptom", "rule", "other"), [("nan", "overflow-risk", "cast-copies"), ("OOM", "fp32-state", "underflow")]
+)
+def test_a_symptom_leads_to_its_rules(project, symptom, rule, other):
+    listed = project.call("explain", symptom).out
+    assert rule in listed and other not in listed

@@ -72,6 +72,9 @@ def render(record: Record, with_source: bool, fragment: bool = False) -> str:
         identity=id,
         charts={"variants": _step_bars(record), "ledger": _ledger_bars(record)},
         plots=plots_of(record),
+        plots_at=next(
+            (at for at, block in enumerate(blocks) if getattr(block, "topic", "") == "operators"), len(blocks) - 1
+        ),
         waterfall=_waterfall(record),
         legend=[
             (index, row)

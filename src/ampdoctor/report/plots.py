@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ampdoctor.record.numbers import LIMITS
 from ampdoctor.record.run import Record
 from ampdoctor.report.document import memory_ledgers, module_text, place_text
-from ampdoctor.rules.wording import number, size
+from ampdoctor.rules.wording import number, operator_name, size
 
 _MOST_BARS = 60
 _ERROR_DECADES = (-4, 0)
@@ -75,7 +75,7 @@ def _ranges(record: Record) -> Plot | None:
     columns = [
         Column(
             _height(each.largest, _RANGE_DECADES),
-            f"{each.place.op} at {place_text(each.place, record.folder)}: {number(each.largest)}",
+            f"{operator_name(each.place)} at {place_text(each.place, record.folder)}: {number(each.largest)}",
             each.headroom < 16,
         )
         for each in inspection.ranges
@@ -86,7 +86,7 @@ def _ranges(record: Record) -> Plot | None:
     ]
     caption = (
         f"The largest value of each operator in {nearest.dtype}, in the order in which they run. "
-        f"{nearest.place.op} has the largest, {number(nearest.largest)}."
+        f"The largest, from {operator_name(nearest.place)}, is {number(nearest.largest)}."
     )
     return Plot(
         "Range by layer", caption + " bf16 reaches 3e38." * (nearest.dtype == "bf16"), ticks, columns=_thinned(columns)

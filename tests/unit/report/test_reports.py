@@ -9,6 +9,8 @@ import pytest
 from conftest import DATA
 from rich.console import Console
 
+from ampdoctor.record.memory import MemoryUse
+from ampdoctor.record.numbers import Inspection, Numbers, Range
 from ampdoctor.record.profile import Place
 from ampdoctor.record.results import Ingredient, Trial, Tuning
 from ampdoctor.record.run import load
@@ -113,3 +115,13 @@ def test_a_reader_that_stops_early_is_no_failed_gate(project):
     process = project.start("trace", DATA / "h100" / "few_buckets.half.json.gz")
     process.stdout.close()
     assert (process.stderr.read(), process.wait()) == ("", 0)
+
+
+def test_the_page_plots_memory_error_and_range_with_names_as_text():
+    record = load(DATA / "records/conv_bf16.json")
+    record.variant(record.subject).memory = MemoryUse(8.0, {"weights": 8.0}, [], [4.0, 8.0, 2.0])
+    near = Range(Place("a.py", 3, "<b>", "mm"), "fp16", 60_000.0)
+    record.numbers = Numbers(Inspection(5, [near], errors=[("<b>", 0.5), ("head", 0.001)]))
+    page = html.render(record, with_source=False)
+    assert 'points="0.0,50.0 50.0,0.0 100.0,75.0"' in page and "The largest error is 50%, in &lt;b&gt;" in page
+    assert page.count('class="notable"') == 2 and "<b>" not in page

@@ -465,3 +465,17 @@ def test_autocasts_outer_call_is_not_an_fp32_matmul(saved):
 )
 def test_a_mangled_kernel_name_is_readable(name, shown):
     assert short_name(name) == shown
+
+
+def test_thousands_of_like_layers_become_one_row_with_their_whole_time(tmp_path):
+    events = [
+        {"ph": "X", "cat": kind, "name": name, "pid": 1, "tid": 1, "ts": 10 * number + start, "dur": length}
+        for number in range(5000)
+        for kind, name, start, length in (
+            ("user_annotation", f"ampdoctor::module {number}", 0, 8),
+            ("cpu_op", "aten::tanh", 1, 4),
+        )
+    ]
+    (tmp_path / "many.json").write_text(json.dumps({"traceEvents": events}))
+    (row,) = summarise(read_timeline(tmp_path / "many.json")).operators
+    assert (row.calls, row.ms) == (5000, pytest.approx(20))

@@ -1,0 +1,45 @@
+"""A first line says only what was checked."""
+
+import pytest
+from conftest import DATA
+
+from ampdoctor.diagnosis import claims
+from ampdoctor.diagnosis.verdict import live_verdict
+from ampdoctor.record.numbers import Check
+from ampdoctor.record.results import Comparison, Finding, Proof
+from ampdoctor.record.run import load
+from ampdoctor.record.script import Script
+from ampdoctor.record.setting import Change, SourceEdit
+
+
+def verdict(comparison, examined=(), findings=()):
+    record = load(DATA / "records/conv_bf16.json")
+    record.variant(record.subject).versus_fp32 = Comparison(comparison, 1.5, (0.5, 3.0))
+    record.examined, record.findings = list(examined), list(findings)
+    return live_verdict(record)
+
+
+@pytest.mark.parametrize(
+    ("comparison", "examined", "is_healthy"),
+    [
+        ("faster", ["speed", "memory", "numbers"], True),
+        ("faster", ["speed", "memory"], False),
+        ("undecided", ["speed", "memory", "numbers"], False),
+    ],
+)
+def test_healthy_needs_all_three_questions_answered(comparison, examined, is_healthy):
+    assert ("healthy" in verdict(comparison, examined)) == is_healthy
+
+
+@pytest.mark.parametrize("check", [None, Check(True)])
+def test_a_proven_cure_comes_before_an_undecided_comparison_and_an_edit_needs_its_twin_run(check):
+    proof = Proof(12.0, None, 0.1, Change(edits=[SourceEdit("an edit", [])]), check=check)
+    first = verdict("undecided", findings=[Finding("host-sync", 1, [], proof, "", "")])
+    assert first.startswith(
+        "The cause is host-sync, and its remedy makes the step 12x faster." if check else "Undecided"
+    )
+
+
+def test_a_gain_of_the_step_is_given_for_the_job_too():
+    text = claims.for_the_job(Script(outside_ms=300.0, job_steps=144_000), 100.0, 50.0)
+    assert "gains about 1.14x, since 75% of its time" in text and "2.0 hours over its 144,000 steps" in text
