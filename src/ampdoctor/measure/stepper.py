@@ -54,6 +54,7 @@ class Stepper:
         self._pool, self._workers = pool, script.loader.workers if script.loader else 0
         self._workers_by_process: dict[str, int] = {}  # an edit or an argument may have changed them
         self._cold_shapes = 0  # in the latest block
+        self._input_values = self._usual_steps = 0  # in the blocks with the script's own batch size
         self._poisonings = 0
         self._latest: deque[Block] = deque(maxlen=_BLOCKS_REMEMBERED)  # of any setting, warm-ups too
 
@@ -115,7 +116,7 @@ class Stepper:
             self.notes["own-profiler"] = _OWN_PROFILER
         self.shapes.count(first.shapes)
         self._cold_shapes = max(reply.cold_shapes for reply in replies)
-        work = steps * self._work(tally.timing, first.tokens / steps)
+        work = steps * self._work(tally.timing, first, steps)
         waits = [1000 * reply.loader_seconds / work for reply in replies]
         block = Block(
             self._pool.launches,
@@ -144,12 +145,18 @@ class Stepper:
         is_added = self.workers_for(timing) > self._workers
         return is_added or _waits_for_loader(timing.blocks[-1:]) or _waits_for_loader(self._latest)
 
-    def _work(self, timing: Timing, tokens: float) -> float:
+    def _work(self, timing: Timing, reply: wire.BlockResult, steps: int) -> float:
         """What a step did, in steps as written. Another precision may well generate a longer text."""
-        if tokens:
-            self.tokens = self.tokens or tokens
-            return tokens / self.tokens
-        return math.prod(catalog()[use.name].work(options_of(use)) for use in timing.setting.remedies)
+        if reply.tokens:
+            self.tokens = self.tokens or reply.tokens / steps
+            return reply.tokens / steps / self.tokens
+        meant = math.prod(catalog()[use.name].work(options_of(use)) for use in timing.setting.remedies)
+        if meant == 1:
+            self._input_values, self._usual_steps = self._input_values + reply.input_values, self._usual_steps + steps
+        if meant == 1 or not (self._input_values and reply.input_values):
+            return 1.0
+        # A batch grows only as far as the data set allows, and only if it comes from the loader.
+        return min(meant, reply.input_values / steps * self._usual_steps / self._input_values)
 
     def _check_health(self, tally: Tally, replies: list[wire.BlockResult]) -> None:
         self.edit_obstacles.update(replies[0].edit_obstacles)

@@ -223,6 +223,7 @@ class BlockResult:
     cold_shapes: int = 0  # new to this setting
     shapes: ShapeCounts = ShapeCounts()
     tokens: int = 0  # that `generate` made
+    input_values: int = 0  # in the tensors that the steps' first model calls were given
     queued: tuple[Optional[int], Optional[int]] = (None, None)  # batches that loader workers held ready
     skipped: int = 0  # updates, for an overflow
     profiling: bool = False  # the script's own profiler is on

@@ -39,7 +39,8 @@ class SimulatedLaunch:
 
     several_nodes = False
 
-    def __init__(self, step_s, waiting=0.0, on_order=lambda *_: None):
+    def __init__(self, step_s, waiting=0.0, on_order=lambda *_: None, grows=1):
+        self._grows = grows
         self.progress, self._step_s, self._waiting, self._on_order = wire.Progress(1), step_s, waiting, on_order
 
     def greeting(self, timeout):
@@ -54,7 +55,8 @@ class SimulatedLaunch:
         if not isinstance(order, wire.TimeBlock):
             return [wire.Finiteness(True)]
         seconds = 0.002 + order.steps * self._step_s
-        return [wire.BlockResult(seconds, self._waiting * seconds)]
+        size = self._grows if setting and setting.remedies else 1
+        return [wire.BlockResult(seconds, self._waiting * seconds, input_values=size * 100 * order.steps)]
 
 
 def simulated(folder, steps_s_by_launch, lifetime=500, workers=0, **launch):
@@ -124,3 +126,10 @@ def test_an_interruption_hands_over_the_blocks_so_far_and_changes_no_earlier_tim
         simulated(tmp_path, [0.01], on_order=interrupt).time(BF16, 3.0)
     assert interrupted.value.timed.timings[0].blocks
     assert not BF16.blocks
+
+
+@pytest.mark.parametrize(("grows", "gain"), [(1, 1), (2, 2), (3, 2)])
+def test_a_larger_batch_counts_only_as_far_as_the_models_input_grew(tmp_path, grows, gain):
+    timer = simulated(tmp_path, [0.01, 0.01], lifetime=None, grows=grows)
+    plain, larger = (timer.time(each, 1) for each in (BF16, with_remedy("larger-batch", times=2)))
+    assert plain.step_ms / larger.step_ms == pytest.approx(gain, rel=0.05)

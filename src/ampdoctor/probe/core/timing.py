@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -28,7 +29,7 @@ class BlockTimer:
         self._paused_at: float | None = None
         self._timing = False
         self.same_batches = SameBatches()
-        self.tokens = self._cold_shapes = 0
+        self.tokens = self._cold_shapes = self._input_values = 0
         self._shapes: Counter[Hashable] = Counter()
         self._warm_shapes: set[Hashable] = set()  # under the current setting
         self._shapes_by_setting: dict[str, set[Hashable]] = {}
@@ -52,8 +53,9 @@ class BlockTimer:
     def switch(self, setting: wire.Setting) -> None:
         self._warm_shapes = self._shapes_by_setting.setdefault(setting.key, set())
 
-    def note_shapes(self, shapes: Hashable) -> None:
+    def note_shapes(self, shapes: tuple[tuple[int, ...], ...]) -> None:
         self.wants_shapes = False
+        self._input_values += sum(map(math.prod, shapes))
         self._shapes[shapes] += not self.same_batches.is_repeating or shapes not in self._shapes
         if shapes not in self._warm_shapes:
             self._cold_shapes += bool(self._warm_shapes)
@@ -84,7 +86,7 @@ class BlockTimer:
         shapes, memory = self.shapes_seen, device.memory_in_use()
         device.reset_peak_memory()
         self._loader_s = self._paused_s = 0.0
-        self.tokens = self._cold_shapes = 0
+        self.tokens = self._cold_shapes = self._input_values = 0
         self._timing = True
         begin = now()
         for _ in range(steps):
@@ -109,6 +111,7 @@ class BlockTimer:
             self._cold_shapes,
             wire.ShapeCounts(sum(counts), len(counts), counts.count(1), counts.count(2)),
             self.tokens,
+            self._input_values,
         )
 
     def _resume(self) -> None:

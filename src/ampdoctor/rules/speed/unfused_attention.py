@@ -37,7 +37,8 @@ def check(evidence: Evidence) -> Claim | None:
 
 def _by_hand(evidence: Evidence) -> Claim | None:
     operators = evidence.operators()
-    products = {sizes for op in operators if not op.backward and (sizes := matmul_sizes(op))}
+    # On a device that emulates the dtype, an earlier rule has claimed the products.
+    products = {sizes for op in evidence.profile.operators if not op.backward and (sizes := matmul_sizes(op))}
     made = {(batch, rows, columns) for batch, rows, _, columns in products}
     consumed = {sizes[:3] for sizes in products}
     softmaxes = [op for op in operators if op.role is Role.SOFTMAX and op.shapes and len(op.shapes[0]) >= 3]
