@@ -143,10 +143,16 @@ def _finished(record: records.Record | None) -> Diagnosis:
 
 def apply(recipe: _Path) -> None:
     """Run the rest of this process under a recipe from `ampdoctor tune`. Call it before the first model call."""
-    from ampdoctor.probe.torch.applying import apply_recipe
     from ampdoctor.tuning.recipe import read_recipe
 
     loaded = read_recipe(Path(recipe))
+    if loaded.framework != "torch":
+        raise BadInput(
+            f"{recipe} is for {loaded.framework}, and must be in force before that is imported. "
+            f"Start the script with `ampdoctor apply {recipe} SCRIPT`."
+        )
+    from ampdoctor.probe.torch.applying import apply_recipe
+
     loaded.warn_of_left_out()
     for name, value in loaded.setting().env.items():
         os.environ.pop(name, None) if value is None else os.environ.update({name: value})

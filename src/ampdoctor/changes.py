@@ -34,3 +34,7 @@ def _describe_use(use: RemedyUse) -> str:
         ", ".join(value) if isinstance(value, list) else f"{name}={value}" for name, value in use.options.items()
     ]
     return f"{title} ({', '.join(options)})" if options else title
+
+
+def is_written_for(change: Change | Setting, framework: str) -> bool:
+    return all(framework in spec.frameworks for spec in specs_of(change))

@@ -10,7 +10,7 @@ from ampdoctor.errors import BadInput
 Python = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="PATH", help="The interpreter or virtual environment to use. It needs torch and nothing else."
+        metavar="PATH", help="The interpreter or virtual environment to use. It needs only the script's own packages."
     ),
 ]
 Timeout = Annotated[

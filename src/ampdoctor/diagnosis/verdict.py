@@ -6,6 +6,7 @@ from ampdoctor.record.results import Comparison, Finding
 from ampdoctor.record.run import Record
 from ampdoctor.record.setting import AS_WRITTEN, Change
 from ampdoctor.rules import RULES
+from ampdoctor.rules.rule import WORTHWHILE
 from ampdoctor.rules.wording import ms, size, times
 
 UNPROVEN = "unproven"  # the topic of a note on a finding whose remedies gained nothing
@@ -78,7 +79,7 @@ def _speed(record: Record, first: str, comparison: Comparison | None) -> str:
     proof = top.proof if top.severity == "slow" and claims.is_proven(top) else None
     if proof and record.subject != AS_WRITTEN and proof.change == Change(precision="fp32"):
         return f"{first} The cause is {top.rule}: stay with fp32."
-    if proof and proof.step_ms and proof.speedup:
+    if proof and proof.step_ms and proof.speedup and proof.speedup >= WORTHWHILE:
         cure = _cure(record, findings, proof.speedup, proof.step_ms)
         return f"{first} {cure}" if comparison and comparison.verdict != "undecided" else f"{cure} {first}"
     return f"{first} {_causes(findings)}"

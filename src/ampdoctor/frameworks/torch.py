@@ -29,7 +29,7 @@ _SYNCS: dict[Cause | None, tuple[str | None, str]] = {
 
 
 class Torch(Words):
-    has_compiler = True
+    has_compiler = has_autocast = True
 
     loader = "DataLoader"
     prepare_ahead = "Prepare batches ahead in DataLoader workers, or make them on the device."

@@ -10,12 +10,15 @@ from ampdoctor.remedies.spec import SetKeywords
 class Words:
     has_kernels = True  # its profiles show them
     has_compiler = False  # one that fuses kernels, and that the user may yet turn on
+    has_autocast = False  # which casts weights again on each call
+    has_bounded_queue = True  # the script cannot run far ahead of the device
     profile_lacks: str | None = None
     can_fuse_update = False
 
     loader = "data loader"
     prepare_ahead = "Prepare batches ahead in other processes, or make them on the device."
     synchronize = "Wait for the device before each reading of the clock."
+    wait_each_step = "Wait for the device once in each step."
     to_gpu = "Move the model and its inputs to the GPU."
     cannot_reach_gpu = "This build cannot reach the GPU. Check that the driver is new enough for it."
     built_without_gpu = "This build has no GPU support. Install one that has."

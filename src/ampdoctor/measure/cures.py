@@ -97,7 +97,7 @@ class Cures:
         """What the cure costs."""
         comparison, subject = None, self.subject
         if not any(spec.slows_the_step for spec in specs_of(trial.change)):
-            beside = tried.process_key == subject.process_key
+            beside = self.timer.pool.can_share(tried, subject)
             race = self.timer.race(tried, subject.anew() if beside else subject, [_TIMING_S], beside)
             reference = race.reference if beside else self.timer.surer_reference(subject, race.challenger, _TIMING_S)
             comparison = stats.compare(reference.blocks, race.challenger.blocks) if race.comparison else None

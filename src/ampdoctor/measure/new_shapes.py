@@ -34,17 +34,17 @@ class _Cost:
 class ShapeCosts:
     def __init__(self, job_steps: int | None) -> None:
         self._steps = job_steps or _USUAL_JOB_STEPS
-        self._counts = ShapeCounts()
+        self.counts = ShapeCounts()
         self._costs: dict[str, _Cost] = defaultdict(_Cost)  # by the key of a setting
         self._is_fixed = False
 
     @property
     def vary(self) -> bool:
-        return self._counts.distinct > _FEW_SHAPES
+        return self.counts.distinct > _FEW_SHAPES
 
     def count(self, counts: ShapeCounts) -> None:
-        if counts.steps > self._counts.steps and not self._is_fixed:
-            self._counts = counts
+        if counts.steps > self.counts.steps and not self._is_fixed:
+            self.counts = counts
 
     def fix(self) -> None:
         """Every later timing then assumes as many shapes as the verdict did."""
@@ -65,7 +65,10 @@ class ShapeCosts:
         if not (setting.env or setting.edits or any(spec.makes_own_plans for spec in specs)):
             # It may have found the plans ready that its precision had paid for.
             each_ms = max(each_ms, self._costs[Setting(setting.precision).key].each_ms)
-        return NewShapes(each_ms, round(expected_shapes(self._counts, self._steps)), self._steps)
+        is_fixed = any(spec.fixes_shapes for spec in specs)
+        return NewShapes(
+            each_ms, _FEW_SHAPES if is_fixed else round(expected_shapes(self.counts, self._steps)), self._steps
+        )
 
     def spread_over(self, blocks: tuple[Block, ...], setting: Setting) -> tuple[Block, ...]:
         share_ms = self.of(setting).step_ms

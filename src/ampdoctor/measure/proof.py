@@ -62,7 +62,7 @@ class Prover:
         if (earlier := next(known, None)) or seconds <= 0:
             return earlier or tried
         # Where it can be, the subject is timed again beside it, so that both see the same process.
-        beside = tried.process_key == self.subject.process_key
+        beside = self.timer.pool.can_share(tried, self.subject)
         looks = [min(_SECONDS_A_TRIAL, seconds), *[_SECONDS_TO_RETIME] * (seconds > _SECONDS_A_TRIAL)]
         race = self.timer.race(tried, self.subject.anew() if beside else self.subject, looks, beside)
         self._references.append(race.reference)

@@ -31,6 +31,7 @@ _BLOCKS_REMEMBERED = 8
 _MOST_POISONINGS = 2
 # A remedy that needs no compiler has hung if it takes this much longer than its steps should.
 _PATIENCE_S, _PATIENCE_FACTOR = 60, 20
+_LONGEST_COLD_BLOCK_S = 1.0
 _WAITING_SHARE = 0.2  # of a step, from which the loader sets its pace
 _DRAINED_SHARE = 0.05  # of a block's batches
 _OWN_PROFILER = (
@@ -54,6 +55,7 @@ class Stepper:
         self._pool, self._workers = pool, script.loader.workers if script.loader else 0
         self._workers_by_process: dict[str, int] = {}  # an edit or an argument may have changed them
         self._cold_shapes = 0  # in the latest block
+        self._cold_shape_s: dict[str, float] = {}  # by setting: the least that a step with a new shape has taken
         self._input_values = self._usual_steps = 0  # in the blocks with the script's own batch size
         self._poisonings = 0
         self._latest: deque[Block] = deque(maxlen=_BLOCKS_REMEMBERED)  # of any setting, warm-ups too
@@ -78,7 +80,7 @@ class Stepper:
         setting = tally.timing.setting
         if (setting.edits or setting.args) and not self._pool.serves(tally.timing):
             loader = self.send(tally, wire.Observe(0))[0].script.loader
-            self._workers_by_process[tally.timing.process_key] = loader.workers if loader else 0
+            self._workers_by_process[tally.timing.lasting_key] = loader.workers if loader else 0
         with self.lock_for(tally.timing):
             self._pool.options.progress(f"Warming up {tally.timing.name}")
             began = time.monotonic()
@@ -116,6 +118,9 @@ class Stepper:
             self.notes["own-profiler"] = _OWN_PROFILER
         self.shapes.count(first.shapes)
         self._cold_shapes = max(reply.cold_shapes for reply in replies)
+        if self._cold_shapes:
+            key, each_s = tally.timing.setting.key, first.seconds / self._cold_shapes
+            self._cold_shape_s[key] = min(each_s, self._cold_shape_s.get(key, each_s))
         work = steps * self._work(tally.timing, first, steps)
         waits = [1000 * reply.loader_seconds / work for reply in replies]
         block = Block(
@@ -136,9 +141,17 @@ class Stepper:
             self._pool.limit_steps(self.leaks.reach(tally.timing.setting))
         return block, not any(reply.disturbed or _drained_queue(reply, steps) for reply in replies)
 
+    def most_steps_with_new_shapes(self) -> int:
+        """In a block. Where each shape is compiled, one that is sized by the steady step would take minutes."""
+        if not (self.shapes.vary and self._cold_shape_s):
+            return ENDLESS
+        counts = self.shapes.counts
+        new_share = max(counts.once, 1) / counts.steps
+        return max(1, int(_LONGEST_COLD_BLOCK_S / (new_share * max(self._cold_shape_s.values()))))
+
     def workers_for(self, timing: Timing) -> int:
         added = (catalog()[use.name].workers(options_of(use)) for use in timing.setting.remedies)
-        return max([self._workers, self._workers_by_process.get(timing.process_key, 0), *added])
+        return max([self._workers, self._workers_by_process.get(timing.lasting_key, 0), *added])
 
     def waits_for_workers(self, timing: Timing) -> bool:
         # Workers are added only where the step waits for them.

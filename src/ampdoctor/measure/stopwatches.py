@@ -38,19 +38,24 @@ def spans_of(readings: list[Reading], phases: list[Phase]) -> dict[tuple[str, in
     return found
 
 
-def steps_to_replay(readings: list[Reading], phases: list[Phase], calls_per_step: int, on_gpu: bool) -> int:
+def steps_to_replay(readings: list[Reading], phases: list[Phase], calls_per_step: int, is_queued: bool) -> int:
     """How far the script has to run undisturbed to close the stopwatches that closed while variants were running."""
     last_call = 0
     for spans in spans_of(readings, phases).values():
         first = spans[0]
-        # A span that is repeated cannot lack a warm-up, and on the CPU none can lack a synchronisation.
+        # A span that is repeated cannot lack a warm-up, and with no queue none can lack a synchronisation.
         if not first.stop.watched and (
-            len(spans) == 1 or (on_gpu and first.phase) or _steps(first, calls_per_step) > 1.5
+            len(spans) == 1 or (is_queued and first.phase) or _steps(first, calls_per_step) > 1.5
         ):
             last_call = (
-                max(last_call, spans[min(1, len(spans) - 1)].stop.calls) if on_gpu or len(spans) <= 2 else last_call
+                max(last_call, spans[min(1, len(spans) - 1)].stop.calls) if is_queued or len(spans) <= 2 else last_call
             )
     return -(-last_call // calls_per_step)
+
+
+def is_still_running(readings: list[Reading], phases: list[Phase]) -> bool:
+    """Whether the script has started a clock, and measuring ended before it stopped any."""
+    return any(reading.line for reading in readings) and not spans_of(readings, phases)
 
 
 def stopwatches_of(

@@ -203,8 +203,7 @@ class Timer:
         batch = [
             each
             for each in pending
-            if each.timing.process_key == first.process_key
-            and leaks.reach(each.timing.setting) == leaks.reach(first.setting)
+            if pool.can_share(each.timing, first) and leaks.reach(each.timing.setting) == leaks.reach(first.setting)
         ]
 
         def needs(tally: Tally) -> int:
@@ -232,7 +231,7 @@ class Timer:
 
     def _steps_for(self, timing: Timing, brief: bool = False) -> tuple[int, int]:
         """The steps to time, and the untimed ones before them in which the last variant's effects fade."""
-        step_s, most = timing.step_s or 1.0, self._most_steps
+        step_s, most = timing.step_s or 1.0, min(self._most_steps, self._stepper.most_steps_with_new_shapes())
         if reach := self._stepper.leaks.reach(timing.setting):
             most = min(most, max(1, reach // _BLOCKS_BEFORE_MEMORY_ENDS))
         steps = min(schedule.block_steps(step_s, self._block_s), most)

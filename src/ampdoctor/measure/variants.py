@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
+from ampdoctor.changes import describe
 from ampdoctor.hardware.devices import supports
 from ampdoctor.measure import stats
 from ampdoctor.measure.timings import Timing
@@ -12,9 +13,10 @@ from ampdoctor.record.memory import MemoryUse
 from ampdoctor.record.profile import HALF, HEAVY, Device, Profile
 from ampdoctor.record.results import Variant
 from ampdoctor.record.script import Script
-from ampdoctor.record.setting import AS_WRITTEN, Setting
+from ampdoctor.record.setting import AS_WRITTEN, RemedyUse, Setting
 
 NAMES = (AS_WRITTEN, "fp32", "ieee", "tf32", "fp16", "bf16")
+_APEX_LEVELS = ("O1", "O2")
 _NOT_SWITCHED = "could not be switched: its operators ran in"
 # The shares of the step, and of the heavy operators' time, that may stay in another dtype than a variant's own.
 _MOST_KEPT, _MOST_HALF_IN_FP32 = 1 / 3, 0.2
@@ -67,7 +69,7 @@ class Variants:
                 name,
                 timing.step_ms,
                 stats.interval_ms(blocks) or (timing.step_ms, timing.step_ms),
-                memory.peak_mb if memory and on_cpu else max(block.peak_memory_mb for block in blocks),
+                memory.peak_mb if memory and on_cpu else max(block.peak_memory_mb for block in blocks) or None,
                 versus_fp32=None if timing is fp32 or errors[fp32] else stats.compare(fp32.blocks, blocks),
                 ran_in=profile.main_dtype() if profile else None,
                 finite=timing.finite,
@@ -87,6 +89,10 @@ def variants_for(script: Script, device: Device, unavailable: Mapping[str, str])
     timings = {name: Timing(name, Setting(name)) for name in NAMES}
     own = equal_variant(script) or AS_WRITTEN
     timings |= {name: replace(timings[name], error=reason) for name, reason in unavailable.items() if name != own}
+    if script.opt_level:
+        others = (level for level in _APEX_LEVELS if level != script.opt_level)
+        settings = (Setting(remedies=[RemedyUse("apex-level", {"level": level})]) for level in others)
+        timings |= {describe(setting): Timing(describe(setting), setting) for setting in settings}
     flags = script.phases[0].tf32 if script.phases else (False, False)
     lacks_tf32 = device.kind == "mps" or supports(device, "tf32") is False
     if lacks_tf32:
@@ -106,7 +112,7 @@ def equal_variant(script: Script) -> str | None:
         return None
     weights, around, inside = styles.pop()
     if weights in HALF:
-        return weights if asked <= {weights} and not script.scaler else None
+        return weights if asked | {inside or weights} == {weights} and not script.scaler else None
     if weights != "fp32" or inside or asked != ({around} if around else set()):
         return None
     needs_scaler = around == "fp16" and (script.trains or bool(script.optimizers))
@@ -118,7 +124,7 @@ def _failure(timing: Timing, profile: Profile | None) -> str | None:
     if not timing.blocks or (timing.error and not timing.is_as_written):
         return timing.error or "not measured"
     times = profile.heavy_time_by_dtype() if profile else {}
-    if timing.is_as_written or timing.name == AS_WRITTEN or profile is None:
+    if timing.is_as_written or timing.setting.precision == AS_WRITTEN or profile is None:
         return None
     # In training, the code after a model with cast weights keeps the script's dtype.
     for dtype in (dtype for dtype in HALF if dtype != timing.name):

@@ -11,21 +11,27 @@ from typing import TYPE_CHECKING, Protocol
 
 from . import codec, wire
 from .core import variables
+from .core.frames import is_imported_by_user
 from .core.imports import when_imported
+from .core.notices import tell
 
 if TYPE_CHECKING:
     from .core.adapter import Adapter, Surroundings
+    from .core.library import Library
 
 # Each has a folder beside this file, under the name by which scripts import it.
-FRAMEWORKS = ("torch",)
+FRAMEWORKS = ("torch", "jax", "tensorflow", "mxnet")
+LIBRARIES = {"keras": "keras", "apex": "apex.amp"}  # by folder: the module that scripts import
 
 _attached: list[Adapter] = []
 
 
 class Entry(Protocol):
-    """What an adapter's `entry` module holds."""
+    """What a folder's `entry` module holds. It leaves out what it does not cover."""
 
     def attach(self, measuring: wire.Measuring, surroundings: Surroundings) -> Adapter: ...
+
+    def attach_library(self, measuring: wire.Measuring, surroundings: Surroundings) -> Library | None: ...
 
     def apply_recipe(self, recipe: wire.RecipePlan) -> None: ...
 
@@ -41,31 +47,43 @@ def start(plan_text: str) -> None:
         try:
             _prepare_real_job(codec.decode(plan_text))
         except codec.OtherVersion as error:
-            print(f"ampdoctor: this process runs WITHOUT ampdoctor: {error}.", file=sys.stderr, flush=True)
+            tell(f"this process runs WITHOUT ampdoctor: {error}.")
 
 
 def mark_step() -> None:
-    for adapter in _attached:
+    # Of several frameworks, the first to reach a boundary leads.
+    for adapter in sorted(_attached, key=lambda each: -each.user_timers.calls):
         adapter.mark_step()
 
 
-def _entry(framework: str) -> Entry:
-    module: Entry = importlib.import_module(f"{__package__}.{framework}.entry")
+def _entry(folder: str) -> Entry:
+    module: Entry = importlib.import_module(f"{__package__}.{folder}.entry")
     return module
 
 
 def _prepare_real_job(plan: wire.RecipePlan | wire.WatchPlan) -> None:
-    def apply(framework: str, _: object) -> None:
-        entry = _entry(framework)
+    covered = plan.framework if isinstance(plan, wire.RecipePlan) else "torch"
+
+    def apply(_: object) -> None:
+        entry = _entry(covered)
         entry.watch(plan) if isinstance(plan, wire.WatchPlan) else entry.apply_recipe(plan)
         if plan.unapplied_mark:
             with contextlib.suppress(OSError):
                 os.remove(plan.unapplied_mark)
 
+    def disclaim(framework: str, _: object) -> None:
+        if not is_imported_by_user():
+            return
+        if isinstance(plan, wire.WatchPlan):
+            tell(f"watch covers PyTorch, and not this script's {framework} code. `ampdoctor run` examines that.")
+        elif covered == "torch" and covered not in sys.modules:
+            tell(f"this recipe is for PyTorch, and leaves {framework} code as it is. `ampdoctor tune` makes its own.")
+
     if isinstance(plan, wire.RecipePlan) and plan.unset:
         variables.watch(plan.unset)
-    for framework in FRAMEWORKS:
-        when_imported(framework, partial(apply, framework))
+    when_imported(covered, apply)
+    for other in {*FRAMEWORKS, "keras"} - {covered}:
+        when_imported(other, partial(disclaim, other))
 
 
 def _prepare_measuring(plan: wire.MeasuringPlan) -> None:
@@ -75,7 +93,8 @@ def _prepare_measuring(plan: wire.MeasuringPlan) -> None:
     from .core.status import StatusFile
 
     start_up.hurry()
-    surroundings = Surroundings(plan.folder, Clocks(), plan.socket, StatusFile(plan.folder))
+    measuring = plan.measuring
+    surroundings = Surroundings(plan.folder, Clocks(), plan.socket, StatusFile(plan.folder), _attached)
     surroundings.clocks.install()
     guard.install(plan.guarding, plan.folder)
     variables.watch(plan.unset)
@@ -84,7 +103,13 @@ def _prepare_measuring(plan: wire.MeasuringPlan) -> None:
         sources.install(plan.sources)
 
     def attach(framework: str, _: object) -> None:
-        _attached.append(_entry(framework).attach(plan.measuring, surroundings))
+        _entry(framework).attach(measuring, surroundings)
 
-    for framework in FRAMEWORKS:
+    def attach_library(folder: str, _: object) -> None:
+        if library := _entry(folder).attach_library(measuring, surroundings):
+            surroundings.libraries.append(library)
+
+    for framework in [measuring.framework] if measuring.framework else FRAMEWORKS:
         when_imported(framework, partial(attach, framework))
+    for folder, module in LIBRARIES.items():
+        when_imported(module, partial(attach_library, folder))

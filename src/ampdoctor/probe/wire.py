@@ -78,6 +78,8 @@ class Measuring:
     setting: Optional[Setting] = None  # one that has to act from the script's start
     twin: Optional[Conditions] = None
     follows_memory: bool = False  # from the script's start, since it runs out
+    framework: Optional[str] = None  # the one whose step it is, where an earlier process has found that
+    by_library: bool = False  # the precision is set by a library on top of it
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,7 @@ class RecipePlan:
     device_kind: str = ""  # of the device that it was tuned on
     device_name: str = ""
     unapplied_mark: Optional[str] = None  # a file to remove once the recipe is in force
+    framework: str = "torch"
 
 
 @dataclass(frozen=True)
@@ -180,6 +183,7 @@ class Script:
     loader: Optional[Loader] = None
     framework: Optional[str] = None
     apex: bool = False
+    opt_level: Optional[str] = None
     compiled: bool = False
     parallel: list[str] = field(default_factory=list)
     ranks: int = 1
@@ -189,6 +193,8 @@ class Script:
     job_steps: Optional[int] = None
     prompts: Optional[int] = None
     casts_at: list[Site] = field(default_factory=list)
+    promoted_at: list[Site] = field(default_factory=list)
+    queued: bool = False
 
 
 @dataclass(frozen=True)
@@ -199,6 +205,9 @@ class Observation:
     unavailable: dict[str, str]  # by precision: why this build cannot run it
     options: list[Option] = field(default_factory=list)
     files: list[str] = field(default_factory=list)  # the user's, that lead to the step
+    framework: Optional[str] = None
+    restarts: bool = False  # a precision can be set only from the script's start
+    by_library: bool = False
 
 
 @dataclass(frozen=True)
@@ -338,6 +347,7 @@ class Holder:
 @dataclass(frozen=True)
 class Holders:
     growing: list[Holder]
+    queue_grows: bool = False  # the script runs ever further ahead of the framework's engine
 
 
 @dataclass(frozen=True)

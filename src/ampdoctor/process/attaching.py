@@ -54,8 +54,9 @@ if os.path.exists(mark):
     print(sys.argv[3].format("so far runs" if is_running() else "ran"), file=sys.stderr)
 """
 _UNATTACHED = {
-    "apply": "ampdoctor: the job {} WITHOUT its recipe, since no Python that ampdoctor reached has imported torch. Put "
-    "`ampdoctor apply` on the line of your wrapper that starts Python, or call ampdoctor.apply() in the script.",
+    "apply": "ampdoctor: the job {} WITHOUT its recipe, since no Python that ampdoctor reached has imported its "
+    "framework. Put `ampdoctor apply` on the line of your wrapper that starts Python, "
+    "or call ampdoctor.apply() in the script.",
     "watch": "ampdoctor: the job {} UNWATCHED, since no Python that ampdoctor reached has imported torch. Put "
     "`ampdoctor watch` on the line of your wrapper that starts Python.",
 }

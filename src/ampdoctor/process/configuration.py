@@ -18,8 +18,8 @@ class Configuration:
     alone: bool = False  # it needs a process to itself, from the first step
 
     @property
-    def process_key(self) -> str:
-        """Configurations with the same key can take turns in one process."""
+    def lasting_key(self) -> str:
+        """The part of it that a process cannot take back."""
         if self.alone:
             return f"alone {self.setting.key}"
         uses = zip(self.setting.remedies, specs_of(self.setting), strict=True)

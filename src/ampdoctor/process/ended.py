@@ -41,8 +41,12 @@ class Ended(Exception):
 
     @property
     def headline(self) -> str:
-        return self.reason.strip().splitlines()[0][:_LONGEST_HEADLINE]
+        lines = self.reason.strip().splitlines()
+        # MXNet's errors begin with a traceback of their own.
+        return lines[-1 if lines[0].endswith("(most recent call last):") else 0][:_LONGEST_HEADLINE]
 
     @property
     def is_out_of_memory(self) -> bool:
-        return any(words in self.reason.lower() for words in ("out of memory", "can't allocate memory"))
+        return any(
+            words in self.reason.lower() for words in ("out of memory", "can't allocate memory", "oom when allocating")
+        )

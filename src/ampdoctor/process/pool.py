@@ -82,6 +82,7 @@ class ProcessPool:
         self.clock = BudgetClock()
         self.lock = DeviceLock(self._waiting)
         self.launches = 0
+        self.own_precision = AS_WRITTEN  # the variant that runs exactly as the script does
         self.start_up_s = 0.0
         self.several_nodes = False  # such a job cannot be started again from one of them
         self._launcher = launcher or partial(Launch, self.sandbox, target, folder)
@@ -91,6 +92,7 @@ class ProcessPool:
         self._own_end: int | None = None  # the step boundaries that the script reaches, once known
         self._memory_end: int | None = None
         self._crash: str | None = None
+        self._restarts = False  # for each precision
 
     def __enter__(self) -> "ProcessPool":
         return self
@@ -134,11 +136,18 @@ class ProcessPool:
         """For as long as settings run whose memory grows."""
         self._memory_end = steps
 
+    def process_key(self, configuration: Configuration) -> str:
+        """Configurations with the same key can take turns in one process."""
+        return configuration.lasting_key + configuration.setting.precision * self._needs_restart(configuration)
+
+    def can_share(self, first: Configuration, second: Configuration) -> bool:
+        return self.process_key(first) == self.process_key(second)
+
     def serves(self, configuration: Configuration, for_timing: bool = False) -> bool:
         process = self._process
         if process is None or (for_timing and process.is_profiled and not self.several_nodes):
             return False
-        return process.key == configuration.process_key
+        return process.key == self.process_key(configuration)
 
     def steps_left(self, configuration: Configuration) -> int:
         if self.lifetime is None:
@@ -173,7 +182,13 @@ class ProcessPool:
                     began = time.monotonic()
                     for _ in range(max(1, min(_OBSERVED_STEPS, self.steps_left(_WRITTEN)))):
                         observed = launch.request(wire.Observe(1), None, self.options.timeout)[0]
-                        self._plan = replace(self._plan, cycle=observed.cycle)
+                        self._plan = replace(
+                            self._plan,
+                            cycle=observed.cycle,
+                            framework=observed.framework,
+                            by_library=observed.by_library,
+                        )
+                        self._restarts = observed.restarts
                         if time.monotonic() - began > _OBSERVED_S:
                             break
                 return observed
@@ -234,7 +249,8 @@ class ProcessPool:
     def start_over(self, lowest_level: int) -> None:
         """Forgets the step, which was only a prelude."""
         self.release()
-        self._plan = replace(self._plan, cycle=None, lowest_level=lowest_level)
+        self._plan = replace(self._plan, cycle=None, lowest_level=lowest_level, framework=None, by_library=False)
+        self._restarts = False
         self._own_end, self._history = None, History(self._history.steps_seen)
 
     def follow(self) -> None:
@@ -262,19 +278,23 @@ class ProcessPool:
                 self.launches += 1
                 again = f" again, for {configuration.name}" if self.launches > 1 else ""
                 self.options.progress(f"Starting the script{again}")
-                setting = for_probe(configuration.setting) if configuration.from_the_start else None
+                from_the_start = configuration.from_the_start or self._needs_restart(configuration)
+                setting = for_probe(configuration.setting) if from_the_start else None
                 process = self._greeted(configuration, replace(self._plan, setting=setting, twin=twin))
         finally:
             self.start_up_s += time.monotonic() - began
         self.several_nodes = process.launch.several_nodes
         return process
 
+    def _needs_restart(self, configuration: Configuration) -> bool:
+        return self._restarts and configuration.setting.precision not in (AS_WRITTEN, self.own_precision)
+
     def _greeted(self, configuration: Configuration, plan: wire.Measuring) -> _Process:
         """Starts again where the sandbox itself may be why the script did not reach its first step."""
         while True:
             has_files = self.sandbox.carries_files()
             launch = self._launcher(plan, configuration.setting)
-            self._process = _Process(launch, configuration.process_key, plan.cycle is None)
+            self._process = _Process(launch, self.process_key(configuration), plan.cycle is None)
             try:
                 launch.greeting(self.options.timeout)
                 return self._process
@@ -329,7 +349,7 @@ class ProcessPool:
         if not ended.is_clean or self.launches > _MOST_SEARCHES:
             raise self._explain(ended)
         if status.cycle and has_searched and not status.generates:
-            self._plan = replace(self._plan, cycle=status.cycle)
+            self._plan = replace(self._plan, cycle=status.cycle, framework=status.framework)
         elif status.progress.step >= _FEWEST_STEPS and self._own_end is None and not status.generates:
             self._own_end = status.progress.step
         elif status.generates and not (self._plan.repeat_generate or self._plan.any_module):

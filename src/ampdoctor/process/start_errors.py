@@ -1,25 +1,36 @@
 """Turns the way in which a script ended before its first step into an error that names the cause."""
 
+import re
 from pathlib import Path
 
 from ampdoctor.errors import AmpdoctorError, BadInput, OutOfMemory, ScriptFailed
 from ampdoctor.process.ended import Ended
-from ampdoctor.process.target import Target, has_torch
+from ampdoctor.process.target import Target, has_module
 
-_MARK = "If its loop calls no nn.Module, call ampdoctor.step() at the top of each iteration."
+_MARK = "If its loop calls no model and no jitted function, call ampdoctor.step() at the top of each iteration."
+_COVERED = (
+    "PyTorch, JAX, Keras, TensorFlow or MXNet. For another framework, record a profile with Nsight Systems and give "
+    "that to `ampdoctor trace`."
+)
+_MISSING = re.compile(r"No module named '(torch|jax|keras|tensorflow|mxnet)'")
 
 
 def explain(ended: Ended, target: Target, log: Path, timeout: float) -> AmpdoctorError:
     output = f"\n\n{ended.output}\n\n" if ended.output else " "
     error = ended.error or ""
     python = ended.status.python
+    if ended.hung and ended.statuses and ended.status.framework is None:
+        return ScriptFailed(
+            f"The script ran for {timeout:g} s without importing {_COVERED} It was here:{output}"
+            "If it needs longer, raise --timeout."
+        )
     if ended.hung:
         return ScriptFailed(
             f"The script made no step for {timeout:g} s. It was here:{output}"
             f"If it needs longer, raise --timeout. {_MARK} Its output is in {log}."
         )
-    if "No module named 'torch'" in error and python and not has_torch(python):
-        return BadInput(f"{python} has no torch. Install it there, or choose another interpreter with --python.")
+    if (missing := _MISSING.search(error)) and python and not has_module(python, missing[1]):
+        return BadInput(f"{python} has no {missing[1]}. Install it there, or choose another interpreter with --python.")
     if target.command[1:2] == ["-m"] and ended.code and not error and "No module named" in ended.output:
         return BadInput(f"{ended.output.splitlines()[-1]}. Check the module's name, and the folder that you are in.")
     if error.startswith(("EOFError: EOF when reading", "bdb.BdbQuit")):
@@ -40,7 +51,7 @@ def explain(ended: Ended, target: Target, log: Path, timeout: float) -> Ampdocto
             "containers, and wrappers that clear the environment prevent that: run ampdoctor inside them."
         )
     if ended.status.framework is None:
-        return BadInput(f"No step was found: the script ended without importing torch. Its output is in {log}.")
+        return BadInput(f"No step was found: the script ended without importing {_COVERED} Its output is in {log}.")
     calls = ended.status.calls
     if calls:
         return BadInput(

@@ -13,6 +13,8 @@ from ampdoctor.errors import BadInput
 from ampdoctor.notebooks import is_notebook, script_of
 from ampdoctor.process.attaching import BOOT, PLAN_VARIABLE, through_wrappers
 
+_FRAMEWORKS = ("torch", "jax", "tensorflow", "mxnet")
+
 
 @dataclass(frozen=True)
 class Target:
@@ -61,10 +63,14 @@ def target_of(words: list[str], python: str | None = None, env: dict[str, str | 
 
 
 def interpreter(python: str | None) -> str:
-    """By default our own; or the `python` on PATH, if ampdoctor was installed apart from torch."""
+    """By default that of the active environment. With none active, our own if it has a framework, or else PATH's."""
     if python is None:
         on_path = shutil.which("python") or shutil.which("python3")
-        return on_path if on_path and find_spec("torch") is None else sys.executable
+        active = [os.environ.get(name) for name in ("VIRTUAL_ENV", "CONDA_PREFIX")]
+        # conda's base environment is active in every shell, whatever the user meant.
+        is_chosen = bool(active[0]) or os.environ.get("CONDA_DEFAULT_ENV", "base") != "base"
+        is_active = is_chosen and any(folder and on_path and on_path.startswith(folder + os.sep) for folder in active)
+        return on_path if on_path and (is_active or not any(map(find_spec, _FRAMEWORKS))) else sys.executable
     found = shutil.which(python) or shutil.which(os.path.join(python, "bin", "python"))
     if found is None:
         raise BadInput(
@@ -73,6 +79,6 @@ def interpreter(python: str | None) -> str:
     return os.path.abspath(found)
 
 
-def has_torch(python: str) -> bool:
-    code = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
+def has_module(python: str, name: str) -> bool:
+    code = f"import importlib.util, sys; sys.exit(importlib.util.find_spec({name!r}) is None)"
     return subprocess.run([python, "-c", code], capture_output=True, check=False).returncode == 0

@@ -124,7 +124,8 @@ class Profile(Struct, omit_defaults=True):
     unknown_share: float = 0.0
     missing: list[str] = []
     paces: list[Pace] = []
-    framework: str | None = None  # torch, xla or mxnet, where the file shows it
+    framework: str | None = None  # where the file shows it; xla stands for JAX or TensorFlow
+    queued: bool = False  # its work runs beside the host's, as on a GPU
 
     def time_in(self, *kinds: str) -> float:
         return sum(operator.ms for operator in self.operators if operator.kind in kinds)

@@ -95,8 +95,11 @@ class Script(Struct, omit_defaults=True):
     autocast: list[tuple[str, str, Site | None]] = []  # device, dtype, place
     turns_autocast_off: bool = False  # around a model call
     loader: Loader | None = None
-    framework: str | None = None
+    framework: str | None = None  # or the trainer; None for a plain PyTorch loop
+    queued: bool = False  # its work runs beside the script, on the CPU too
+    queue_grows: bool = False
     apex: bool = False
+    opt_level: str | None = None  # apex's
     compiled: bool = False
     parallel: list[str] = []
     ranks: int = 1
@@ -109,6 +112,7 @@ class Script(Struct, omit_defaults=True):
     outside_ms: float | None = None  # for each step, in validation, rollouts and saving
     origins: dict[str, list[Origin]] = {}  # of its precision, workers and batch_size
     casts_at: list[Site] = []  # where it casts a model to half precision
+    promoted_at: list[Site] = []  # where half values become fp32, and stay so up to a product
     files: list[str] = []  # the user's, that lead to the step
     phases: list[Phase] = []
     stopwatches: list[Stopwatch] = []
@@ -124,6 +128,11 @@ class Script(Struct, omit_defaults=True):
         """The half dtype that the script asks for, if any."""
         asked = [phase.half for phase in self.phases] + [dtype for _, dtype, _ in self.autocast]
         return next((dtype for dtype in asked if dtype), self.fixed_half)
+
+    @property
+    def family(self) -> str:
+        """The framework, under any of its trainers."""
+        return self.framework if self.framework in ("jax", "keras", "mxnet", "tensorflow") else "torch"
 
     @property
     def is_distributed(self) -> bool:

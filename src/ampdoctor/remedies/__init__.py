@@ -1,7 +1,8 @@
 """The remedies, a folder each. `channels-last` lives in channels_last/.
 
 In a folder, `spec.py` says what the remedy is, when to try it and how to write it into the source. It needs no torch.
-`torch.py` holds its preconditions and its implementation, and runs inside the user's process, as the probe does.
+A file for each framework, such as `torch.py`, holds its preconditions and its implementation. That runs inside the
+user's process, as the probe does.
 """
 
 from __future__ import annotations

@@ -106,6 +106,7 @@ class Spec(Generic[_Options]):
     workers: Callable[[_Options], int] = lambda _: 0  # that load batches under it
     label: Callable[[_Options], str] | None = None  # in place of the title and the options
     work: Callable[[_Options], int] = lambda _: 1  # how many of the script's own steps one step then stands for
+    frameworks: tuple[str, ...] = ("torch",)  # for which it is written
     allowance: str | None = None  # the word for `--allow`, where it changes results
     start: Start = Start.QUICK
     warm_up_steps: int = 3
@@ -113,6 +114,7 @@ class Spec(Generic[_Options]):
     half_only: bool = False
     slows_the_step: bool = False  # by far more than the edit that it stands for, so its timing says nothing
     makes_own_plans: bool = False  # what a new input shape costs under it differs
+    fixes_shapes: bool = False  # the model meets only a few under it
     changes_loading: bool = False
     keeps_compiled_code: bool = False  # it can be added to a compiled model without compiling again
     differs_in_recipe: bool = False  # as a proof it does what its edit does, which a recipe cannot safely do

@@ -65,6 +65,8 @@ def shown_variants(record: Record) -> list[tuple[str, Variant]]:
         if variant.same_as is None and not variant.unsupported:
             twins = [other.name for other in record.variants if other.same_as == variant.name and other.name == "tf32"]
             label = " = ".join([variant.name, *twins]).replace(AS_WRITTEN, "as written")
+            if variant.name == AS_WRITTEN and record.script and record.script.opt_level:
+                label = f"apex {record.script.opt_level} (yours)"
             shown.append((f"{label} (yours)" if variant.name == written else label, variant))
     return shown
 
@@ -87,9 +89,8 @@ def _variant_table(record: Record) -> Table:
         )
         spread = "wide" if _spread(variant) > 0.5 else spread
         versus = relation(variant.versus_fp32) if variant.versus_fp32 else ""
-        rows.append(
-            [label, step_text(variant), spread, versus, f"{variant.peak_memory_mb or 0:,.0f} MB", ", ".join(remarks)]
-        )
+        memory = "" if variant.peak_memory_mb is None else f"{variant.peak_memory_mb:,.0f} MB"
+        rows.append([label, step_text(variant), spread, versus, memory, ", ".join(remarks)])
     fp32 = record.variant("fp32")
     proof = next((each.proof for each in record.findings if each.proof and each.kind == "speed"), None)
     if proof and proof.step_ms and proof.change and not proof.change.precision:

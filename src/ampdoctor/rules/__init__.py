@@ -21,6 +21,7 @@ _ORDER = (
     "speed.wrong_device",
     "speed.not_applied",
     "speed.no_hardware_support",
+    "speed.apex_amp",
     "speed.input_bound",
     "speed.communication_bound",
     "speed.debug_mode",
@@ -48,6 +49,7 @@ def apply_rules(evidence: Evidence, only: Kind | None = None) -> list[Finding]:
     for rule in RULES.values():
         claim = None if rule.name in superseded or only not in (None, rule.kind) else rule.check(evidence)
         if claim is not None:
+            claim.finding.trials = list(filter(evidence.can_try, claim.finding.trials))
             findings.append(claim.finding)
             superseded.update(claim.supersedes)
             evidence = evidence.after(claim)

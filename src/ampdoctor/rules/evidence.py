@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from ampdoctor.changes import is_written_for
 from ampdoctor.frameworks import words_for
 from ampdoctor.frameworks.words import Words
 from ampdoctor.hardware.devices import Rates
@@ -80,6 +81,11 @@ class Evidence:
         """A trial of a source edit, where there is a script to edit."""
         can_edit = self.is_live and (rewrite.sites or rewrite.layers)
         return [Trial(Change(), advice=advice, is_partial=is_partial, rewrite=rewrite)] if can_edit else []
+
+    def can_try(self, trial: Trial) -> bool:
+        """Source edits are written for PyTorch."""
+        family = self.script.family if self.script else "torch"
+        return is_written_for(trial.change, family) and (trial.rewrite is None or family == "torch")
 
     def matters(self, cost_ms: float) -> bool:
         return cost_ms > 0 and cost_ms >= LISTED_SHARE * self.profile.step_ms

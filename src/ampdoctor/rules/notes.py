@@ -94,13 +94,7 @@ def _script(evidence: Evidence, fired: list[Rule]) -> Iterator[Note]:
         yield Note(
             "phases", f"The script changes precision as it goes. 'Yours' stands for its {script.half or 'first'} phase."
         )
-    if script.apex:
-        text = (
-            "The script uses apex amp, which patches torch in ways that cannot be undone. As written it is timed "
-            'correctly; for the other variants, run it with opt_level="O0". torch.autocast replaces apex amp.'
-        )
-        yield Note("apex", text)
-    elif script.fixed_half:
+    if script.fixed_half:
         means = "FSDP's mixed precision policy" if script.is_sharded else "casts of its own"
         yield Note(
             "fixed-half",

@@ -22,6 +22,10 @@ class Attempt:
     comparison: Comparison
 
 
+def is_no_slower(attempt: Attempt) -> bool:
+    return attempt.comparison.verdict != "slower" and attempt.comparison.speedup * WORTHWHILE >= 1
+
+
 def is_faster(attempt: Attempt) -> bool:
     return attempt.comparison.verdict == "faster" and attempt.comparison.speedup >= WORTHWHILE
 

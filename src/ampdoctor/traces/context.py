@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from ampdoctor.record.profile import Place
 from ampdoctor.traces.operators import kind_of
 from ampdoctor.traces.signature import FLOATING, decode
-from ampdoctor.traces.timeline import SpanKind, Timeline
+from ampdoctor.traces.timeline import Known, SpanKind, Timeline
 
 # Ranges and marks that the probe writes.
 MODULE_PREFIX = "ampdoctor::module "
@@ -70,7 +70,12 @@ class Context:
         forward = self._forward.get(int(self.timeline.spans.sequence[node]), -1) if node >= 0 else -1
         return self.owner[forward] if forward >= 0 else -1
 
+    def known(self, span: int) -> Known | None:
+        return self.timeline.known.get(int(self.timeline.spans.signature[span])) if self.timeline.known else None
+
     def place(self, span: int) -> Place:
+        if known := self.known(span):
+            return known.place
         origin = self.origin(span)
         source = origin if origin >= 0 else span
         module = self.name(self.module[source]) if self.module[source] >= 0 else None

@@ -45,7 +45,7 @@ def scaled_to(profile: Profile, step_ms: float, loader_ms: float, new_shapes_ms:
     """
     if new_shapes_ms is not None:
         return _with_new_shapes(profile, step_ms, loader_ms, new_shapes_ms)
-    ledger = profile.ledger
+    ledger, is_beside = profile.ledger, profile.on_gpu or profile.queued
     work_ms = sum(ms for row, ms in ledger.items() if row not in (*IDLE_ROWS, REMAINDER))
     loaders = [wait for wait in profile.inputs if wait.cause is not Cause.PREPARING]
     preparing = sum(wait.ms for wait in profile.inputs if wait not in loaders)
@@ -53,11 +53,11 @@ def scaled_to(profile: Profile, step_ms: float, loader_ms: float, new_shapes_ms:
     launching = max(0.0, ledger[HOST] - stalled) + ledger[SYNC]
     if preparing:
         # The profiler slows the script's own input code too. What the host's slowdown cannot cover is shared out.
-        room = max(0.0, step_ms - loader_ms - work_ms * profile.on_gpu)
-        preparing *= min(1.0, room / (preparing + launching / _MOST_SLOWDOWN + work_ms * (not profile.on_gpu)))
+        room = max(0.0, step_ms - loader_ms - work_ms * is_beside)
+        preparing *= min(1.0, room / (preparing + launching / _MOST_SLOWDOWN + work_ms * (not is_beside)))
     input_ms = loader_ms + preparing
 
-    if profile.on_gpu:
+    if is_beside:
         work_scale = min(1.0, step_ms / work_ms) if work_ms else 1.0
         # Where the device is the limit even with the profiler's slow host, a longer step means a lower clock rate.
         slack = profile.paces[-1].step_ms - profile.paces[0].unsynced_ms if profile.paces else launching

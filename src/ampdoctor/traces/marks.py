@@ -13,18 +13,21 @@ _PATTERNS = {
     "backward_nodes": r"autograd::engine::evaluate_function",
     "graph_launches": r"(cuda|hip)GraphLaunch",
     "compiled_regions": r"Torch-Compiled Region|CompiledFunction$",
+    "new_functions": r"ampdoctor::changed function",
+    "new_static_arguments": r"ampdoctor::changed static",
     "annotations": r"ProfilerStep#|Optimizer\.",
 }
 
 
 def marks_of(timeline: Timeline, window: Window) -> dict[str, float]:
     counts = {mark: float((named(timeline, pattern) & window.spans).sum()) for mark, pattern in _PATTERNS.items()}
-    if (window.steps or 0) > 1:
-        later = window.spans & (timeline.spans.start >= window.step_starts[1])
+    first_warm = 0 if timeline.framework else 1  # the probe records after a warm-up
+    if (window.steps or 0) > first_warm:
+        later = window.spans & (timeline.spans.start >= window.step_starts[first_warm])
         counts["later_compiles"] = float((named(timeline, COMPILING) & later).sum())
     work = timeline.work
     kernels = window.work[(work.kind[window.work] == WorkKind.KERNEL) & (work.launch[window.work] >= 0)]
-    if timeline.format != "xla":
+    if timeline.format != "xla" and not timeline.framework:
         # A launch returns before its kernel ends, unless launches block.
         long = kernels[work.duration[kernels] > 20]
         counts["long_kernels"] = float(len(long))

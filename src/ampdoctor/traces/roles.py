@@ -7,7 +7,7 @@ from ampdoctor.record.profile import Cause, Operator, Role
 MATH_ATTENTION = "aten::_scaled_dot_product_attention_math"
 CASTS = ("_to_copy", "to", "half", "bfloat16", "type", "type_as")
 _ROLES = [
-    (Role.LINEAR, r"aten::(mm|addmm)"),
+    (Role.LINEAR, r"aten::(mm|addmm)|dot_general"),
     (Role.LINEAR_WITH_ACTIVATION, r"aten::_addmm_activation"),
     (Role.SOFTMAX, r"aten::_softmax"),
     (Role.MEAN, r"aten::mean"),
@@ -26,6 +26,8 @@ _CALLS = {
 }
 _SYNC_CAUSES = {
     "aten::_local_scalar_dense": Cause.SCALAR_READ,
+    "reading a value": Cause.SCALAR_READ,
+    "waiting for the device": Cause.EXPLICIT_SYNC,
     "aten::nonzero": Cause.SHAPE_FROM_DATA,
     "aten::copy_": Cause.COPY,
     "GradScaler.step": Cause.OVERFLOW_CHECK,

@@ -37,6 +37,8 @@ class OperatorRows:
             row.launches += launches
             row.ms += busy_us
             row.idle_ms += gap_us
+            if owner >= 0 and kernel == row.name and self._context.known(owner):
+                continue  # the framework names no kernels
             row.kernels[kernel] = row.kernels.get(kernel, 0.0) + busy_us
 
     def add_host_time(self, owners: Ints, durations: Floats) -> None:
@@ -74,7 +76,7 @@ class OperatorRows:
         place, origin_name = self._places[owner]
         kind = self._kind(owner, origin_name, kernel_kind)
         signature = int(context.timeline.spans.signature[owner])
-        backward = context.node[owner] >= 0
+        backward = known.backward if (known := context.known(owner)) else context.node[owner] >= 0
         key = (place, kind, signature, backward, origin_name)
         row = self._rows.get(key)
         if row is None:
@@ -106,6 +108,8 @@ class OperatorRows:
         name = context.name(owner)
         if kernel_kind in ("layout", "communication"):
             return kernel_kind
+        if known := context.known(owner):
+            return known.kind or kind_of(name) or "other"
         # Some optimizers multiply matrices, in a precision of their own. Only the probe marks every model call.
         if context.lines and context.in_optimizer[owner] and context.module[owner] < 0 and context.node[owner] < 0:
             return "optimizer"

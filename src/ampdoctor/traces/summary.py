@@ -19,7 +19,9 @@ def summarise(timeline: Timeline, on_gpu: bool | None = None) -> Profile:
     """`on_gpu` says where the model runs; left out, the timeline decides."""
     context, window = context_of(timeline), window_of(timeline)
     rows = OperatorRows(context, window)
-    if on_gpu is False:
+    if timeline.framework and timeline.device:
+        on_gpu = timeline.device.kind != "cpu"
+    elif on_gpu is False:
         window.work = window.work[:0]
     elif on_gpu is None:
         on_gpu = bool(len(timeline.work)) or has_launches(timeline)
@@ -57,10 +59,11 @@ def summarise(timeline: Timeline, on_gpu: bool | None = None) -> Profile:
         waits.stalls,
         waits.host_lines,
         marks_of(timeline, window),
-        _unknown_share(timeline, window),
+        _unknown_share(timeline, window) if on_gpu else 0.0,
         _missing(timeline, context, window, on_gpu),
         waits.paces,
-        _framework(timeline),
+        timeline.framework or _framework(timeline),
+        timeline.framework is not None,
     )
 
 

@@ -4,12 +4,12 @@ import struct
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ampdoctor.record.profile import Device
+from ampdoctor.record.profile import Device, Place
 from ampdoctor.traces.signature import RawSignature
 
 Floats = NDArray[np.float64]
@@ -75,6 +75,14 @@ class Work:
         return self.start + self.duration
 
 
+class Known(NamedTuple):
+    """What a recording says outright of an operator, and others leave to be worked out from the spans around it."""
+
+    place: Place
+    kind: str | None
+    backward: bool
+
+
 @dataclass
 class Timeline:
     format: str
@@ -87,6 +95,8 @@ class Timeline:
     has_clock: bool = True
     warnings: list[str] = field(default_factory=list)
     span_calls: dict[int, int] = field(default_factory=dict)  # by name, for summaries of operators
+    known: dict[int, Known] = field(default_factory=dict)  # by signature
+    framework: str | None = None  # where the probe recorded work that runs beside the host's
 
     @property
     def kernel_count(self) -> int:

@@ -15,9 +15,9 @@ from ampdoctor.traces.roles import sync_cause
 from ampdoctor.traces.timeline import Floats, Ints, SpanKind, WorkKind
 from ampdoctor.traces.window import Window, named
 
-_LOADER = r"enumerate\(DataLoader\)|enumerate\(DataPipe\)|IteratorGetNext"
-_BLOCKING = r"(cuda|hip|cu)((Stream|Device|Event|Ctx)Synchronize|Memcpy)"
-COMPILING = r"_compile\.|entire_frame_compile|.*\(dynamo_timed\)|compile_inner"
+_LOADER = r"enumerate\(DataLoader\)|enumerate\(DataPipe\)|IteratorGetNext|ampdoctor::loader"
+_BLOCKING = r"(cuda|hip|cu)((Stream|Device|Event|Ctx)Synchronize|Memcpy)|reading a value|waiting for the device"
+COMPILING = r"_compile\.|entire_frame_compile|.*\(dynamo_timed\)|compile_inner|ampdoctor::compile"
 _ALLOCATING = r"(cuda|hip)(Malloc|Free|HostAlloc)"
 # The name that a report gives a wait's place, and its cause.
 _CAUSES = {

@@ -57,6 +57,7 @@ def _usable(moves: list[Change], record: Record, allowed: Collection[str]) -> li
     def is_usable(name: str) -> bool:
         spec = catalog()[name]
         is_allowed = spec.fidelity is not Fidelity.CHANGES or spec.allowance in allowed
+        is_allowed = is_allowed and (record.script.family if record.script else "torch") in spec.frameworks
         return is_allowed and spec.scope is not Scope.SOURCE and name not in obstacles
 
     distinct = [move for index, move in enumerate(moves) if move not in moves[:index]]
@@ -113,10 +114,13 @@ def keeps_compiled_code(move: Change) -> bool:
 
 
 def may_choose(precision: str, record: Record) -> bool:
-    """Not a variant that failed, nor a loss scale added to shards, whose hooks would see it."""
+    """Not a variant that failed, nor a loss scale added to shards, whose hooks would see it, or outside PyTorch."""
     script, variant = record.script, record.variant(precision)
     adds_scaling = precision == "fp16" and script is not None and script.trains and not script.scaler
-    return not (variant is None or variant.error or (adds_scaling and script is not None and script.is_sharded))
+    cannot_scale = script is not None and (script.is_sharded or script.family != "torch")
+    if script and script.apex:
+        return False  # only an edit takes apex out of a real job
+    return not (variant is None or variant.error or (adds_scaling and cannot_scale))
 
 
 def is_the_precisions_fault(record: Record) -> bool:

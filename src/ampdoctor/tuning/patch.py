@@ -41,6 +41,8 @@ def write_patch(
     script = record.script
     if script is None or script.site is None or not Path(script.site[0]).is_file():
         return "No patch was written: the model's call is in no file of yours."
+    if script.family != "torch":
+        return "No patch was written: patches cover PyTorch. `ampdoctor apply` runs the script under the recipe."
     if is_notebook(script.site[0]):
         return "No patch was written: a diff cannot be applied to a notebook."
     file, source = script.site[0], Path(script.site[0]).read_bytes()

@@ -25,7 +25,7 @@ _HEADER = "# A recipe from `ampdoctor tune`. Run your job with it: ampdoctor app
 
 
 class TunedOn(Struct, forbid_unknown_fields=True):
-    kind: Literal["", "cuda", "rocm", "mps", "cpu"] = ""
+    kind: Literal["", "cuda", "rocm", "mps", "tpu", "cpu"] = ""
     name: str = ""
     torch: str = ""
     speedup: float = 1.0
@@ -34,6 +34,7 @@ class TunedOn(Struct, forbid_unknown_fields=True):
 class Recipe(Struct, forbid_unknown_fields=True, omit_defaults=True):
     format: int
     precision: Precision
+    framework: Literal["torch", "jax", "keras"] = "torch"
     allow: list[str] = []
     unset: list[str] = []
     env: dict[str, str] = {}
@@ -68,15 +69,16 @@ class Recipe(Struct, forbid_unknown_fields=True, omit_defaults=True):
         remedies = [wire.RemedyUse(*use) for use in self.remedies.items() if use[0] not in self.left_out()]
         unset, device = [name for name in self.unset if name not in self.env], self.tuned_on or TunedOn()
         setting = wire.Setting(self.precision, remedies, in_recipe=True)
-        return wire.RecipePlan(setting, unset, device.kind, device.name, unapplied_mark)
+        return wire.RecipePlan(setting, unset, device.kind, device.name, unapplied_mark, self.framework)
 
 
-def recipe_text(tuning: Tuning, environment: Environment) -> bytes:
+def recipe_text(tuning: Tuning, environment: Environment, framework: str = "torch") -> bytes:
     setting, device = tuning.setting, environment.device
     kind, name = ("", "") if device is None else (device.kind, device.name)
     fields = {
         "format": FORMAT,
         "precision": setting.precision,
+        "framework": framework,
         "allow": tuning.allowed,
         "unset": [name for name, value in setting.env.items() if value is None],
         "env": {name: value for name, value in setting.env.items() if value is not None},
@@ -107,6 +109,8 @@ def read_recipe(path: Path) -> Recipe:
         raise BadInput(f"{path} is not a valid recipe: {error}. Correct it, or run `ampdoctor tune` again.") from error
     for name, options in recipe.remedies.items():
         _check_remedy(path, name, options)
+        if recipe.framework not in catalog()[name].frameworks and catalog()[name].scope is not Scope.SOURCE:
+            raise BadInput(f"{path}: {name} is not written for {recipe.framework}. Remove it.")
     return recipe
 
 

@@ -285,7 +285,7 @@ class Search:
 
     def _race(self, challenger: Timing) -> Race:
         best, timer = self.best.timing, self._timer
-        beside = challenger.process_key == best.process_key
+        beside = self._timer.pool.can_share(challenger, best)
         timeout = max(_LEAST_COMPILE_S, self._seconds_left())
         race = timer.race(challenger, best.anew() if beside else best, self._looks(), beside, compile_timeout=timeout)
         tried = race.challenger

@@ -64,7 +64,9 @@ def stages(pool: ProcessPool) -> Iterator[Examination]:
             yield examined
         yield (examined := _find_holders(examined))
         yield (examined := _find_obstacles(examined))
-        for index, timing in enumerate(examined.variants.distinct(examined.subject_name, "fp32")):
+        # The subject comes last, since its process goes on to serve the stages after this one.
+        in_turn = list(enumerate(examined.variants.distinct(examined.subject_name, "fp32")))
+        for index, timing in in_turn if examined.script.family == "torch" else in_turn[::-1]:
             if index < 2 or timing.name not in _SIDE_VARIANTS or pool.clock() < _PROFILING_SHARE * budget:
                 yield (examined := profile(examined, timing, index))
         for stage in (
@@ -117,7 +119,7 @@ def observe(pool: ProcessPool) -> Examination:
     assert device is not None
     script.files = observed.files
     script.origins = origins_of(script, observed.options)
-    timer = Timer(pool, device, script)
+    timer, pool.own_precision = Timer(pool, device, script), equal_variant(script) or AS_WRITTEN
     return Examination(timer, device, environment, script, variants_for(script, device, observed.unavailable))
 
 
@@ -163,8 +165,9 @@ def _time_variants(examined: Examination, budget: float) -> Iterator[Examination
         variants = variants.updated(timed.timings)
         if minor := [each for each in variants.distinct() if not (each.blocks or each.error)]:
             fp32 = [variants["fp32"]] if variants["fp32"].ran else []
+            beside = [each for each in fp32 if any(timer.pool.can_share(each, other) for other in minor)]
             variants = variants.updated(
-                timer.compare([*fp32, *minor], (fp32 or minor)[0], _SIDE_SHARE * budget, minor).timings
+                timer.compare([*beside, *minor], (fp32 or minor)[0], _SIDE_SHARE * budget, minor).timings
             )
     except TimingInterrupted as interrupted:
         yield replace(examined, variants=variants.updated(interrupted.timed.timings))
@@ -189,6 +192,8 @@ def _measure_memory(examined: Examination) -> Examination:
         is_late = index > 1 and timing.name in _SIDE_VARIANTS and time.monotonic() - began > _MEMORY_S
         if timing.ran and not is_late and (use := memory_of(examined.timer, timing)):
             found[timing.name] = use
+        elif index == 0:
+            break  # the others' ledgers serve only to explain the subject's
     return replace(examined, variants=replace(examined.variants, memory=found))
 
 
@@ -196,17 +201,23 @@ def _find_holders(examined: Examination) -> Examination:
     subject = examined.subject
     if not subject.blocks or median(block.growth_mb for block in subject.blocks) <= _SMALLEST_GROWTH_MB:
         return examined
+    replies = examined.timer.ask(subject, wire.FindHolders()).replies[:1]
     holders = [
         Holder(held.name, Place(held.file, line_that_grows(held.file, held.name)), held.keeps_graph)
-        for reply in examined.timer.ask(subject, wire.FindHolders()).replies[:1]
+        for reply in replies
         for held in reply.growing
     ]
     holders.sort(key=lambda holder: (not holder.keeps_graph, holder.place.line is None))
-    return replace(examined, script=structs.replace(examined.script, holders=holders))
+    return replace(
+        examined,
+        script=structs.replace(examined.script, holders=holders, queue_grows=any(each.queue_grows for each in replies)),
+    )
 
 
 def _find_obstacles(examined: Examination) -> Examination:
     """Advice, proofs and patches obey the very preconditions that the remedies check."""
+    if examined.script.family != "torch":
+        return examined
     replies = examined.timer.ask(examined.variants[AS_WRITTEN], wire.FindObstacles(list(catalog()))).replies
     script = structs.replace(
         examined.script,
@@ -220,7 +231,9 @@ def _read_stopwatches(examined: Examination) -> Examination:
     pool = examined.timer.pool
     script, calls = _with_history(examined.script, pool), pool.calls_per_step
     longest = max(pool.history.readings, key=lambda readings: max((each.calls for each in readings), default=0))
-    steps = stopwatches.steps_to_replay(longest, script.phases, calls, examined.device.kind != "cpu")
+    steps = stopwatches.steps_to_replay(longest, script.phases, calls, examined.device.kind != "cpu" or script.queued)
+    if script.queued and script.job_steps and stopwatches.is_still_running(longest, script.phases):
+        steps = script.job_steps + 1
     step_s = max(timing.step_s or 0.0 for timing in (examined.subject, examined.variants["fp32"]))
     is_affordable = steps * step_s < _LONGEST_REPLAY_S or (steps <= _SHORT_REPLAY_STEPS and pool.options.budget is None)
     if steps and is_affordable and not pool.several_nodes:

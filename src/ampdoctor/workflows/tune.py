@@ -32,6 +32,7 @@ from ampdoctor.workflows import run
 from ampdoctor.workflows.examination import Examination, record_of
 from ampdoctor.workflows.out_of_memory import Fitted, diagnose_out_of_memory
 
+_TUNED = ("torch", "jax", "keras")
 _CONFIRMING_S = _PROVING_S = 8.0
 _CONFIRMED_WITHIN = 0.05
 # One run of a loss curve may take this share of the budget.
@@ -110,6 +111,11 @@ def _verdict(record: Record, search: Search | None) -> str:
 
 def _stages(pool: ProcessPool, wanted: TuneOptions) -> Iterator[_Progress]:
     for examined in run.stages(pool):
+        if examined.script.family not in _TUNED:
+            raise BadInput(
+                f"tune covers PyTorch, JAX and Keras, and this script's step is {examined.script.family}'s. "
+                "`ampdoctor run` diagnoses it."
+            )
         yield _Progress(examined)
     written, record, timer = examined.variants[AS_WRITTEN], examined.judged(), examined.timer
     if not written.blocks:
@@ -204,10 +210,10 @@ def _adding_up(ingredients: list[Ingredient], speedup: float) -> list[Ingredient
 
 
 def _write_recipe(record: Record, tuning: Tuning, paths: list[Path]) -> None:
-    assert record.environment is not None
+    assert record.environment is not None and record.script is not None
     for path in paths:
         try:
-            write_file(path, recipe_text(tuning, record.environment))
+            write_file(path, recipe_text(tuning, record.environment, record.script.family))
             tuning.path = str(path)
         except BadInput as error:
             record.notes.append(Note("unwritten", str(error)))

@@ -2,7 +2,16 @@
 
 from collections.abc import Callable
 
-from ampdoctor.edits.rewrites import attention, conditions, keywords, layers, numbers, optimizer_groups, scalar_reads
+from ampdoctor.edits.rewrites import (
+    apex,
+    attention,
+    conditions,
+    keywords,
+    layers,
+    numbers,
+    optimizer_groups,
+    scalar_reads,
+)
 from ampdoctor.record.results import Rewrite
 from ampdoctor.record.setting import SourceEdit
 
@@ -18,5 +27,6 @@ REWRITES: dict[str, Callable[[Rewrite], SourceEdit]] = {
     "half-norms": layers.keep_norms_in_half,
     "merged-groups": optimizer_groups.merge,
     "fp32-lines": numbers.keep_lines_in_fp32,
+    "native-amp": apex.to_native,
     "unscale-first": numbers.unscale_first,
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .. import wire
@@ -14,8 +14,10 @@ from .channel import Channel, Ranks, connect
 from .clocks import Clocks, now
 from .device import Device
 from .frames import site_of, user_frames, user_site
-from .loop import Loop
+from .library import Library, left_for_adapter
+from .loop import CallPrecision, Kind, Loop
 from .status import StatusFile, summary_of
+from .steps import BACKWARD, MODEL
 from .timing import BlockTimer
 from .user_timers import Markers, UserTimerLog
 
@@ -28,13 +30,27 @@ class Surroundings:
     clocks: Clocks
     socket: str | None = None
     status: StatusFile | None = None
+    adapters: list[Adapter] = field(default_factory=list)  # one for each framework that the script has imported
+    libraries: list[Library] = field(default_factory=list)
+
+    @property
+    def leader(self) -> Adapter | None:
+        """The first to reach a step boundary. The others only watch."""
+        return next((adapter for adapter in self.adapters if adapter.loop.step_count), None)
+
+    def fill_in(self, status: wire.Status) -> None:
+        busiest = max(self.adapters, key=lambda adapter: (adapter.has_learned, adapter.user_timers.calls))
+        (self.leader or busiest).fill_in(status)
 
 
 class Adapter(wire.Probe, ABC):
     """A subclass tells `loop` what the script does, calls `boundary` when the loop says so, and carries out orders."""
 
+    restarts = False  # its precision can be set only from the script's start
+
     def __init__(self, framework: str, measuring: wire.Measuring, surroundings: Surroundings, markers: Markers) -> None:
-        self.measuring, self.surroundings = measuring, surroundings
+        self.framework, self.measuring, self.surroundings = framework, measuring, surroundings
+        self.has_learned = False
         self.user_timers = UserTimerLog(surroundings.clocks, markers)
         self.timer = BlockTimer(self.device)
         self.loop = Loop(measuring, self.timer, self.user_timers)
@@ -43,8 +59,25 @@ class Adapter(wire.Probe, ABC):
         self._first_position: tuple[int, int] | None = None
         self._channel: Channel | None = None
         self._orders: Iterator[None] | None = None
+        surroundings.adapters.append(self)
         if surroundings.status is not None:
-            surroundings.status.attached(framework, self.fill_in)
+            surroundings.status.attached(framework, surroundings.fill_in)
+
+    def start(self) -> None:
+        """The last thing that a subclass's constructor does."""
+        if self.measuring.setting is not None:
+            self._take_on(self.measuring.setting)
+
+    @property
+    def library(self) -> Library | None:
+        return next((library for library in self.surroundings.libraries if library.in_use), None)
+
+    def as_library_has_it(self, precision: CallPrecision) -> CallPrecision:
+        return library.precision(precision) if (library := self.library) else precision
+
+    def script_with_library(self) -> wire.Script:
+        library = self.library
+        return library.describe(self.script(), self.environment().device.kind) if library else self.script()
 
     @abstractmethod
     def device(self) -> Device:
@@ -81,6 +114,14 @@ class Adapter(wire.Probe, ABC):
             return None
         return round(latest[1] * (self.loop.step_count - 1) / (latest[0] - first[0]))
 
+    def model_begins(self, number: int, kind: Kind, training: bool, with_gradients: bool) -> None:
+        if not self.user_timers.calls:
+            self.note_work("calls")
+        if self.loop.model_called(number, kind, training, with_gradients):
+            self.boundary()
+        self.loop.call_begins()
+        self.user_timers.model_called()
+
     def boundary_outside_model(self) -> None:
         self.boundary()
 
@@ -91,7 +132,10 @@ class Adapter(wire.Probe, ABC):
         self.loop.manual = True
 
     def boundary(self) -> None:
+        if self._orders is None and self.surroundings.leader not in (None, self):
+            return
         self.loop.next_step()
+        began = now()
         if self._orders is None:
             assert self.surroundings.socket is not None
             self.site, self._first_position = user_site(), length.position(self.loader_position)
@@ -99,9 +143,16 @@ class Adapter(wire.Probe, ABC):
             self._channel = connect(self.surroundings.socket, self.surroundings.folder, self.ranks())
             self._orders = self._follow(self._channel)
         next(self._orders)
+        self.user_timers.paused += now() - began
 
     def closed(self, is_boundary: bool) -> None:
         """Takes what `loop` has said of a backward pass or an update."""
+        if not self.has_learned:
+            self.has_learned, leader = True, self.surroundings.leader
+            self.note_work("training")
+            cycle = leader.loop.finder.cycle if leader and leader is not self else None
+            if leader and leader._channel and cycle and cycle.level == MODEL:
+                leader._channel.send(wire.Outgrown(BACKWARD))  # its framework only prepares this one's data
         if is_boundary:
             self.boundary_outside_model()
         if self.loop.finder.outgrown and self._channel is not None:
@@ -118,10 +169,13 @@ class Adapter(wire.Probe, ABC):
 
     def carry_out(self, request: wire.Request) -> wire.Steps[Any]:
         if request.setting is not None:
-            self.user_timers.stop_watching()
-            self.timer.switch(request.setting)
-            self.switch(request.setting)
+            self._take_on(request.setting)
         return request.order.carry_out(self)
+
+    def _take_on(self, setting: wire.Setting) -> None:
+        self.user_timers.stop_watching()
+        self.timer.switch(setting)
+        self.switch(left_for_adapter(setting) if self.measuring.by_library else setting)
 
     def observe(self, order: wire.Observe) -> wire.Steps[wire.Observation]:
         yield from pass_steps(order.steps)
@@ -129,7 +183,7 @@ class Adapter(wire.Probe, ABC):
 
     def observation(self) -> wire.Observation:
         script = replace(
-            self.script(),
+            self.script_with_library(),
             site=self.site,
             gradients_off=self.loop.gradients_off,
             manual_steps=self.loop.manual,
@@ -139,7 +193,18 @@ class Adapter(wire.Probe, ABC):
         )
         cycle = None if self.loop.manual else self.loop.finder.cycle
         files = list(dict.fromkeys(site_of(frame)[0] for frame in user_frames()))
-        return wire.Observation(self.environment(), script, cycle, self.unavailable(), options.seen(), files)
+        environment, library = self.environment(), self.library
+        return wire.Observation(
+            replace(environment, versions={**environment.versions, **(library.versions() if library else {})}),
+            script,
+            cycle,
+            self.unavailable(),
+            options.seen(),
+            files,
+            self.framework,
+            restarts=self.restarts or library is not None,
+            by_library=library is not None and library.sets_variants,
+        )
 
     def locate(self, order: wire.Locate) -> wire.Steps[wire.Sites]:
         yield from ()
@@ -164,15 +229,13 @@ class Adapter(wire.Probe, ABC):
             # The greeting carries no readings, since fetching them would empty the device's queue in mid-observation.
             readings = [] if reply is None else self.user_timers.drain()
             progress = wire.Progress(self.loop.step_count, self.phases(), readings)
-            asked = now()
             request = channel.exchange(reply, progress)
-            self.user_timers.paused += now() - asked
             reply = yield from self.carry_out(request)
 
     def fill_in(self, status: wire.Status) -> None:
         """As the process ends."""
         status.calls, status.cycle = self.user_timers.calls, self.loop.finder.best_guess()
-        status.generates = self.generates
+        status.framework, status.generates = self.framework, self.generates
         readings = status.progress.readings + self.user_timers.drain_safely()
         status.progress = wire.Progress(self.loop.step_count, self.phases(), readings)
 

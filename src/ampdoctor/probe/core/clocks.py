@@ -20,8 +20,8 @@ _READINGS_PER_SITE = 40
 
 class Clocks:
     def __init__(self) -> None:
-        self.on_reading: Callable[[Reading], None] | None = None
-        self.early: list[Reading] = []  # from before the framework was imported
+        self.listeners: list[Callable[[Reading], None]] = []  # one for each framework
+        self.early: list[Reading] = []  # from before any framework was imported
         self._counts: dict[tuple[str, int], int] = {}
 
     def install(self) -> None:
@@ -37,7 +37,9 @@ class Clocks:
         key = (frame.f_code.co_filename, frame.f_lineno)
         count = self._counts[key] = self._counts.get(key, 0) + 1
         if count <= _READINGS_PER_SITE:
-            (self.on_reading or self.early.append)(Reading(*site_of(frame), now(), on_device=on_device))
+            time = now()
+            for listener in self.listeners or [self.early.append]:
+                listener(Reading(*site_of(frame), time, on_device=on_device))
 
     def _read(self, clock: Function) -> Any:
         self.note(sys._getframe(2))

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from functools import cache
+from itertools import islice
 from types import FrameType
 
 from ..wire import Site as Site
@@ -18,6 +19,7 @@ _AMPDOCTOR = os.path.abspath(os.path.join(__file__, "..", "..", "..")) + os.sep
 _FRAMEWORKS = (
     *("torch", "torchvision", "transformers", "accelerate", "diffusers", "peft", "timm", "deepspeed", "apex"),
     *("lightning", "lightning_fabric", "pytorch_lightning", "hydra"),
+    *("jax", "flax", "optax", "equinox", "keras", "tensorflow", "mxnet"),
 )
 
 
@@ -59,3 +61,16 @@ def site_of(frame: FrameType) -> Site:
 
 def user_site() -> Site | None:
     return next(map(site_of, user_frames()), None)
+
+
+def is_imported_by_user() -> bool:
+    """Asked as an import ends. Libraries import whatever framework they find installed."""
+    files = (frame.f_code.co_filename for frame in all_frames())
+    return is_users(next((file for file in files if not file.startswith(("<frozen", _AMPDOCTOR))), "<none>"))
+
+
+def is_called_by_user(*through: str) -> bool:
+    """Directly, or through these packages. What another library does is not the user's to change."""
+    ours = (*through, __name__.partition(".")[0])
+    outside = (frame for frame in all_frames() if str(frame.f_globals.get("__name__")).partition(".")[0] not in ours)
+    return any(is_users(frame.f_code.co_filename) for frame in islice(outside, 1))

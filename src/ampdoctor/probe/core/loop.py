@@ -39,6 +39,10 @@ class Loop:
     def gradients_off(self) -> bool:
         return all(token.endswith("0") for token in self._phases[-1])
 
+    def is_in_step(self, number: int) -> bool:
+        cycle = None if self.manual else self.finder.cycle
+        return cycle is None or any(token.partition(":")[0] == str(number) for token in cycle.members)
+
     def model_called(self, number: int, kind: Kind, training: bool, with_gradients: bool) -> bool:
         """True when a step begins with this call. `call_begins` follows, once the boundary has been dealt with."""
         self._token = f"{self._number(MODEL, number, kind)}:{training:d}{with_gradients:d}"

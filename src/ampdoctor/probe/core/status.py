@@ -36,7 +36,7 @@ class StatusFile:
         atexit.register(self.write)
 
     def attached(self, framework: str, fill_in: Callable[[Status], None]) -> None:
-        self._status.framework = framework
+        self._status.framework, self._fill_in = framework, lambda _: None
         self.write()
         self._fill_in = fill_in
 

@@ -25,7 +25,7 @@ class BlockTimer:
         self.wants_shapes = False  # those of this step's first model call
         self.foreign_calls = self.loader_passes = 0
         self._device = device
-        self._loader_s = self._paused_s = 0.0
+        self._loader_s = self._paused_s = self._own_s = 0.0
         self._paused_at: float | None = None
         self._timing = False
         self.same_batches = SameBatches()
@@ -71,6 +71,10 @@ class BlockTimer:
             self._device().synchronize()
             self._paused_at = now()
 
+    def leave_out(self, seconds: float) -> None:
+        """For work of ampdoctor's own, during which the device had nothing to do."""
+        self._own_s += seconds
+
     def fetch(self, fetch: Function, iterator: Any) -> Any:
         begin, self.in_loader = now(), True
         try:
@@ -85,7 +89,7 @@ class BlockTimer:
         device.synchronize()
         shapes, memory = self.shapes_seen, device.memory_in_use()
         device.reset_peak_memory()
-        self._loader_s = self._paused_s = 0.0
+        self._loader_s = self._paused_s = self._own_s = 0.0
         self.tokens = self._cold_shapes = self._input_values = 0
         self._timing = True
         begin = now()
@@ -94,7 +98,7 @@ class BlockTimer:
         self._resume()
         device = self._device()  # a remedy may have moved the model
         device.synchronize()
-        seconds = now() - begin - self._paused_s
+        seconds = now() - begin - self._paused_s - self._own_s
         self._timing = False
         # A setting plans, autotunes or compiles once for an epoch's short last batch, which is no part of a step.
         met_rare_shape = self._cold_shapes > 0 and len(self._shapes) <= _FEW_SHAPES

@@ -40,7 +40,7 @@ class UserTimerLog:
         self._clocks, self._markers = clocks, markers
         self._watching = True
         self._readings: list[tuple[Reading, Any]] = [(reading, None) for reading in clocks.early]
-        clocks.on_reading = self._note
+        clocks.listeners.append(self._note)
 
     def new_phase(self, first_call: int) -> None:
         self.phase_starts.append(first_call)

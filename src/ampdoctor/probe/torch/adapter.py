@@ -51,9 +51,7 @@ class TorchAdapter(Adapter, Listener):
         self._twin = Twin(self.runner, measuring.twin) if measuring.twin else None
         if measuring.follows_memory and compat.can_follow_storages():
             self._ledger = job.patches.enter_context(memory.Ledger(job))
-        if measuring.setting is not None:
-            self.user_timers.stop_watching()
-            self.switch(measuring.setting)
+        self.start()
 
     def device(self) -> Device:
         return device_of(self.job.device, self.job.device_index)
@@ -101,15 +99,10 @@ class TorchAdapter(Adapter, Listener):
             self.job.precision.autocasting.held_for = self.job.device
 
     def before_model(self, model: Model, module: torch.nn.Module, inputs: Any) -> None:
-        if not self.user_timers.calls:
-            self.note_work("calls")
         self._count_optimizers()
-        if self.loop.model_called(model.number, (model.name, model.size), module.training, torch.is_grad_enabled()):
-            self.boundary()
-        self.loop.call_begins()
+        self.model_begins(model.number, (model.name, model.size), module.training, torch.is_grad_enabled())
         if self.timer.wants_shapes:
             self.timer.note_shapes(_shapes_of(*inputs))
-        self.user_timers.model_called()
 
     def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
         tap = self._context.tap
@@ -122,12 +115,10 @@ class TorchAdapter(Adapter, Listener):
         self.user_timers.work_queued()
         # A remedy may replay the model without running its Python.
         if not (self.timer.in_foreign_call or self.runner.active.remedies):
-            self.loop.note_precision(precision)
+            self.loop.note_precision(self.as_library_has_it(precision))
 
     def after_backward(self, losses: Any) -> None:
         self.user_timers.work_queued()
-        if self.job.backward_passes == 1:
-            self.note_work("training")
         if self._context.tap is not None:
             self._context.tap.after_backward(tensors_in(losses))
         self.closed(self.loop.backward_done())

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import torch
 
+from ..core.notices import suits, tell
 from ..wire import RecipePlan, Setting
 from . import devices, hooks
 from .models import Model
@@ -29,25 +29,14 @@ class _Notices(Listener):
     def stepped_aside(self, name: str, reason: str) -> None:
         if name not in self._told:
             self._told.add(name)
-            _tell(f"{name} steps aside, since {reason}. The job goes on as written there, without that gain.")
+            tell(f"{name} steps aside, since {reason}. The job goes on as written there, without that gain.")
 
     def before_model(self, model: Model, module: torch.nn.Module, inputs: Any) -> None:
         recipe, self._recipe = self._recipe, None
         if recipe is None:
             return
-        device = devices.describe(self.runner.job.device, self.runner.job.device_index)
-        is_gpu = device.kind in ("cuda", "rocm")
-        name, tuned_on = device.name if is_gpu else device.kind, recipe.device_name
-        lacks_bf16 = device.kind == "cuda" and recipe.setting.precision == "bf16" and (device.capability or ()) < (8, 0)
-        if (recipe.device_kind and device.kind != recipe.device_kind) or lacks_bf16:
-            _tell(f"the recipe was tuned on {tuned_on} and does not suit {name}. Running the script as written.")
+        if not suits(recipe, devices.describe(self.runner.job.device, self.runner.job.device_index)):
             self.runner.switch(Setting())
-        elif is_gpu and tuned_on and name != tuned_on:
-            _tell(f"the recipe was tuned on {tuned_on}, and may gain less on {name}. Run `ampdoctor tune` here.")
-
-
-def _tell(message: str) -> None:
-    print(f"ampdoctor: {message}", file=sys.stderr, flush=True)
 
 
 def apply_recipe(recipe: RecipePlan) -> None:

@@ -38,7 +38,6 @@ def describe(job: Job, loader: wire.Loader | None, origins: Origins) -> wire.Scr
         turns_autocast_off=job.precision.turned_off,
         loader=loader,
         framework="fabric" if "_FabricModule" in parts else _trainer(),
-        apex=_uses_apex(),
         compiled=job.script_compiles or compat.has_compiled(),
         parallel=sorted(part for part in parts if "DataParallel" in part or part.startswith("FSDP")),
         ranks=rank_count(),
@@ -69,12 +68,6 @@ def _variable_of(module: object) -> str | None:
     frame = next(user_frames(), None)
     scope = {**frame.f_globals, **frame.f_locals} if frame else {}
     return next((name for name, value in scope.items() if value is module and name != "self"), None)
-
-
-def _uses_apex() -> bool:
-    """Libraries import apex wherever it is installed, so only an initialised one counts."""
-    state = getattr(sys.modules.get("apex.amp._amp_state"), "_amp_state", None)
-    return getattr(getattr(state, "opt_properties", None), "opt_level", None) not in (None, "O0")
 
 
 def _trainer() -> str | None:

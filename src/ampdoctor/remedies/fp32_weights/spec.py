@@ -11,4 +11,5 @@ SPEC = Spec(
     scope=Scope.SOURCE,
     fidelity=Fidelity.ROUNDS,
     own_process=True,
+    frameworks=("torch", "jax", "keras"),
 )

@@ -2,6 +2,15 @@ from __future__ import annotations
 
 from ..spec import Fidelity, NoOptions, Scope, Spec
 
+_MULTIPLE = 64
+# Below this many multiplications the two extra copies cost more than alignment saves.
+SMALLEST_PRODUCT = 1 << 26
+
+
+def padding(size: int) -> int:
+    return -size % _MULTIPLE if size % 8 else 0
+
+
 SPEC = Spec(
     title="linear layers padded",
     does="Pads a large linear layer's sizes with zeros to a multiple of 64 on each call, and cuts the output back. "
@@ -12,4 +21,5 @@ SPEC = Spec(
     options=NoOptions,
     scope=Scope.OPERATOR,
     fidelity=Fidelity.ROUNDS,
+    frameworks=("torch", "jax"),
 )

@@ -11,10 +11,7 @@ from ...probe.torch.operators import Replacement
 from ...probe.torch.remedy import Remedy
 from ...probe.torch.tensors import HALF, is_plain
 from ..spec import NoOptions
-
-_MULTIPLE = 64
-# Below this many multiplications the two extra copies cost more than alignment saves.
-_SMALLEST_PRODUCT = 1 << 26
+from .spec import SMALLEST_PRODUCT, padding
 
 
 class Implementation(Remedy[NoOptions]):
@@ -22,22 +19,18 @@ class Implementation(Remedy[NoOptions]):
         return [Replacement(functional, "linear", _linear)]
 
 
-def _padding(size: int) -> int:
-    return -size % _MULTIPLE if size % 8 else 0
-
-
 def _linear(linear: Function, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
     if weight.dim() != 2 or not (is_plain(input) and is_plain(weight)):
         return linear(input, weight, bias)
     outputs, inputs = weight.shape
     is_aligned = outputs % 8 == 0 and inputs % 8 == 0
-    if is_aligned or input.numel() * outputs < _SMALLEST_PRODUCT or (bias is not None and bias.shape != (outputs,)):
+    if is_aligned or input.numel() * outputs < SMALLEST_PRODUCT or (bias is not None and bias.shape != (outputs,)):
         return linear(input, weight, bias)
     dtype = compat.autocast_dtype(weight.device.type)
     # Casting first halves what the padding has to copy.
     weight = weight.to(dtype) if dtype in HALF and weight.dtype == torch.float32 else weight
-    weight = functional.pad(weight, (0, _padding(inputs), 0, _padding(outputs)))
-    input = functional.pad(input, (0, _padding(inputs))) if _padding(inputs) else input
-    output = linear(input, weight, None if bias is None else functional.pad(bias, (0, _padding(outputs))))
+    weight = functional.pad(weight, (0, padding(inputs), 0, padding(outputs)))
+    input = functional.pad(input, (0, padding(inputs))) if padding(inputs) else input
+    output = linear(input, weight, None if bias is None else functional.pad(bias, (0, padding(outputs))))
     # The script may call view() on the result.
-    return output[..., :outputs].contiguous() if _padding(outputs) else output
+    return output[..., :outputs].contiguous() if padding(outputs) else output

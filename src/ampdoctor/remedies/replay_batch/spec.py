@@ -11,4 +11,5 @@ SPEC = Spec(
     options=NoOptions,
     scope=Scope.SOURCE,
     fidelity=Fidelity.CHANGES,
+    frameworks=("torch", "keras", "mxnet"),
 )

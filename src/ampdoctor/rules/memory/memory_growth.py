@@ -1,7 +1,8 @@
 """Memory rises with every step, so the job will run out of it.
 
 A result that is kept with its autograd graph keeps every activation of its step. The allocator then also has to
-ask the driver for new memory in every step, which is slow.
+ask the driver for new memory in every step, which is slow. Under MXNet, a loop that never reads a result runs
+ever further ahead of the engine, and its queue holds the arrays.
 
 **Evidence.** Memory in use rises in nearly every timed block, at a rate that fills the device within 20,000 steps. It
 also follows the size of each batch, so the rise must be over twice the largest fall in any variant. `run` then looks
@@ -37,10 +38,12 @@ def check(evidence: Evidence) -> Claim | None:
     growth = median(block.growth_mb for block in subject.blocks)
     holder = script.holders[0] if script.holders else None
     # A process's memory wanders, so on the CPU a variable has to be seen growing too.
-    is_certain = holder is not None or (device.kind != "cpu" and len(rising) >= _FEWEST_BLOCKS)
+    is_certain = holder is not None or script.queue_grows or (device.kind != "cpu" and len(rising) >= _FEWEST_BLOCKS)
     if growth <= 0 or sum(rising) < _RISING_SHARE * len(rising) or not is_certain or _only_wanders(subject, evidence):
         return None
     steps_left = device.memory_mb / growth
+    if script.queue_grows:
+        return _by_queue(evidence, growth, steps_left)
     keeps_graph = holder is not None and holder.keeps_graph
     if steps_left > (_STEPS_WITH_GRAPH if keeps_graph else _STEPS_WITHOUT):
         return None
@@ -59,6 +62,23 @@ def check(evidence: Evidence) -> Claim | None:
     cost = sum(wait.ms for wait in evidence.profile.stalls if wait.cause is Cause.ALLOCATING)
     where = [holder.place] if holder else place_of(script.site)
     claim = RULE.claim(cost, summary + ".", advice, where=where, trials=trials, wrong=True)
+    claim.finding.cost_mb = growth
+    return claim
+
+
+def _by_queue(evidence: Evidence, growth: float, steps_left: float) -> Claim | None:
+    script = evidence.script
+    if script is None or steps_left > min(_STEPS_WITH_GRAPH, script.job_steps or _STEPS_WITH_GRAPH):
+        return None
+    claim = RULE.claim(
+        0.0,
+        f"Memory grows by {number(growth)} MB a step, and will be full after about {number(steps_left, 2)} steps. The "
+        "loop never waits for the engine, whose queue keeps the arrays of every step that it has yet to run.",
+        evidence.words.wait_each_step,
+        where=place_of(script.site),
+        trials=[Trial(use("wait-each-step"))],
+        wrong=True,
+    )
     claim.finding.cost_mb = growth
     return claim
 

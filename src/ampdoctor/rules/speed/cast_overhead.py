@@ -35,7 +35,7 @@ def check(evidence: Evidence) -> Claim | None:
         return None
     if claim := _wide_adapters(evidence, casts):
         return claim
-    frozen = _frozen_weight_casts(evidence, casts)
+    frozen = _frozen_weight_casts(evidence, casts) if evidence.words.has_autocast else []
     if not evidence.matters(total_ms(frozen)):
         if baseline is not None and bool(baseline.steps) == bool(profile.steps):
             # Time that other findings explain is not lost to casts.

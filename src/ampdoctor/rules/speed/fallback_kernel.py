@@ -21,7 +21,7 @@ from ampdoctor.hardware.devices import supports
 from ampdoctor.record.profile import HALF, HEAVY, Operator, Role
 from ampdoctor.record.results import Rewrite, Trial
 from ampdoctor.record.setting import Change, use
-from ampdoctor.rules.evidence import Claim, Evidence, layers_of, total_ms
+from ampdoctor.rules.evidence import Claim, Evidence, layers_of, place_of, total_ms
 from ampdoctor.rules.rule import Repro, Rule
 from ampdoctor.rules.wording import main_kernels, ms
 from ampdoctor.traces.kernels import classify
@@ -236,7 +236,10 @@ def _slower_by_name(evidence: Evidence) -> Claim | None:
         if known
         else "Cast to float32 around them, or try a newer build. This profile does not show their kernels.",
         operators=[operator for pair in slower for operator in pair.half],
+        where=place_of(evidence.script.site) if evidence.script else None,
         evidence=[f"{pair.half[0].name}: {ms(pair.half_ms)} against {ms(pair.baseline_ms)}." for pair in slower[:5]],
+        trials=[Trial(Change(precision="fp32"), advice=f"Use fp32: {evidence.words.switch_to('fp32')}.")]
+        * evidence.is_live,
     )
 
 

@@ -1,7 +1,8 @@
 """Half precision was asked for, and the heavy operators run in fp32 or fp64 all the same.
 
 The usual causes are an autocast block that leaves the model out, autocast for another device type than the model's,
-and fp64 tensors, which autocast never casts.
+and fp64 tensors, which autocast never casts. In JAX, one fp32 operand promotes all that follows to fp32. In Keras,
+the policy was set after the model was built.
 
 **Evidence.** The recorded dtypes of matmuls, convolutions and attention, or else their kernels' names. A file given
 to `trace` as the half-precision one is taken to be meant as such.
@@ -13,7 +14,7 @@ outside half precision.
 """
 
 from ampdoctor.hardware.devices import preferred_half
-from ampdoctor.record.profile import HALF, HEAVY
+from ampdoctor.record.profile import HALF, HEAVY, Place
 from ampdoctor.record.results import Trial
 from ampdoctor.record.setting import Change
 from ampdoctor.rules.evidence import Claim, Evidence, place_of, places_of, total_ms
@@ -68,7 +69,12 @@ def check(evidence: Evidence) -> Claim | None:
         summary,
         advice,
         operators=full,
-        where=[*places_of(full)[:1], *(place_of(sites[0]) if sites else []), *places_of(full)[1:]],
+        where=[
+            *(Place(*site) for site in (script.promoted_at if script else ())),
+            *places_of(full)[:1],
+            *(place_of(sites[0]) if sites else []),
+            *places_of(full)[1:],
+        ],
         evidence=[f"Those operators take {ms(total_ms(full))} of each step."],
         trials=[Trial(Change(precision=target))],
     )

@@ -1,7 +1,8 @@
 """New shapes keep triggering attention plans, convolution autotuning or recompiles.
 
 cuDNN attention, which fp32 never uses, builds a plan for each new sequence length. `cudnn.benchmark` times every
-algorithm for each new shape. `torch.compile` compiles again. A benchmark with one fixed shape hides all three.
+algorithm for each new shape. `torch.compile` and JAX compile again. A benchmark with one fixed shape hides all of
+these. JAX also compiles for each new value of a static argument, and for a function that is jitted inside the loop.
 
 **Evidence.** The host is stuck for milliseconds inside an attention or convolution operator, or in the compiler, while
 the device idles, and the shapes differ from step to step. `run` times the same batches twice, takes the difference as
@@ -17,7 +18,7 @@ count a single new shape, or new shapes in under 1% of its timed steps; one that
 from ampdoctor.record.profile import HEAVY, Cause, Operator, Role
 from ampdoctor.record.results import Trial, shapes_vary
 from ampdoctor.record.setting import use
-from ampdoctor.rules.evidence import Claim, Evidence, places_of
+from ampdoctor.rules.evidence import Claim, Evidence, place_of, places_of
 from ampdoctor.rules.rule import Rule
 from ampdoctor.rules.wording import ms
 
@@ -50,6 +51,7 @@ def check(evidence: Evidence) -> Claim | None:
         costs["convolution"] += allocating + sum(_WASTED_SHARE * op.ms + op.idle_ms + op.stall_ms for op in tuned)
     cause = max(costs, key=costs.__getitem__)
     shapes = evidence.subject.new_shapes if evidence.subject and all(block.steady_ms for block in blocks) else None
+    shapes = None if profile.marks.keys() & {"new_functions", "new_static_arguments"} else shapes
     if shapes:
         cause = cause if costs[cause] else _likeliest_cause(evidence)
         costs[cause] = shapes.step_ms
@@ -62,7 +64,7 @@ def check(evidence: Evidence) -> Claim | None:
         advice = f"{words.disable_cudnn_attention}, {_BUCKET}"
         trials.append(Trial(use("attention-backend", cudnn=False), advice=f"{words.disable_cudnn_attention}."))
     elif cause == "compiling":
-        summary, advice = f"{words.compiler} compiles again for new shapes", f"{words.compile_dynamically}, {_BUCKET}"
+        summary, advice, trials = _recompiling(evidence)
     elif evidence.environment.settings.get("cudnn_benchmark", bool(tuned)):
         summary = f"{words.autotuner} times every algorithm again for every new shape"
         advice = f"{words.disable_autotuning}, {_BUCKET}"
@@ -73,7 +75,8 @@ def check(evidence: Evidence) -> Claim | None:
             "Pad the inputs to a few fixed sizes.",
         )
     facts = [f"{new_shapes} of {steps} timed steps had an input shape not seen before."] if new_shapes else []
-    facts.append("The cost falls once shapes repeat, so a long job may gain less from the remedy.")
+    if not any(trial.is_bound for trial in trials):
+        facts.append("The cost falls once shapes repeat, so a long job may gain less from the remedy.")
     if shapes:
         facts = [
             f"A new shape costs {ms(shapes.each_ms, 2)} once. About {shapes.expected:,} are expected in "
@@ -84,11 +87,28 @@ def check(evidence: Evidence) -> Claim | None:
         f"{summary}, which takes {ms(costs[cause])} of each step.",
         advice,
         operators=operators,
-        where=places_of(operators) or [wait.place for wait in compiling] or places_of(evidence.operators(cause)),
+        where=places_of(operators)
+        or [wait.place for wait in compiling]
+        or places_of(evidence.operators(cause))
+        or place_of(evidence.script.site if evidence.script else None),
         evidence=facts,
         trials=trials,
         idle_before=[operator for operator in profile.operators if operator.stall_ms],
     )
+
+
+def _recompiling(evidence: Evidence) -> tuple[str, str, list[Trial]]:
+    words, marks = evidence.words, evidence.profile.marks
+    bound = [Trial(use("compile-once"), is_bound=True)]
+    if marks.get("new_functions"):
+        advice = "Jit the function once, before the loop, and pass whatever changes as an argument."
+        return "The step is jitted anew in every step, and so compiled again", advice, bound
+    if marks.get("new_static_arguments"):
+        advice = "Take that number out of static_argnums and static_argnames."
+        return f"A static argument keeps changing, so {words.compiler} compiles again", advice, bound
+    pad = "Pad each size that varies to a power of two, and mask the padding."
+    advice = f"{words.compile_dynamically}, {_BUCKET}" if words.compile_dynamically else pad
+    return f"{words.compiler} compiles again for new shapes", advice, [Trial(use("compile-once"), advice=pad)]
 
 
 def _likeliest_cause(evidence: Evidence) -> str:

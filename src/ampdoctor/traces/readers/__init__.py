@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ampdoctor.errors import BadInput
 from ampdoctor.traces.chrome import ChromeTrace, is_chrome_trace
-from ampdoctor.traces.readers import kineto, mxnet, nsys_sqlite, nsys_summary, nvprof, torch_table, xla
+from ampdoctor.traces.readers import kineto, mxnet, nsys_sqlite, nsys_summary, nvprof, recorded, torch_table, xla
 from ampdoctor.traces.source import Source
 from ampdoctor.traces.timeline import Timeline
 
@@ -41,7 +41,9 @@ def _read_chrome(source: Source, chunks: Iterable[bytes]) -> Timeline:
     batches = trace.batches()
     first = next(batches)
     events = chain(first, chain.from_iterable(batches))
-    if mxnet.recognises(first):
+    if recorded.recognises(first):
+        timeline = recorded.read(events, trace)
+    elif mxnet.recognises(first):
         timeline = mxnet.read_events(events)
     elif xla.recognises(first):
         timeline = xla.read(events)

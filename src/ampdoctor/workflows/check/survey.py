@@ -8,7 +8,7 @@ from ampdoctor.diagnosis.rates import remember_rates
 from ampdoctor.errors import BadInput
 from ampdoctor.hardware.devices import Rates, supports
 from ampdoctor.process.gpu import GpuWatch
-from ampdoctor.process.target import Target, has_torch
+from ampdoctor.process.target import Target, has_module
 from ampdoctor.record.environment import Environment
 from ampdoctor.record.machine import Rate
 from ampdoctor.record.profile import HALF, Place
@@ -37,9 +37,10 @@ def survey_machine(python: str) -> Record:
     except subprocess.TimeoutExpired:
         raise BadInput(f"The measurements did not end within {_TIMEOUT_S} s. Check that the GPU is free.") from None
     except ValueError:
-        if not has_torch(python):
+        if not has_module(python, "torch"):
             raise BadInput(
-                f"{python} has no torch. Choose another with --python, or pass a collect_env file."
+                f"{python} has no torch, which check needs. Choose another with --python, or pass a collect_env file. "
+                "For JAX, Keras and MXNet, `ampdoctor run` measures the script itself."
             ) from None
         output = result.stderr.decode(errors="replace").strip()[-1500:]
         raise BadInput(f"torch failed in {python}:\n{output}\nRepair that installation first.") from None

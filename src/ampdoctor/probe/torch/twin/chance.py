@@ -13,42 +13,23 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ...core.imports import when_imported
+from ...core import chance
 from ...core.patching import Function, Patches
 from ..operators import Replacement
 from ..tensors import HALF
 
 
 def seed_everything(seed: int) -> None:
-    random.seed(seed)
+    chance.seed(seed)
     torch.manual_seed(seed)
-    when_imported("numpy.random", lambda module: module.seed(seed))
 
 
 def fix_entropy(patches: Patches, overrides_seeds: bool) -> None:
-    """Generators without a seed get one. With `overrides_seeds`, so do those seeded from the clock or the like."""
     numbers = count(1)
-
-    def seed_python(seed: Function, generator: random.Random, a: Any = None, *args: Any, **kwargs: Any) -> Any:
-        # tempfile makes a generator whenever it first needs one, which a remedy may bring forward.
-        is_incidental = sys._getframe(3).f_globals.get("__name__") == "tempfile"
-        return seed(generator, a if a is not None or is_incidental else next(numbers), *args, **kwargs)
-
-    def reseed(seed: Function, *_: Any, **__: Any) -> Any:
-        return seed(next(numbers))
-
-    def fix_numpy(numpy: Any) -> None:
-        draws = count(1)
-        patches.set(numpy.bit_generator, "randbits", lambda _: next(draws))
-        for name in ("seed", "default_rng") if overrides_seeds else ():
-            patches.wrap(numpy, name, reseed)
-
-    patches.wrap(random.Random, "seed", seed_python)
+    chance.fix_entropy(patches, overrides_seeds)
     patches.set(torch, "seed", lambda: torch.manual_seed(next(numbers)).initial_seed())
-    when_imported("numpy.random", fix_numpy)
-    if overrides_seeds:
-        for owner, name in ((random, "seed"), (torch, "manual_seed"), (torch.cuda, "manual_seed")):
-            patches.wrap(owner, name, lambda seed, *_, **__: seed(1))
+    for owner in (torch, torch.cuda) if overrides_seeds else ():
+        patches.wrap(owner, "manual_seed", lambda seed, *_, **__: seed(1))
 
 
 def seed_batches(patches: Patches) -> None:

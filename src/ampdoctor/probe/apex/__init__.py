@@ -1,0 +1,1 @@
+"""NVIDIA's apex amp, on top of the adapter for PyTorch."""

@@ -1,0 +1,1 @@
+"""The adapter for JAX, and so for Flax, Optax, Equinox and Keras on JAX."""

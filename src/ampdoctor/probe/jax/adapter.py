@@ -1,0 +1,245 @@
+"""Tells the core what a JAX script does, and carries out ampdoctor's orders in it.
+
+An outermost call of a jitted function is a model call. One whose jaxpr holds a derivative begins a training step.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from .. import wire
+from ..core.adapter import Surroundings
+from ..core.clocks import now
+from ..core.frames import is_called_by_user
+from ..core.patching import Function, Patches
+from ..queued.adapter import QueuedAdapter
+from ..queued.arrays import dtype_name
+from ..queued.recording import COMPILING, READ, WAIT, Recording
+from ..queued.twin import Variable
+from . import devices, jitting, values
+from .devices import is_alive
+from .jitting import Call, is_transformed
+from .profiling import Profiler
+from .program import Program, program_of
+from .signatures import Signatures
+from .variants import Variants, plan_for
+
+_MODELS_NAMED = _PROMOTIONS_NAMED = 5
+
+
+class JaxAdapter(QueuedAdapter):
+    packages = ("jax", "jaxlib", "flax", "optax", "equinox")
+
+    def __init__(self, measuring: wire.Measuring, surroundings: Surroundings) -> None:
+        super().__init__("jax", measuring, surroundings)
+        self._variants, self._profiler, self._signatures = (
+            Variants(self.note_problem, self.timer.leave_out),
+            Profiler(),
+            Signatures(),
+        )
+        self._variants.label = self._profiler.label
+        self._remedies: list[Any] = []
+        self._numbers: dict[Hashable, int] = {}  # of functions, by origin
+        self._programs: dict[int, tuple[str, Program]] = {}  # of the step's functions
+        self._jax_device: Any = None
+        self._latest: Any = None  # results, or the arguments that they have become
+        self._learned: tuple[Program, Any] | None = None  # the latest training call and its result
+        self._owes_backward = self._finds_first = False
+        self._inspecting: wire.Inspect | None = None
+        self._inspection: wire.Inspection | None = None
+        self._substitutes: dict[int, tuple[Any, Any]] = {}  # by the id of the array that a twin run has replaced
+        jitting.install(self._handle)
+        jax.monitoring.register_event_duration_secs_listener(self._note_duration)
+        self.start()
+
+    def switch(self, setting: wire.Setting) -> None:
+        super().switch(setting)
+        self._remedies = self.implementations(setting)
+        self._variants.plan, self._variants.in_recipe = plan_for(setting, self._remedies), setting.in_recipe
+
+    def synchronize(self) -> None:
+        jax.block_until_ready(list(filter(is_alive, jax.tree_util.tree_leaves(self._latest))))
+
+    def pending(self) -> Callable[[], None] | None:
+        unready = [leaf for leaf in jax.tree_util.tree_leaves(self._latest) if is_alive(leaf) and not leaf.is_ready()]
+        # The next call may take the others' buffers over, and seldom the loss's.
+        return (
+            min(unready, key=lambda leaf: (leaf.size, not dtype_name(leaf.dtype))).block_until_ready
+            if unready
+            else None
+        )
+
+    def described_device(self) -> wire.Device:
+        return devices.describe(self._jax_device or jax.devices()[0])
+
+    def has_gpu(self) -> bool:
+        return bool(jax.default_backend() == "gpu")
+
+    def device_memory(self) -> int | None:
+        return ((self._jax_device and self._jax_device.memory_stats()) or {}).get("bytes_in_use")
+
+    def telling_weights(self) -> list[Any]:
+        if self._learned is None:
+            return []
+        results = jax.tree_util.tree_leaves(self._learned[1])
+        return [leaf for index in self._learned[0].telling for leaf in results[index : index + 1] if is_alive(leaf)]
+
+    def is_data(self, array: Any) -> bool:
+        """A script may update its weights outside any jitted function."""
+        return not any(array.shape in program.state_shapes for _, program in self._programs.values())
+
+    def script(self) -> wire.Script:
+        programs = [each for number, each in self._programs.items() if self.loop.is_in_step(number)]
+        programs.sort(key=lambda each: -each[1].parameters)
+        promotions = sum((program.promotions for _, program in programs), Counter[wire.Site]())
+        return replace(
+            super().script(),
+            models=[name for name, _ in programs[:_MODELS_NAMED]],
+            parameters=programs[0][1].parameters if programs else 0,
+            trains=any(program.learns for _, program in programs),
+            compiled=True,
+            promoted_at=[site for site, _ in promotions.most_common(_PROMOTIONS_NAMED)],
+        )
+
+    def profile(self, order: wire.Profile) -> wire.Steps[wire.Trace]:
+        self._variants.labels_all = True
+        trace = yield from super().profile(replace(order, settle=max(1, order.settle)))
+        self._variants.labels_all = False
+        return trace
+
+    def profiler(self, recording: Recording) -> contextlib.AbstractContextManager[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._profiler.running(recording, self.surroundings.folder))
+            self._watch_reads(stack.enter_context(Patches()))
+            return stack.pop_all()  # type: ignore[return-value]
+
+    def check_finite(self, order: wire.CheckFinite) -> wire.Steps[wire.Finiteness]:
+        self._finds_first = order.deep
+        return super().check_finite(order)
+
+    def inspect(self, order: wire.Inspect) -> wire.Steps[wire.Inspection]:
+        self._inspecting, self._inspection = order, None
+        found = yield from super().inspect(order)
+        self._inspecting = None
+        return replace(self._inspection or found, overflow=None, unmoved=found.unmoved)
+
+    def _handle(self, call: Call) -> Any:
+        program = program_of(call)
+        number = self._numbers.setdefault(call.function.origin, len(self._numbers))
+        if program.learns and self._owes_backward:
+            # Told only now, so that the calls which apply a gradient belong to its step.
+            self.closed(self.loop.backward_done())
+        self._owes_backward = self._owes_backward or program.learns
+        self._latest = (self._latest, call.args)
+        self.model_begins(number, (call.function.name, program.parameters), program.learns, program.learns)
+        if self.timer.in_foreign_call or (self.measuring.cycle is None and not self.loop.step_count):
+            result = call.run()
+        else:
+            result = self._run(call, program, number)
+        self._latest = result
+        if not self.timer.in_foreign_call and (program.multiplications or program.learns):
+            if number not in self._programs:
+                self._jax_device = devices.device_of(jax.tree_util.tree_leaves(result))
+            self._programs[number] = call.function.name, program
+            self._learned = (program, result) if program.learns else self._learned
+            self.loop.note_precision(self.as_library_has_it(program.precision(devices.uses_tf32(self._jax_device))))
+        self.user_timers.work_queued()
+        return result
+
+    def _run(self, call: Call, program: Program, number: int) -> Any:
+        history = self._signatures.note(number, call, program)
+        for remedy in self._remedies:
+            call = remedy.steadied(call, program, history) if hasattr(remedy, "steadied") else call
+        if self.timer.wants_shapes and program.multiplications:
+            self.timer.note_shapes(self._signatures.shapes(call, program))
+        call, jitted = self._variants.prepared(call, program)
+        if is_transformed():
+            return call.run(jitted)
+        if self.twin is not None:
+            call = self._for_twin(call, program, number)
+        if self._variants.labels_all:
+            self._profiler.before_call(call, jitted)
+            if self.recording is not None and history.change:
+                self.recording.host(f"ampdoctor::changed {history.change}")
+        if (
+            self._inspecting
+            and self._inspection is None
+            and (program.learns or (program.multiplications and not self.has_learned))
+        ):
+            self._inspection = self._inspect(call, program, self._inspecting.deep)
+        if self.is_weighing and program.learns:
+            self.weigh([leaf for index, leaf in enumerate(call.leaves) if index in program.weights])
+        # The call may take its arguments' buffers over.
+        kept = (
+            call.with_leaves([each.copy() if is_alive(each) else each for each in call.leaves])
+            if self.finiteness and self._finds_first
+            else None
+        )
+        result = call.run(jitted)
+        if (self.twin or self.finiteness) and program.multiplications:
+            self._look_at(jax.tree_util.tree_leaves(result), program, kept)
+        return result
+
+    def _look_at(self, results: list[Any], program: Program, kept: Call | None) -> None:
+        losses = [] if program.loss is None else [results[program.loss]]
+        outputs = [] if program.learns else [each for each in results if dtype_name(each.dtype)]
+        if self.twin is not None:
+            self.twin.note_outputs(outputs)
+            for loss in losses:
+                self.twin.note_loss(loss)
+        # With a loss scale, gradients may overflow in a sound step. Without a loss, they are all that there is.
+        telling = losses + outputs or [results[index] for index in program.telling]
+        self.note_results(telling, lambda: self._inspect(kept, program, False).overflow if kept else None)
+
+    def _inspect(self, call: Call, program: Program, deep: bool) -> wire.Inspection:
+        return values.inspect(call, program, self._variants.rewriter(program), self.loop.step_count, deep)
+
+    def _for_twin(self, call: Call, program: Program, number: int) -> Call:
+        assert self.twin is not None
+        leaves = call.leaves
+        if program.multiplications and len(leaves) == len(program.dtypes):
+            self.twin.note_inputs(leaves[index] for index in program.batch)
+        if program.learns and len(leaves) == len(program.dtypes):
+            paths = [path for path, _ in jax.tree_util.tree_leaves_with_path((call.args, call.kwargs))]
+            names = {
+                f"{call.function.name}.{number}{jax.tree_util.keystr(paths[index][1:])}": index
+                for index in program.state
+            }
+            state = {name: Variable(leaves[index], index in program.weights) for name, index in names.items()}
+            changes = self.twin.before_update(state)
+            self._substitutes = {id(state[name].array): (state[name].array, each) for name, each in changes.items()}
+        # A function that applies the gradients is given the same weights again.
+        if not any(id(leaf) in self._substitutes for leaf in leaves):
+            return call
+        return call.with_leaves(
+            [
+                jax.numpy.array(self._substitutes[id(each)][1]) if id(each) in self._substitutes else each
+                for each in leaves
+            ]
+        )
+
+    def _watch_reads(self, patches: Patches) -> None:
+        def recorded(name: str) -> Function:
+            def wait(original: Function, array: Any, *args: Any) -> Any:
+                if self.recording is None or not is_called_by_user("jax", "numpy"):
+                    return original(array, *args)
+                self.waits += 1
+                with self.recording.span(name):
+                    return original(array, *args)
+
+            return wait
+
+        kind = type(jax.numpy.zeros(()))
+        value, block = kind._value.fget, kind.block_until_ready
+        patches.set(kind, "_value", property(lambda array: recorded(READ)(value, array)))
+        patches.set(kind, "block_until_ready", lambda array: recorded(WAIT)(block, array))
+
+    def _note_duration(self, event: str, seconds: float, **_: Any) -> None:
+        if self.recording is not None and event.startswith("/jax/core/compile/"):
+            self.recording.host(COMPILING, now() - seconds)

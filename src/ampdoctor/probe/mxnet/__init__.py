@@ -1,0 +1,1 @@
+"""The adapter for MXNet 1.x Gluon."""
