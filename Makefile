@@ -1,6 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+ENVIRONMENTS := .venv/.dev .venv/tensorflow/.ready .venv/mxnet/.ready
 
 # Compiling every installed module takes minutes. Python compiles the few that are used, and must be free to keep them.
 # A sandboxed job keeps nothing, so the tests' largest imports are made once beforehand.
@@ -12,17 +13,18 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/.demo
 	$(BIN)/ampdoctor demo
 
-# Side by side, since lint alone would leave a core idle.
-test: .venv/.dev
+# Side by side, since pip or lint alone would leave a core idle.
+test:
+	$(MAKE) --jobs=2 $(ENVIRONMENTS)
 	$(MAKE) --jobs=2 lint all-tests
 
-all-tests: .venv/.dev
+all-tests: $(ENVIRONMENTS)
 	$(BIN)/pytest -n 2 --dist worksteal -q --durations=12
 
 quick: lint
 	$(BIN)/pytest -n 2 -q tests/unit tests/recordings
 
-coverage: .venv/.dev
+coverage: $(ENVIRONMENTS)
 	$(BIN)/pytest -n 2 -q --cov --cov-report=term:skip-covered
 
 snapshots: .venv/.dev
@@ -47,4 +49,18 @@ docs: .venv/.demo
 	$(PIP) "$(TORCH)" -e ".[dev]"
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -c "import accelerate, lightning, mlflow, torch._inductor.compile_fx, transformers.trainer, wandb"
+	KERAS_BACKEND=jax $(BIN)/python -c "import equinox, flax.linen, keras, optax"
 	touch .venv/.demo $@
+
+# Apart, since transformers would import TensorFlow wherever it finds it, and MXNet needs an old numpy.
+.venv/tensorflow/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --no-compile tensorflow-cpu
+	$(@D)/bin/python -c "import keras, tensorflow"
+	touch $@
+
+.venv/mxnet/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --no-compile mxnet==1.9.1 numpy==1.23.5
+	$(@D)/bin/python -c "import mxnet"
+	touch $@

@@ -165,8 +165,10 @@ def _per_sample(proof: Proof) -> str:
 def _diff(record: Record, finding: Finding) -> list[str]:
     """From the record alone, since the files may have changed."""
     edits = finding.proof.change.edits if finding.proof and finding.proof.change else []
-    kept = record.edited.edits if record.edited else []
-    edits = edits or [edit for trial in finding.trials for edit in trial.change.edits if edit in kept]
+    kept, rule = record.edited.edits if record.edited else [], RULES.get(finding.rule)
+    edits = edits or [
+        edit for trial in finding.trials for edit in trial.change.edits if edit in kept or (rule and rule.shows_edit)
+    ]
     return [
         line.rstrip()
         for hunk in (hunk for edit in edits if not edit.by_hand for hunk in edit.hunks)

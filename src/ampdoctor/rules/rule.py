@@ -65,6 +65,7 @@ class Rule:
     needs_cost: bool = False  # with neither a proof nor an estimate, it is only a note
     is_residual: bool = False  # it takes what no other rule explains, and so is less likely the root cause
     about_timers: bool = False  # it costs the script's figure, and not its step
+    shows_edit: bool = False  # even where it gained nothing, since the edit is worth making for its own sake
     repro: Repro | None = None
 
     def finding(self, summary: str, advice: str, where: Iterable[Place] = ()) -> Finding:

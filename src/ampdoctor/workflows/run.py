@@ -218,7 +218,8 @@ def _find_obstacles(examined: Examination) -> Examination:
     """Advice, proofs and patches obey the very preconditions that the remedies check."""
     if examined.script.family != "torch":
         return examined
-    replies = examined.timer.ask(examined.variants[AS_WRITTEN], wire.FindObstacles(list(catalog()))).replies
+    remedies = [name for name, spec in catalog().items() if "torch" in spec.frameworks]
+    replies = examined.timer.ask(examined.variants[AS_WRITTEN], wire.FindObstacles(remedies)).replies
     script = structs.replace(
         examined.script,
         obstacles={name: reason for reply in replies for name, reason in reply.to_remedies.items()},

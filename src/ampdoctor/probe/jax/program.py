@@ -57,7 +57,10 @@ def program_of(call: Call) -> Program:
     switches = tuple(each for each in (*call.args, *call.kwargs.values()) if each is None or type(each) in (bool, str))
     kept = call.function.kept
     if switches not in kept:
-        kept[switches] = _read(call)
+        try:
+            kept[switches] = _read(call)
+        except Exception:  # the call itself then raises the script's own error, or runs as it is
+            return Program()
     program: Program = kept[switches]
     return program
 

@@ -80,4 +80,4 @@ def weights_dtype(block: Any) -> str | None:
 
 
 def _is_fp16(dtype: Any) -> bool:
-    return dtype == "float16" if isinstance(dtype, str) else dtype_name(dtype) == "fp16"
+    return dtype_name(dtype) == "fp16"

@@ -19,7 +19,9 @@ _BUCKETS, _CHUNK, _SAMPLED = 64, 1 << 20, 256
 
 def dtype_name(dtype: Any) -> str | None:
     """None for all but the floating types."""
-    return DTYPE_NAMES.get(getattr(dtype, "name", None) or getattr(dtype, "__name__", ""))
+    return DTYPE_NAMES.get(
+        dtype if type(dtype) is str else getattr(dtype, "name", None) or getattr(dtype, "__name__", "")
+    )
 
 
 def on_host(array: Any) -> Any:

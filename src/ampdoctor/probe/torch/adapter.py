@@ -40,6 +40,7 @@ class TorchAdapter(Adapter, Listener):
         super().__init__("torch", measuring, surroundings, CudaMarkers(job, surroundings.clocks))
         job.any_module = measuring.any_module
         self._loaders, self._origins = Loaders(job), Origins(job)
+        self._is_dry_run = False
         self._prompts: int | None = None
         self._finite: inspecting.FiniteWatch | None = None
         self._rounding: Rounding | None = None
@@ -99,6 +100,10 @@ class TorchAdapter(Adapter, Listener):
             self.job.precision.autocasting.held_for = self.job.device
 
     def before_model(self, model: Model, module: torch.nn.Module, inputs: Any) -> None:
+        # Keras calls its layers on tensors without data to learn their shapes.
+        self._is_dry_run = not self.loop.step_count and _lacks_data(*inputs)
+        if self._is_dry_run:
+            return
         self._count_optimizers()
         self.model_begins(model.number, (model.name, model.size), module.training, torch.is_grad_enabled())
         if self.timer.wants_shapes:
@@ -112,6 +117,8 @@ class TorchAdapter(Adapter, Listener):
         return self._context.tap is not None
 
     def after_model(self, precision: CallPrecision) -> None:
+        if self._is_dry_run:
+            return
         self.user_timers.work_queued()
         # A remedy may replay the model without running its Python.
         if not (self.timer.in_foreign_call or self.runner.active.remedies):
@@ -244,6 +251,14 @@ class TorchAdapter(Adapter, Listener):
 def _shapes_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[torch.Size, ...]:
     is_one_tensor = len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor
     return tuple([each.shape for each in (args if is_one_tensor else tensors_in((args, kwargs))) if not each.is_nested])
+
+
+def _lacks_data(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    given = [*args, *kwargs.values()]
+    items = [item for each in given for item in (each if type(each) in (list, tuple) else [each])]
+    return any(type(each).__name__ == "KerasTensor" for each in items) or any(
+        each.is_meta for each in tensors_in(given)
+    )
 
 
 def _halvings(before: float | None, after: float | None, steps: int) -> int:

@@ -58,4 +58,5 @@ scaler.step(optimizer)
 scaler.update()
 """,
     is_cured=is_no_slower,
+    shows_edit=True,
 )

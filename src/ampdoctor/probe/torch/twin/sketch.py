@@ -37,7 +37,8 @@ def sketch(values: torch.Tensor) -> torch.Tensor:
     for number, chunk in enumerate(values.reshape(-1).split(_CHUNK)):
         signs = _signs(values.device)[: len(chunk)]
         signed = chunk.double() * (signs.roll(number) if number else signs)
-        total += torch.nn.functional.pad(signed, (0, -len(chunk) % BUCKETS)).view(-1, BUCKETS).sum(0)
+        rows = torch.nn.functional.pad(signed, (0, -len(chunk) % BUCKETS)).view(-1, BUCKETS)
+        total += torch.ops.aten.sum(rows, [0])  # apex makes torch's own `sum` cast to fp32
     return total
 
 
