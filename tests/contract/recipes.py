@@ -21,7 +21,7 @@ def applied(precision="as-written", remedies=(), device="cpu"):
     options = remedies if isinstance(remedies, dict) else {name: {} for name in remedies}
     with contextlib.ExitStack() as stack:
         said = stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
-        stack.enter_context(mock.patch.object(pad_linear, "_SMALLEST_PRODUCT", 0))
+        stack.enter_context(mock.patch.object(pad_linear, "SMALLEST_PRODUCT", 0))
         stack.enter_context(mock.patch("gc.get_objects", list))  # or another test's optimizer would pass for this job's
         for module in (graph, cuda_graphs) if device == "cpu" else ():
             stack.enter_context(mock.patch.object(module, "Recorder", PretendRecorder))

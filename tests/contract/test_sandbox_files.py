@@ -16,58 +16,62 @@ import glob, os, pathlib, shutil, sqlite3, sys, tempfile
 """
 
 
+def furnish(project, folder=""):
+    for name in ("notes.txt", "old/a.ckpt", "old/deep/b.ckpt", "data.bin"):
+        project.write(name, name=folder + name)
+    (project.folder / folder / "link").symlink_to("notes.txt")
+    with sqlite3.connect(project.folder / folder / "runs.db") as database:
+        database.execute("create table runs (loss)")
+
+
 @pytest.fixture
 def guarded(project, way):
     """Runs a script that ends by itself, without torch. Its assertions are part of the test."""
-    for name in ("notes.txt", "old/a.ckpt", "old/deep/b.ckpt", "data.bin"):
-        project.write(name, name=name)
-    (project.folder / "link").symlink_to("notes.txt")
-    with sqlite3.connect(project.folder / "runs.db") as database:
-        database.execute("create table runs (loss)")
+    furnish(project)
 
     def run(body):
         project.write(PRELUDE, body, "\nprint('all held'); sys.exit(9)")
         before = project.files()
         assert "all held" in project.call("run", *["--no-sandbox"] * (way == "no sandbox"), "train.py", code=3).err
         assert project.files() == before
-        assert (project.folder / "notes.txt").stat().st_mode & stat.S_IRUSR
+        assert all(path.stat().st_mode & stat.S_IRUSR for path in project.folder.rglob("notes.txt"))
 
     return run
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        "open('notes.txt', 'w').write('new'); assert open('notes.txt').read() == 'new'",
-        "open('notes.txt', 'a').write('+'); assert pathlib.Path('notes.txt').read_text() == 'notes.txt+'",
-        "open('data.bin', 'r+b').write(b'X'); assert open('data.bin', 'rb').read() == b'Xata.bin'",
-        "pathlib.Path('link').write_text('new'); assert open('notes.txt').read() == 'new'",
-        "os.write(os.open('old/../notes.txt', os.O_WRONLY | os.O_TRUNC), b'x'); assert "
-        "os.path.getsize('notes.txt') == 1",
-        "os.truncate('notes.txt', 2); assert open('notes.txt').read() == 'no'",
-        "os.remove('notes.txt'); assert not os.path.exists('notes.txt') and 'notes.txt' not in os.listdir()",
-        "os.rename('notes.txt', 'moved.ckpt'); assert open('moved.ckpt').read() == 'notes.txt' and not "
-        "glob.glob('notes*')",
-        "open('t', 'w').write('new'); os.replace('t', 'notes.txt'); assert open('notes.txt').read() == 'new'",
-        "shutil.rmtree('old'); assert not os.path.exists('old'); os.makedirs('old'); assert os.listdir('old') == []",
-        "shutil.move('old', 'older'); assert open('older/deep/b.ckpt').read() == 'old/deep/b.ckpt'",
-        "shutil.copy2('data.bin', 'notes.txt'); assert open('notes.txt').read() == 'data.bin'",
-        "h, t = tempfile.mkstemp(); os.write(h, b'new'); shutil.move(t, 'notes.txt'); assert "
-        "open('notes.txt').read() == 'new'",
-        "os.link('notes.txt', 'hard'); open('hard', 'w').write('new')",
-        "os.remove('link'); os.symlink('data.bin', 'link'); assert open('link').read() == 'data.bin'",
-        "os.chmod('notes.txt', 0)",
-        "d = sqlite3.connect('runs.db'); d.execute('insert into runs values (1)'); d.commit()",
-        "os.makedirs('logs/run'); open('logs/run/args.json', 'w').write('{}')",
-        "os.makedirs('new/in'); os.chdir('new'); open('in/a', 'w'); assert os.listdir('in') == ['a']",
-        "os.rename('old', 'older'); assert os.listdir('older/deep') == ['b.ckpt'] and not os.path.exists('old')",
-        "open('/dev/shm/ampdoctor-test', 'x').write('x'); assert open('/dev/shm/ampdoctor-test').read() == 'x'",
-        "pid = os.fork(); pid or (open('notes.txt', 'w').write('x'), os._exit(0)); os.wait()",
-    ],
-)
+CHANGES = [
+    "open('notes.txt', 'w').write('new'); assert open('notes.txt').read() == 'new'",
+    "open('notes.txt', 'a').write('+'); assert pathlib.Path('notes.txt').read_text() == 'notes.txt+'",
+    "open('data.bin', 'r+b').write(b'X'); assert open('data.bin', 'rb').read() == b'Xata.bin'",
+    "pathlib.Path('link').write_text('new'); assert open('notes.txt').read() == 'new'",
+    "os.write(os.open('old/../notes.txt', os.O_WRONLY | os.O_TRUNC), b'x'); assert os.path.getsize('notes.txt') == 1",
+    "os.truncate('notes.txt', 2); assert open('notes.txt').read() == 'no'",
+    "os.remove('notes.txt'); assert not os.path.exists('notes.txt') and 'notes.txt' not in os.listdir()",
+    "os.rename('notes.txt', 'moved.ckpt'); assert open('moved.ckpt').read() == 'notes.txt' and not glob.glob('notes*')",
+    "open('t', 'w').write('new'); os.replace('t', 'notes.txt'); assert open('notes.txt').read() == 'new'",
+    "shutil.rmtree('old'); assert not os.path.exists('old'); os.makedirs('old'); assert os.listdir('old') == []",
+    "shutil.move('old', 'older'); assert open('older/deep/b.ckpt').read() == 'old/deep/b.ckpt'",
+    "shutil.copy2('data.bin', 'notes.txt'); assert open('notes.txt').read() == 'data.bin'",
+    "h, t = tempfile.mkstemp(); os.write(h, b'new'); shutil.move(t, 'notes.txt'); assert "
+    "open('notes.txt').read() == 'new'",
+    "os.link('notes.txt', 'hard'); open('hard', 'w').write('new')",
+    "os.remove('link'); os.symlink('data.bin', 'link'); assert open('link').read() == 'data.bin'",
+    "os.chmod('notes.txt', 0)",
+    "d = sqlite3.connect('runs.db'); d.execute('insert into runs values (1)'); d.commit()",
+    "os.makedirs('logs/run'); open('logs/run/args.json', 'w').write('{}')",
+    "os.makedirs('new/in'); os.chdir('new'); open('in/a', 'w'); assert os.listdir('in') == ['a']",
+    "os.rename('old', 'older'); assert os.listdir('older/deep') == ['b.ckpt'] and not os.path.exists('old')",
+    "open('/dev/shm/ampdoctor-test', 'x').write('x'); assert open('/dev/shm/ampdoctor-test').read() == 'x'",
+    "pid = os.fork(); pid or (open('notes.txt', 'w').write('x'), os._exit(0)); os.wait()",
+]
+
+
 @pytest.mark.parametrize("way", KERNEL, indirect=True)
-def test_changes_are_seen_by_the_script_alone(guarded, body):
-    guarded(body)
+def test_changes_are_seen_by_the_script_alone(project, guarded):
+    for number in range(len(CHANGES)):
+        furnish(project, f"{number}/")
+    each_in_its_folder = (f"os.chdir(f'{{root}}/{number}'); {change}" for number, change in enumerate(CHANGES))
+    guarded("\n".join(["root = os.getcwd()", *each_in_its_folder]))
 
 
 @pytest.mark.parametrize("way", KERNEL, indirect=True)

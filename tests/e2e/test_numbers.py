@@ -16,8 +16,8 @@ ANSWERS = tomllib.loads((CASES / "answers.toml").read_text())
 LIMITED = """
     import resource, torch
     from torch import nn
-    blocks = [nn.Sequential(nn.Linear(8, 2048), nn.Tanh(), nn.Linear(2048, 8)) for _ in range(16)]
-    model = nn.Sequential(nn.Linear(8, 8), *blocks)
+    blocks = [nn.Sequential(nn.Linear(2, 2048), nn.Tanh(), nn.Linear(2048, 2)) for _ in range(16)]
+    model = nn.Sequential(nn.Linear(8, 2), *blocks)
     optimizer, x = torch.optim.SGD(model.parameters(), lr=0.01, fused=True), torch.randn(ROWS, 8)
     used = int(open("/proc/self/statm").read().split()[0]) * 4096
     resource.setrlimit(resource.RLIMIT_AS, (used + (300 << 20),) * 2)

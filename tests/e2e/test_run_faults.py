@@ -39,7 +39,7 @@ def test_interpreter_without_torch(project, tmp_path):
         (GRADIENTS + "for step in range(99):\n    train()\n    1 / (step - 3)", 3, "ZeroDivisionError"),
         ("name = input()", 3, "standard input"),
         ("import os; os.kill(os.getpid(), 9)", 3, "signal 9"),
-        ("print('no torch here')", 2, "without importing torch"),
+        ("print('no torch here')", 2, "give that to `ampdoctor trace`"),
         (GRADIENTS + "train()", 2, "at least 3 steps"),
     ],
 )

@@ -153,7 +153,7 @@ def test_inference_inside_one_long_autocast_block(project):
 
 
 def test_a_script_of_five_steps(project):
-    result = project.run(GRADIENTS, "for _ in range(5): train()", options=["--no-prove"])
+    result = project.run(GRADIENTS, "for _ in range(5): train()")
     assert_switched(result)
 
 
@@ -179,7 +179,7 @@ def test_a_cold_phase_inside_the_scripts_timer(project):
             print(time.time() - begin)
         bench(False); bench(False); bench(True)
         """,
-        options=["--no-prove"],
+        options=["--budget", "3", "--no-prove"],
     )
     assert result.rules[0] == "missing-warmup"
     assert "cold bf16 steps" in result.finding("missing-warmup")["summary"]

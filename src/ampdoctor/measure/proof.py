@@ -1,6 +1,6 @@
 """Tries each finding's cheap remedy, and marks the finding proven, refuted or untested."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -33,6 +33,7 @@ class Prover:
     subject: Timing
     measured: list[Timing]
     check_edit: EditCheck
+    kept_edits: Sequence[SourceEdit] = ()  # `tune` recommends these, so their findings are tried whatever the budget
     _references: list[Timing] = field(default_factory=list)
 
     def prove(self, findings: list[Finding], seconds: float) -> Iterator[list[Finding]]:
@@ -48,6 +49,7 @@ class Prover:
                 may_overrun = pool.options.budget is None and not any(
                     findings[at].proof or findings[at].bound for at in timed
                 )
+                may_overrun = may_overrun or any(edit in self.kept_edits for edit in trial.change.edits)
                 left = _SECONDS_A_TRIAL + _SECONDS_TO_RETIME if may_overrun else deadline - pool.clock()
                 tried = self._timed(trial, left)
                 findings[index] = self._after(findings[index], trial, tried, left, is_unfinished)

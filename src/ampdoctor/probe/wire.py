@@ -377,6 +377,7 @@ class Movement:
     moved: Vector
     learns: bool
     dtype: str
+    is_gradient: bool = False  # which stands for the updates of a run that moved no weight
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from ampdoctor.process.ended import Ended
 from ampdoctor.process.sandbox.sandbox import Sandbox
 from ampdoctor.process.target import Target
 from ampdoctor.record.setting import Setting
+from ampdoctor.text import without_colours
 
 _Reply = TypeVar("_Reply")
 
@@ -228,7 +229,7 @@ class Launch:
         # The first process to fail has the cause; the others, and the launcher, report its consequences.
         failed = min((each for each in statuses if each.error and code != 0), key=lambda s: s.failed_at, default=None)
         statuses.sort(key=lambda status: (-status.progress.step, -status.calls, status.framework is None))
-        error, causes = (failed.error, failed.causes) if failed else (None, "")
+        error, causes = (without_colours(failed.error or ""), failed.causes) if failed else (None, "")
         ended = Ended(code, error, statuses=statuses, output=self._output(), causes=causes)
         self._advance(ended.status.progress)
         return ended

@@ -36,7 +36,7 @@ class Args(Struct, gc=False):
     annotation: str | None = None
     memcpy_details: Raw = _EMPTY
     device: Any = None
-    queued: float = 0.0
+    queued: float | None = None
     sequence: int | None = field(default=None, name="Sequence number")
     shapes: Raw = field(default=_EMPTY, name="Input Dims")
     old_shapes: Raw = field(default=_EMPTY, name="Input dims")

@@ -5,17 +5,17 @@ import re
 from collections.abc import Iterable
 
 from ampdoctor.errors import BadInput
+from ampdoctor.text import without_colours
 
 _NUMBER = re.compile(r"([-+]?[\d.,][\d.,'’\s]*(?:[eE][-+]?\d+)?)\s*(%|ns|[uµμ]s|ms|s)?")  # noqa: RUF001
 _GROUPING = re.compile(r"['’\s]")  # noqa: RUF001
 _MICROSECONDS = {"ns": 1e-3, "us": 1.0, "µs": 1.0, "μs": 1.0, "ms": 1e3, "s": 1e6}
 _QUOTING = re.compile(r"^(?: ?> ?)+")
-_ESCAPES = re.compile(r"\x1b\[[0-9;]*m")
 _LARGEST_COUNT = 2**53
 
 
 def unquoted_lines(text: str) -> list[str]:
-    text = _ESCAPES.sub("", text).replace("\u00a0", " ").replace("\u202f", " ")
+    text = without_colours(text).replace("\u00a0", " ").replace("\u202f", " ")
     return [_QUOTING.sub("", line) for line in text.split("\n")]
 
 

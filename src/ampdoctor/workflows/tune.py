@@ -134,7 +134,7 @@ def _stages(pool: ProcessPool, wanted: TuneOptions) -> Iterator[_Progress]:
     yield _Progress(examined, search, tuning)
     edited = try_edits(record.findings, best, (tuning and tuning.speedup) or 1.0, timer, judge, search.log)
     yield _Progress(examined, search, tuning, edited)
-    prover = Prover(timer, examined.subject, search.measured(), judge.edit)
+    prover = Prover(timer, examined.subject, search.measured(), judge.edit, edited.edits if edited else ())
     for findings in prover.prove(record.findings, min(_PROVING_S, wanted.budget - pool.clock())):
         yield _Progress(examined := replace(examined, findings=findings), search, tuning, edited)
     for examined in run.cured(examined, judge):  # noqa: B020

@@ -4,6 +4,7 @@ import pytest
 
 from ampdoctor.measure.twin import agreement
 from ampdoctor.measure.twin.agreement import CURVE, LOOSE, TIGHT, UPDATES
+from ampdoctor.measure.twin.differences import size_of_movement
 from ampdoctor.measure.twin.runs import Rank, TwinRun
 from ampdoctor.probe.wire import Movement, TwinStep
 from ampdoctor.record.numbers import Check
@@ -40,6 +41,13 @@ def test_one_small_tensor_counts_unless_its_gradient_is_noise(bounds, control_bi
 @pytest.mark.parametrize("moved", [(1e-4, 0), (8, 0), (None, 0)])
 def test_weights_that_move_too_little_or_too_far_fail_however_chaotic_the_job(moved):
     assert not short_run({"weight": moved, "bias": (0, 0.01)}, {"weight": (0, 1), "bias": (0.01, 0)}, LOOSE).passed
+
+
+def test_a_run_that_loses_every_update_is_not_judged_by_its_gradients():
+    stuck = run_of({"weight": (300, 0)})
+    stuck.ranks[0].tensors["weight"].is_gradient = True
+    assert size_of_movement(run_of({"weight": (0.01, 0)}), stuck) == 0
+    assert size_of_movement(stuck, stuck) == 1
 
 
 FALLING = [10 * math.exp(-step / 20) + 0.5 for step in range(100)]

@@ -30,9 +30,9 @@ GPU = Device("cuda", "NVIDIA H100", (9, 0))
 class FormulaTimer(Timer):
     def __init__(self, price):
         options = SimpleNamespace(progress=lambda _: None, budget=None)
-        super().__init__(
-            SimpleNamespace(clock=lambda: 0.0, forget_all_but=lambda _: None, options=options), GPU, Script()
-        )
+        pool = SimpleNamespace(clock=lambda: 0.0, forget_all_but=lambda _: None, options=options)
+        pool.can_share = lambda first, second: first.lasting_key == second.lasting_key
+        super().__init__(pool, GPU, Script())
         self.price, self.timed, self._launches = price, [], count()
 
     def compare(self, timings, reference, seconds, minor=(), widest=None):

@@ -168,7 +168,7 @@ def _judge(
 def _judge_movement(
     check: Check, name: str, learns: bool, reference: TwinRun, candidate: TwinRun, bounds: Bounds, control: Control
 ) -> None:
-    ours, theirs = differences.movements(reference, learns), differences.movements(candidate, learns)
+    ours, theirs = (differences.movements(run, learns, reference) for run in (reference, candidate))
     names = [each for each in ours if each in theirs and (any(ours[each]) or any(theirs[each]))]
     if not names:
         if learns and reference.losses:
@@ -181,13 +181,13 @@ def _judge_movement(
         return relative(ours[each], vectors[each]) > bounds.each_tensor
 
     def measure(run: TwinRun) -> float:
-        vectors = differences.movements(run, learns)
+        vectors = differences.movements(run, learns, reference)
         return relative(joined(ours, names), joined({each: vectors.get(each, []) for each in names}, names))
 
     suspects = [each for each in names if is_off(theirs, each)]
     size = ratio(norm(joined(theirs, names)), norm(joined(ours, names)))
     if (suspects or measure(candidate) > bounds.movement) and (other := control()):
-        nudged = differences.movements(other, learns)
+        nudged = differences.movements(other, learns, reference)
         noise = {each: relative(ours[each], nudged.get(each, [])) for each in names}
         suspects = [each for each in suspects if noise[each] < (bounds.each_tensor or _NOISE) / _TIMES_CONTROL]
         steady = [each for each in names if noise[each] < _NOISE or not any(ours[each])]

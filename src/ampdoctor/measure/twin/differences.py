@@ -46,11 +46,16 @@ def first_other_step(reference: TwinRun, other: TwinRun, field: str, steps: int,
     return None
 
 
-def movements(run: TwinRun, learns: bool) -> dict[str, Vector]:
-    """Those of all ranks, end to end."""
+def movements(run: TwinRun, learns: bool, reference: TwinRun) -> dict[str, Vector]:
+    """Those of all ranks, end to end. Gradients count only where the reference moved no weight either."""
+    by_gradient = any(tensor.is_gradient for tensor in reference.ranks[0].tensors.values())
+
+    def moved(tensor: Movement) -> Vector:
+        return [0.0] * len(tensor.moved) if tensor.is_gradient and not by_gradient else tensor.moved
+
     names = [name for name, tensor in run.ranks[0].tensors.items() if tensor.learns == learns]
     empty = Movement([], learns, "")
-    return {name: [value for rank in run.ranks for value in rank.tensors.get(name, empty).moved] for name in names}
+    return {name: [value for rank in run.ranks for value in moved(rank.tensors.get(name, empty))] for name in names}
 
 
 def joined(vectors: dict[str, Vector], names: Collection[str]) -> Vector:
@@ -106,7 +111,7 @@ def curve_gap(reference: Vector, other: Vector) -> float:
 
 
 def size_of_movement(reference: TwinRun, other: TwinRun) -> float | None:
-    ours, theirs = movements(reference, True), movements(other, True)
+    ours, theirs = movements(reference, True, reference), movements(other, True, reference)
     names = [name for name in ours if name in theirs]
     size = ratio(norm(joined(theirs, names)), norm(joined(ours, names)))
     return size if names and size < math.inf else None

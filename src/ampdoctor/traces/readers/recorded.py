@@ -53,7 +53,7 @@ def read(events: Iterable[Event], trace: ChromeTrace) -> Timeline:
         # One call of an operator may run several kernels, though hardly the same one twice.
         if number != previous or event.name in kernels:
             link, previous, kernels = link + 1, number, set()
-            name, queued = about.operators[number].name, event.args.queued
+            name, queued = about.operators[number].name, event.args.queued or 0.0
             builder.add_span(name, SpanKind.OPERATOR, "queue", queued, 0.0, signatures[number], link=link)
         kernels.add(event.name)
         builder.add_work(event.name, WorkKind.KERNEL, 0, event.ts, event.dur, link)

@@ -160,7 +160,7 @@ class Twin(Tap):
         # A script that times forward and backward passes moves no weight. Its gradients stand for the updates.
         if not any(entry.learns and any(entry.moved) for entry in found.values()):
             for name in self._gradients.keys() & found.keys():
-                found[name].moved = as_json(self._gradients[name])
+                found[name].moved, found[name].is_gradient = as_json(self._gradients[name]), True
         return found
 
 

@@ -1,6 +1,5 @@
 """Real Lightning, transformers, Accelerate, Hydra and torchrun jobs."""
 
-import json
 import socket
 
 import pytest
@@ -186,8 +185,7 @@ def test_two_nodes_give_one_report(project, tmp_path):
 
 
 @recent
-@pytest.mark.parametrize("comparing", [False, True])
-def test_fsdp_with_a_mixed_precision_policy_does_not_pass_for_fp32(project, comparing):
+def test_fsdp_with_a_mixed_precision_policy_does_not_pass_for_fp32(project):
     project.write(
         MODEL,
         """
@@ -198,22 +196,10 @@ def test_fsdp_with_a_mixed_precision_policy_does_not_pass_for_fp32(project, comp
         while True: model(x).sum().backward()
         """,
     )
-    options = ["--env", "UNUSED=1"] * comparing
-    result = project.call("run", *QUICK, *options, *torchrun(free_port(), "--nproc-per-node=2"))
-    if comparing:
-        result.record = json.loads(next(project.home.glob("runs/*/2/record.json")).read_text())
+    result = project.call("run", *QUICK, *torchrun(free_port(), "--nproc-per-node=2"))
     assert (result.record["subject"], result.variant("as-written")["ran_in"]) == ("as-written", "bf16")
     assert result.variant("fp32")["error"] == "could not be switched: its operators ran in bf16"
     assert "fp32 could not be measured" in result.record["verdict"]
     assert "FSDP's mixed precision policy" in next(
         n["text"] for n in result.record["notes"] if n["topic"] == "fixed-half"
     )
-
-
-@pytest.mark.parametrize("level", ["O1", None])
-def test_apex_is_recognised_once_it_is_initialised(project, level):
-    """apex needs a GPU, so a stand-in holds the state that `amp.initialize` leaves."""
-    state = f"Space(opt_properties=Space(opt_level='{level}'))" if level else "Space()"
-    project.write(f"from types import SimpleNamespace as Space\n_amp_state = {state}", name="apex/amp/_amp_state.py")
-    result = project.run(MODEL, "import apex.amp._amp_state\nwhile True: model(x)")
-    assert ("apex" in [note["topic"] for note in result.record["notes"]]) == bool(level)

@@ -1,0 +1,113 @@
+"""The real frameworks, on the CPU. benchmarks/framework_cases.py runs every case on every backend."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import pytest
+from conftest import QUICK, ROOT
+
+CASES = ROOT / "benchmarks" / "frameworks"
+ANSWERS = tomllib.loads((CASES / "answers.toml").read_text())
+PROVING = ("--budget", "2")
+# Every kind of control flow, a derivative of its own, and buffers that the step takes over.
+JAX_JOB = """
+    import json, pickle, jax, jax.numpy as jnp, numpy as np
+    @jax.custom_vjp
+    def doubled(x): return x
+    doubled.defvjp(lambda x: (x, None), lambda _, gradient: (2 * gradient,))
+    def loss_of(weights, x):
+        layer = jax.checkpoint(lambda h, weight: (jnp.tanh(h @ weight), None))
+        h = doubled(jax.lax.scan(layer, x, weights)[0])
+        h = jax.lax.cond(x[0, 0] > 0, lambda: h @ weights[0], lambda: h @ weights[1])
+        return jnp.mean(jnp.square(h - x))
+    @jax.jit(donate_argnums=0)
+    def step(weights, x):
+        loss, gradient = jax.value_and_grad(loss_of)(weights, x)
+        return weights - 0.1 * gradient, loss
+    random = np.random.default_rng(0)
+    weights = jnp.asarray(random.standard_normal((2, 32, 32), "float32") / 6)
+    for _ in range(20):
+        weights, loss = step(weights, random.standard_normal((16, 32), "float32"))
+    print(json.dumps([float(loss), str(loss.dtype), str(weights.dtype), b"ampdoctor" in pickle.dumps(weights)]))
+"""
+KERAS_JOB = """
+    import json, keras, numpy as np
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(16, activation="relu"), keras.layers.Dense(8)])
+    model.compile("sgd", "mse")
+    x = np.random.standard_normal((256, 8)).astype("float32")
+    loss = model.fit(x, x, verbose=0).history["loss"][-1]
+    kept = [model.predict(x[:2], verbose=0).dtype.name, model.weights[0].dtype, "bfloat16" in model.to_json()]
+    print(json.dumps([loss, *kept]))
+"""
+
+
+def python_with(framework):
+    if framework not in ("tensorflow", "mxnet"):
+        return sys.executable
+    python = ROOT / ".venv" / framework / "bin" / "python"
+    return python if python.exists() else pytest.skip(f"needs the {framework} that `make test` installs")
+
+
+def diagnosed(project, name, framework, options):
+    """Gives the first finding, which must be the answer."""
+    script, answer = project.folder / f"{name}.py", ANSWERS[name]
+    shutil.copy(CASES / script.name, script)
+    project.env["KERAS_BACKEND"] = framework
+    result = project.call("run", *options, "--python", python_with(framework), script.name)
+    first = result.record["findings"][0]
+    assert first["rule"] == answer["rule"], result.out
+    assert answer["line"] in script.read_text().splitlines()[first["where"][0]["line"] - 1]
+    assert "torch" not in first["advice"]
+    return first
+
+
+@pytest.mark.parametrize(
+    ("name", "framework"),
+    [
+        ("jax_stopwatch", "jax"),
+        ("jax_promoted", "jax"),
+        ("keras_policy_too_late", "jax"),
+        ("keras_policy_too_late", "torch"),
+        ("keras_own_loop", "tensorflow"),
+        ("gluon_slow_loader", "mxnet"),
+    ],
+)
+def test_the_cause_is_found_at_its_line(project, name, framework):
+    diagnosed(project, name, framework, QUICK)
+
+
+@pytest.mark.parametrize(
+    ("name", "framework"), [("jax_static_rate", "jax"), ("jax_overflow", "jax"), ("gluon_half_softmax", "mxnet")]
+)
+def test_its_cure_is_proven(project, name, framework):
+    assert diagnosed(project, name, framework, PROVING)["status"] == "proven"
+
+
+def test_a_gluon_clock_that_stops_with_work_queued_gets_the_true_figure(project):
+    project.write((CASES / "gluon_fixed_input.py").read_text().replace("1024", "384"))
+    result = project.call("run", *QUICK, "--python", python_with("mxnet"), "train.py")
+    assert result.rules[0] == "missing-sync"
+    assert result.record["findings"][0]["where"][0]["line"] in (15, 21)
+
+
+@pytest.mark.parametrize(("framework", "job"), [("jax", JAX_JOB), ("keras", KERAS_JOB)], ids=["jax", "keras"])
+def test_a_recipe_changes_the_arithmetic_and_nothing_that_the_job_keeps(project, framework, job):
+    project.env["KERAS_BACKEND"] = "jax"
+    project.write(f'format = 1\nframework = "{framework}"\nprecision = "bf16"\n', name="r.toml")
+    script = project.write(job)
+    plain_loss, *plain = json.loads(subprocess.check_output([sys.executable, script], env=project.env))
+    applied = project.call("apply", "r.toml", "train.py")
+    loss, *kept = json.loads(applied.out)
+    assert 1e-6 < abs(loss / plain_loss - 1) < 0.02, applied.err
+    assert kept == plain == ["float32", "float32", False]
+
+
+def test_a_command_that_does_not_cover_the_framework_names_one_that_does(project):
+    project.write((CASES / "gluon_slow_loader.py").read_text().replace("100_000", "800"))
+    options = ("--python", python_with("mxnet"), "train.py")
+    assert "`ampdoctor run` diagnoses it" in project.call("tune", *options, code=2).err
+    assert "watch covers PyTorch, and not this script's mxnet" in project.call("watch", *options).err
