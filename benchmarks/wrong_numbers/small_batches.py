@@ -5,7 +5,7 @@ from torch import nn
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
-width = 8192 if device == "cuda" else 512
+width = 8192 if device == "cuda" else 1024
 with torch.device(device):
     model = nn.Sequential(*[nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width)) for _ in range(8)])
     x, y = torch.randn(2, 8, width)

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
-rows, width = (16384, 16) if device == "cuda" else (128, 2)
+rows, width = (16384, 16) if device == "cuda" else (384, 1)
 torch.manual_seed(0)
 
 

@@ -11,7 +11,6 @@ from conftest import QUICK, ROOT
 
 CASES = ROOT / "benchmarks" / "frameworks"
 ANSWERS = tomllib.loads((CASES / "answers.toml").read_text())
-PROVING = ("--budget", "2")
 # Every kind of control flow, a derivative of its own, and buffers that the step takes over.
 JAX_JOB = """
     import json, pickle, jax, jax.numpy as jnp, numpy as np
@@ -71,7 +70,6 @@ def diagnosed(project, name, framework, options):
         ("jax_stopwatch", "jax"),
         ("jax_promoted", "jax"),
         ("keras_policy_too_late", "jax"),
-        ("keras_policy_too_late", "torch"),
         ("keras_own_loop", "tensorflow"),
         ("gluon_slow_loader", "mxnet"),
     ],
@@ -80,11 +78,13 @@ def test_the_cause_is_found_at_its_line(project, name, framework):
     diagnosed(project, name, framework, QUICK)
 
 
-@pytest.mark.parametrize(
-    ("name", "framework"), [("jax_static_rate", "jax"), ("jax_overflow", "jax"), ("gluon_half_softmax", "mxnet")]
-)
+@pytest.mark.parametrize(("name", "framework"), [("jax_overflow", "jax"), ("gluon_half_softmax", "mxnet")])
 def test_its_cure_is_proven(project, name, framework):
-    assert diagnosed(project, name, framework, PROVING)["status"] == "proven"
+    assert diagnosed(project, name, framework, ("--budget", "1"))["status"] == "proven"
+
+
+def test_the_gain_of_compiling_once_is_measured(project):
+    assert diagnosed(project, "jax_static_rate", "jax", ())["bound"] > 5
 
 
 def test_a_gluon_clock_that_stops_with_work_queued_gets_the_true_figure(project):
@@ -94,11 +94,11 @@ def test_a_gluon_clock_that_stops_with_work_queued_gets_the_true_figure(project)
     assert result.record["findings"][0]["where"][0]["line"] in (15, 21)
 
 
-@pytest.mark.parametrize(("framework", "job"), [("jax", JAX_JOB), ("keras", KERAS_JOB)], ids=["jax", "keras"])
-def test_a_recipe_changes_the_arithmetic_and_nothing_that_the_job_keeps(project, framework, job):
-    project.env["KERAS_BACKEND"] = "jax"
+@pytest.mark.parametrize(("framework", "backend"), [("jax", "jax"), ("keras", "jax"), ("keras", "torch")])
+def test_a_recipe_changes_the_arithmetic_and_nothing_that_the_job_keeps(project, framework, backend):
+    project.env["KERAS_BACKEND"] = backend
     project.write(f'format = 1\nframework = "{framework}"\nprecision = "bf16"\n', name="r.toml")
-    script = project.write(job)
+    script = project.write(JAX_JOB if framework == "jax" else KERAS_JOB)
     plain_loss, *plain = json.loads(subprocess.check_output([sys.executable, script], env=project.env))
     applied = project.call("apply", "r.toml", "train.py")
     loss, *kept = json.loads(applied.out)

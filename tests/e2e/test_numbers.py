@@ -16,11 +16,11 @@ ANSWERS = tomllib.loads((CASES / "answers.toml").read_text())
 LIMITED = """
     import resource, torch
     from torch import nn
-    blocks = [nn.Sequential(nn.Linear(2, 2048), nn.Tanh(), nn.Linear(2048, 2)) for _ in range(16)]
-    model = nn.Sequential(nn.Linear(8, 2), *blocks)
-    optimizer, x = torch.optim.SGD(model.parameters(), lr=0.01, fused=True), torch.randn(ROWS, 8)
+    blocks = [nn.Sequential(nn.Linear(8, 2048), nn.Tanh(), nn.Linear(2048, 8)) for _ in range(16)]
+    model = nn.Sequential(nn.Linear(8, 8), *blocks)
+    optimizer, x = torch.optim.SGD(model.parameters(), lr=1e-3, fused=True), torch.randn(ROWS, 8)
     used = int(open("/proc/self/statm").read().split()[0]) * 4096
-    resource.setrlimit(resource.RLIMIT_AS, (used + (300 << 20),) * 2)
+    resource.setrlimit(resource.RLIMIT_AS, (used + (100 << 20),) * 2)
     for _ in range(STEPS):
         optimizer.zero_grad()
         model(x).square().mean().backward()
@@ -71,7 +71,7 @@ def test_a_sound_job_whose_scaler_skips_its_first_updates_is_not_blamed(project)
 
 def test_a_script_that_runs_out_of_memory_gets_a_recipe_under_which_it_runs(project):
     project.env["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or freed tensors would go on counting against the limit
-    project.write(LIMITED.replace("ROWS", "2560").replace("STEPS", "int(__import__('sys').argv[1])"))
+    project.write(LIMITED.replace("ROWS", "896").replace("STEPS", "int(__import__('sys').argv[1])"))
     result = project.call("tune", "--recipe", "r.toml", "train.py", 1000)
     rows = result.variant("as-written")["memory"]["rows"]
     assert max(rows, key=rows.get) == "fp32 activations" and result.finding("out-of-memory")["proof"]

@@ -39,7 +39,7 @@ def native(tmp_path, source):
 def ran(source):
     torch.manual_seed(0)
     exec(source, scope := {})
-    return scope["model"].weight - scope["first"], scope["output"].dtype
+    return scope["model"].weight.detach() - scope["first"], scope["output"].dtype
 
 
 @recent

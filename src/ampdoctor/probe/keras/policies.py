@@ -34,7 +34,8 @@ class Policies:
         patches.wrap(dtype_policies, "get", self._get)
         patches.wrap(dtype_policies, "serialize", lambda serialize, policy: serialize(as_written(policy)))
         patches.wrap(keras.Model, "compile", self._compile)
-        patches.wrap(keras.Model, "__call__", _with_outputs_as_written)
+        patches.wrap(keras.Model, "__call__", _call)
+        patches.wrap(keras.Model, "stateless_call", _stateless_call)
         if self._policy.loss_scale == "off":
             # Python calls no constructor on an object of another class.
             patches.set(scaling, "__new__", staticmethod(lambda _, inner_optimizer, *__, **___: inner_optimizer))
@@ -70,7 +71,16 @@ def as_written(policy: Any) -> Any:
     return getattr(policy, _AS_WRITTEN, policy)
 
 
-def _with_outputs_as_written(call: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call(call: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _outputs_as_written(model, call(model, *args, **kwargs))
+
+
+def _stateless_call(call: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    outputs, *state = call(model, *args, **kwargs)
+    return _outputs_as_written(model, outputs), *state
+
+
+def _outputs_as_written(model: Any, outputs: Any) -> Any:
     """The script's loss, and whatever it does with predictions, expect no half precision that it never asked for."""
 
     def widened(output: Any) -> Any:
@@ -82,6 +92,5 @@ def _with_outputs_as_written(call: Function, model: Any, /, *args: Any, **kwargs
             wide._keras_logits = keras.ops.cast(logits, "float32")
         return wide
 
-    outputs = call(model, *args, **kwargs)
     was_fp32 = as_written(model.dtype_policy).compute_dtype == "float32" != model.compute_dtype
     return keras.tree.map_structure(widened, outputs) if was_fp32 else outputs

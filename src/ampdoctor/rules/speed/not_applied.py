@@ -64,17 +64,14 @@ def check(evidence: Evidence) -> Claim | None:
         advice = f"If this trace was meant to be in half precision, it never took effect. {advice}"
     if widened and widened is not evidence.subject and widened.is_slower_than_fp32:
         advice += f" But {target} is slower than fp32 on this device, so do that only where it pays."
+    places = [Place(*site) for site in (script.promoted_at if script else ())]
+    places += [*places_of(full)[:1], *(place_of(sites[0]) if sites else []), *places_of(full)[1:]]
     return RULE.claim(
         cost,
         summary,
         advice,
         operators=full,
-        where=[
-            *(Place(*site) for site in (script.promoted_at if script else ())),
-            *places_of(full)[:1],
-            *(place_of(sites[0]) if sites else []),
-            *places_of(full)[1:],
-        ],
+        where=sorted(places, key=lambda place: place.line is None),
         evidence=[f"Those operators take {ms(total_ms(full))} of each step."],
         trials=[Trial(Change(precision=target))],
     )
