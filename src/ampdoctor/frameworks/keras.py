@@ -20,6 +20,12 @@ class Keras(Words):
     def under_mixed_precision(self, precision: str) -> str:
         return f"A layer takes its policy when it is made. Call {self.switch_to(precision)} before you build the model."
 
+    def partly_in_fp32(self, precision: str) -> str:
+        return (
+            'The policy is in force, but not in these layers. Take out their dtype="float32" if they have it, and make '
+            "them after the policy is set. On a CPU, Keras itself may compute in fp32."
+        )
+
     def fp32_weights(self, dtype: str) -> str:
         return f"Keep the weights in fp32: {self.switch_to(dtype)}."
 

@@ -73,6 +73,10 @@ class Words:
     def under_mixed_precision(self, precision: str) -> str:
         return f"Check that the model runs under the framework's {precision} setting."
 
+    def partly_in_fp32(self, precision: str) -> str:
+        """For a model that has its mixed precision."""
+        return self.under_mixed_precision(precision)
+
     def fp32_weights(self, dtype: str) -> str:
         return f"Keep the weights in fp32, and only compute in {dtype}."
 

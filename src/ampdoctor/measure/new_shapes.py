@@ -17,6 +17,8 @@ from ampdoctor.record.setting import Setting
 # The usual batch and the last one, in two sizes each. The probe leaves a first meeting with one of so few out.
 _FEW_SHAPES = 4
 _USUAL_JOB_STEPS = 1000
+# Until so many shapes have come again, the estimate of their number is only a lower bound.
+_FEWEST_REPEATS = 3
 # After so many shapes, a cost under this share of a step is no longer worth timing each block twice.
 _ENOUGH_SHAPES, _SLIGHT_SHARE = 8, 0.1
 
@@ -65,10 +67,11 @@ class ShapeCosts:
         if not (setting.env or setting.edits or any(spec.makes_own_plans for spec in specs)):
             # It may have found the plans ready that its precision had paid for.
             each_ms = max(each_ms, self._costs[Setting(setting.precision).key].each_ms)
-        is_fixed = any(spec.fixes_shapes for spec in specs)
-        return NewShapes(
-            each_ms, _FEW_SHAPES if is_fixed else round(expected_shapes(self.counts, self._steps)), self._steps
-        )
+        if any(spec.fixes_shapes for spec in specs):
+            return NewShapes(each_ms, _FEW_SHAPES, self._steps)
+        counts = self.counts
+        is_open = counts.distinct - counts.once < _FEWEST_REPEATS and counts.steps < self._steps
+        return NewShapes(each_ms, round(expected_shapes(counts, self._steps)), self._steps, is_open)
 
     def spread_over(self, blocks: tuple[Block, ...], setting: Setting) -> tuple[Block, ...]:
         share_ms = self.of(setting).step_ms

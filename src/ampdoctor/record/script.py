@@ -40,6 +40,7 @@ class NewShapes(Struct):
     each_ms: float
     expected: int  # distinct shapes, in so many steps
     steps: int
+    may_be_far_more: bool = False  # too few have come twice to tell how many there are
 
     @property
     def step_ms(self) -> float:

@@ -24,7 +24,7 @@ _LARGEST_BYTES = 1 << 20
 _HEADER = "# A recipe from `ampdoctor tune`. Run your job with it: ampdoctor apply THIS_FILE train.py\n"
 
 
-class TunedOn(Struct, forbid_unknown_fields=True):
+class TunedOn(Struct, forbid_unknown_fields=True, omit_defaults=True):
     kind: Literal["", "cuda", "rocm", "mps", "tpu", "cpu"] = ""
     name: str = ""
     torch: str = ""

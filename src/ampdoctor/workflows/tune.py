@@ -170,7 +170,11 @@ def _confirm(examined: Examination, search: Search) -> tuple[Tuning | None, Timi
     )
     winner, written = race.challenger, race.reference if race.reference.blocks else original
     if not (winner.ran and winner.finite):
-        return None, original, f"{describe(winner.setting)} failed in a fresh process: {winner.error or 'it gave NaN or infinity'}"
+        return (
+            None,
+            original,
+            f"{describe(winner.setting)} failed in a fresh process: {winner.error or 'it gave NaN or infinity'}",
+        )
     if search.limit and not search.limit.fits(winner):
         return None, original, f"{describe(winner.setting)} did not fit in a fresh process."
     comparison = stats.compare(written.blocks, winner.blocks)

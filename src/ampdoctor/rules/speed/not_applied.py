@@ -51,11 +51,12 @@ def check(evidence: Evidence) -> Claim | None:
     ran_in = max(_LEFT, key=lambda dtype: total_ms(op for op in full if op.dtype == dtype))
     share = total_ms(full) / total_ms(heavy)
     summary = f"{share:.0%} of the matmul and convolution time is in {ran_in}, not in {evidence.dtype}."
-    advice = evidence.words.under_mixed_precision(target)
+    words, is_in_force = evidence.words, widened is not None and widened is evidence.subject
+    advice = words.partly_in_fp32(target) if is_in_force else words.under_mixed_precision(target)
     sites = [site for _, _, site in script.autocast] if script else []
     kind = "cuda" if device and device.kind == "rocm" else device.kind if device else None
     if ran_in == "fp64":
-        advice = evidence.words.cast_from_fp64
+        advice = words.cast_from_fp64
     elif script and script.autocast and all(entered != kind for entered, _, _ in script.autocast):
         advice = (
             f'Your autocast is for "{script.autocast[0][0]}", and the model is on "{kind}". Pass device_type="{kind}".'

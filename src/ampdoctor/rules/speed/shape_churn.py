@@ -22,6 +22,7 @@ from ampdoctor.rules.evidence import Claim, Evidence, place_of, places_of
 from ampdoctor.rules.rule import Rule
 from ampdoctor.rules.wording import ms
 
+_FAR_MORE = "Hardly any shape has come twice yet, so there may be far more, and the step may be far slower."
 _BUCKET = "or pad the inputs to a few fixed sizes."
 # A convolution launches a handful of kernels; autotuning launches every algorithm several times.
 _AUTOTUNING_LAUNCHES = 25
@@ -82,6 +83,7 @@ def check(evidence: Evidence) -> Claim | None:
             f"A new shape costs {ms(shapes.each_ms, 2)} once. About {shapes.expected:,} are expected in "
             f"{shapes.steps:,} steps, and every step time here includes its share of them."
         ]
+        facts += [_FAR_MORE] * shapes.may_be_far_more
     return RULE.claim(
         costs[cause],
         f"{summary}, which takes {ms(costs[cause])} of each step.",
