@@ -6,6 +6,8 @@ ENVIRONMENTS := .venv/.dev .venv/tensorflow/.ready .venv/mxnet/.ready
 # Compiling every installed module takes minutes. Python compiles the few that are used, and must be free to keep them.
 # A sandboxed job keeps nothing, so the tests' largest imports are made once beforehand.
 PIP := $(BIN)/pip install -q --no-compile
+# The tests' packages take pip minutes to install. uv does not read pip's settings.
+UV := $(BIN)/uv pip install -q $(addprefix --find-links ,$(PIP_FIND_LINKS))
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test all-tests quick coverage snapshots lint docs
@@ -13,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/.demo
 	$(BIN)/ampdoctor demo
 
-# Side by side, since pip or lint alone would leave a core idle.
+# Side by side, since one install or lint alone would leave a core idle.
 test:
 	$(MAKE) --jobs=2 $(ENVIRONMENTS)
 	$(MAKE) --jobs=2 lint all-tests
@@ -44,23 +46,26 @@ docs: .venv/.demo
 	$(PIP) "$(TORCH)" -e .
 	touch $@
 
-.venv/.dev: pyproject.toml
+$(BIN)/uv:
 	$(PYTHON) -m venv .venv
-	$(PIP) "$(TORCH)" -e ".[dev]"
+	$(PIP) uv
+
+.venv/.dev: pyproject.toml | $(BIN)/uv
+	$(UV) --python .venv "$(TORCH)" -e ".[dev]"
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -c "import accelerate, lightning, mlflow, torch._inductor.compile_fx, transformers.trainer, wandb"
 	KERAS_BACKEND=jax $(BIN)/python -c "import equinox, flax.linen, keras, optax"
 	touch .venv/.demo $@
 
 # Apart, since transformers would import TensorFlow wherever it finds it, and MXNet needs an old numpy.
-.venv/tensorflow/.ready:
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q --no-compile tensorflow-cpu
+.venv/tensorflow/.ready: | $(BIN)/uv
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(UV) --python $(@D) tensorflow-cpu
 	$(@D)/bin/python -c "import keras, tensorflow"
 	touch $@
 
-.venv/mxnet/.ready:
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q --no-compile mxnet==1.9.1 numpy==1.23.5
+.venv/mxnet/.ready: | $(BIN)/uv
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(UV) --python $(@D) mxnet==1.9.1 numpy==1.23.5
 	$(@D)/bin/python -c "import mxnet"
 	touch $@

@@ -1,3 +1,4 @@
+import ctypes
 import json
 import os
 import re
@@ -54,6 +55,7 @@ WAYS = {
     "no sandbox": [*_FORBID, "namespaces,landlock"],
 }
 NAMESPACES, KERNEL = list(WAYS)[:2], list(WAYS)[:3]
+PR_CAPBSET_DROP, CAP_DAC_OVERRIDE = 24, 1
 QUICK = ("--budget", "1", "--no-prove")
 
 
@@ -65,6 +67,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def obey_permissions():
+    """Root writes anywhere, unless it gives up CAP_DAC_OVERRIDE."""
+    ctypes.CDLL(None).prctl(PR_CAPBSET_DROP, CAP_DAC_OVERRIDE)
 
 
 def wait_for(condition):

@@ -69,7 +69,7 @@ def diagnosed(project, name, framework, options):
     [
         ("jax_stopwatch", "jax"),
         ("jax_promoted", "jax"),
-        ("keras_policy_too_late", "jax"),
+        ("keras_slow_generator", "jax"),
         ("keras_own_loop", "tensorflow"),
         ("gluon_slow_loader", "mxnet"),
     ],

@@ -7,7 +7,7 @@ import sys
 import tomllib
 
 import pytest
-from conftest import ROOT, TRAINING, recent
+from conftest import ROOT, TRAINING, obey_permissions, recent
 
 pytestmark = recent
 CASES = ROOT / "benchmarks" / "wrong_numbers"
@@ -79,9 +79,15 @@ def test_a_script_that_runs_out_of_memory_gets_a_recipe_under_which_it_runs(proj
     assert subprocess.run([sys.executable, "train.py", "3"], cwd=project.folder, capture_output=True).returncode
 
 
-def test_tune_keeps_to_a_limit_on_memory_though_that_costs_time(project):
+def test_tune_keeps_to_a_limit_on_memory_and_saves_the_recipe_outside_a_read_only_folder(project, tmp_path):
     project.write(LIMITED.replace("ROWS", "128").replace("STEPS", "10**6").replace("resource.setrlimit", "print"))
-    recipe = project.call("tune", "--budget", 4, "--max-memory", "9MB", "train.py").record["recipe"]
+    project.folder.chmod(0o555)
+    options = ("--budget", 4, "--max-memory", "9MB", "--json", tmp_path / "r.json")
+    result = project.finish(
+        project.start("tune", *options, "train.py", preexec_fn=obey_permissions), 0, tmp_path / "r.json"
+    )
+    recipe = result.record["recipe"]
+    assert recipe["path"].startswith(str(project.home)) and "Permission denied" in result.out
     assert recipe["peak_mb"] <= 9 and recipe["check"]["passed"]
     assert "checkpoint-blocks" in [use["name"] for use in recipe["setting"]["remedies"]]
     assert "such as 24GB" in project.call("tune", "--max-memory", "24", "train.py", code=2).err

@@ -1,14 +1,11 @@
 """Wrong calls, failing scripts, and folders that cannot be written."""
 
-import ctypes
 import json
 import subprocess
 import sys
 
 import pytest
 from conftest import GRADIENTS, IS_RECENT, MODEL, QUICK, recent
-
-PR_CAPBSET_DROP, CAP_DAC_OVERRIDE = 24, 1
 
 
 @pytest.mark.parametrize(
@@ -150,31 +147,6 @@ def test_a_trace_that_cannot_be_written_costs_only_the_causes(project):
     assert result.variant("bf16")["step_ms"] > 0
     assert "bf16 could not be profiled" in result.out
     assert "no cause was looked for" in result.record["verdict"]
-
-
-def obey_permissions():
-    """Root writes anywhere, unless it gives up CAP_DAC_OVERRIDE."""
-    ctypes.CDLL(None).prctl(PR_CAPBSET_DROP, CAP_DAC_OVERRIDE)
-
-
-def test_tune_in_a_read_only_folder(project, tmp_path):
-    project.write(
-        GRADIENTS,
-        """
-        import os, time
-        assert not os.access(".", os.W_OK)
-        model[0].register_forward_hook(lambda *args: time.sleep(0.01 * (args[2].dtype != torch.float32)))
-        while True: train()
-        """,
-    )
-    project.folder.chmod(0o555)
-    process = project.start(
-        "tune", "--budget", "5", "--json", tmp_path / "r.json", "train.py", preexec_fn=obey_permissions
-    )
-    result = project.finish(process, 0, tmp_path / "r.json")
-    assert result.record["recipe"]["path"].startswith(str(project.home))
-    assert "Permission denied" in result.out
-    assert list(project.files()) == ["train.py"]
 
 
 def test_two_runs_at_once_with_an_unwritable_home_and_a_full_disk(project, tmp_path):

@@ -160,6 +160,22 @@ def test_a_straggler_is_blamed_for_its_own_cause(project):
     assert first["communication"] > second["communication"]
 
 
+def test_ranks_that_one_slurm_task_spawns_are_one_node(project):
+    project.env |= {"SLURM_NTASKS_PER_NODE": "1"}
+    result = project.run(
+        MODEL,
+        f"""
+        def main(rank):
+            torch.distributed.init_process_group("gloo", "tcp://127.0.0.1:{free_port()}", rank=rank, world_size=2)
+            wrapped = nn.parallel.DistributedDataParallel(model)
+            while True: wrapped(x).sum().backward()
+        if __name__ == "__main__":
+            torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+        """,
+    )
+    assert len(result.record["ranks"]) == 2
+
+
 def test_a_rank_that_dies_ends_the_job_with_its_error(project):
     project.write(
         GRADIENTS, DDP, "for step in range(10**6):\n    train()\n    assert not (rank and step == 3), 'bad shard'"
@@ -168,7 +184,7 @@ def test_a_rank_that_dies_ends_the_job_with_its_error(project):
 
 
 def test_two_nodes_give_one_report(project, tmp_path):
-    project.write(TRAINING, DDP, "while True: train()")
+    project.write(GRADIENTS, DDP, "while True: train()")
     port = free_port()
     nodes = [
         project.start(

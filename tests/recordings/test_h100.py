@@ -176,3 +176,9 @@ def test_an_operator_that_stayed_in_half_is_no_reference():
 def test_different_work_is_refused():
     with pytest.raises(BadInput, match="different work"):
         diagnose_files([DATA / "h100/small_gpt.fp32.json.gz", DATA / "h100/wide_mlp.half.json.gz"])
+
+
+@pytest.mark.parametrize("name", ["small_gpt", "odd_head_size", "wide_decoder"])
+def test_a_trace_after_the_remedy_compares_with_the_one_before(name):
+    before, after = (DATA / "h100" / f"{name}.{form}.json.gz" for form in ("half", "mended"))
+    assert "faster than the baseline" in diagnose_files([before, after]).verdict

@@ -136,6 +136,8 @@ def trace_verdict(record: Record) -> str:
     dtype = profile.main_dtype()
     if len(record.traces) == 1:
         what = f"A step takes {ms(profile.step_ms)}" if profile.steps else f"The profile covers {ms(profile.step_ms)}"
+        if profile.unlisted_ms:
+            what = f"The rows cover {profile.busy_ms / profile.step_ms:.0%} of about {ms(profile.step_ms, 2)}"
         first = f"{what}{f', with its heavy operators mostly in {dtype}' if dtype else ''}."
         return f"{first} {_causes(record.findings) if record.findings else 'No rule finds a fault in what it records.'}"
     ratio, basis = trace_speedup(record.traces[0].profile, profile)
@@ -159,9 +161,8 @@ def trace_speedup(baseline: Profile, half: Profile) -> tuple[float | None, str]:
         return None, ""
     if half.steps:
         return (baseline.step_ms / half.step_ms if half.step_ms else None), "by step time under the profiler"
-    return (
-        baseline.busy_ms / half.busy_ms if half.busy_ms else None
-    ), "by total compute time, if both hold as many steps"
+    before, after = (profile.busy_ms + profile.unlisted_ms for profile in (baseline, half))
+    return before / after if after else None, "by total compute time, if both hold as many steps"
 
 
 def _causes(findings: list[Finding]) -> str:

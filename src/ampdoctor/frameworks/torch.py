@@ -51,7 +51,8 @@ class Torch(Words):
     no_cast_cache = "Use torch.autocast(..., cache_enabled=False)."
     use_tf32 = 'torch.set_float32_matmul_precision("high")'
     enable_cudnn = "Set torch.backends.cudnn.enabled = True."
-    tune_convolutions = "try channels_last and torch.backends.cudnn.benchmark = True"
+    channels_last_name = "channels_last"
+    enable_autotuning = "torch.backends.cudnn.benchmark = True"
     disable_cudnn_attention = "Call torch.backends.cuda.enable_cudnn_sdp(False)"
     disable_autotuning = "Set torch.backends.cudnn.benchmark = False"
     compile_dynamically = "Use torch.compile(dynamic=True)"

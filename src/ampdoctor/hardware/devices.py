@@ -1,12 +1,15 @@
 """What each device can do in each dtype."""
 
+import csv
 import re
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 from ampdoctor.record.profile import Device
 
-# These report compute capability 7.5, yet have no Tensor Cores (TU116 and TU117).
-_TURING_WITHOUT_TENSOR_CORES = re.compile(r"GTX 16\d\d|\bMX ?[45]50|\bT(400|500|550|600|1000|1200|2000)\b")
+# With one of these words, a name is another chip than without.
+_VARIANTS = {"ti", "super", "laptop", "nvl", "sff", "d"}
 _CPU_FEATURES = {"bf16": {"amx_bf16", "avx512_bf16", "bf16"}, "fp16": {"amx_fp16", "avx512_fp16", "asimdhp"}}
 
 
@@ -27,27 +30,58 @@ class Rates:
         return size_bytes / self.bandwidth / 1e9
 
 
-# Rounded dense peak rates, as upper bounds. First match wins.
-_PEAK_RATES = [
-    (r"B200", Rates(80, 1100, 2250, 8.0)),
-    (r"H200", Rates(67, 495, 990, 4.8)),
-    (r"H100.*PCIe", Rates(51, 378, 756, 2.0)),
-    (r"H100|H800", Rates(67, 495, 990, 3.35)),
-    (r"A100.*80GB|A800", Rates(19.5, 156, 312, 2.0)),
-    (r"A100", Rates(19.5, 156, 312, 1.55)),
-    (r"V100", Rates(15.7, None, 125, 0.9)),
-    (r"\bT4\b", Rates(8.1, None, 65, 0.32)),
-    (r"\bL4\b", Rates(30, 60, 121, 0.3)),
-    (r"RTX 4090", Rates(83, 83, 165, 1.0)),
-    (r"RTX 3090", Rates(36, 36, 71, 0.94)),
-    (r"MI300X", Rates(163, 654, 1307, 5.3)),
-]
+@dataclass(frozen=True)
+class _Card:
+    """A row of devices.csv. docs/hardware.md explains the columns and names the sources."""
+
+    words: frozenset[str]
+    capability: tuple[int, int] | None  # None for AMD's
+    rates: Rates | None
+
+
+def _words(name: str) -> frozenset[str]:
+    return frozenset(re.findall(r"[a-z0-9]+", re.sub(r"max-q|mobile", "laptop", name.lower())))
+
+
+@cache
+def _cards() -> list[_Card]:
+    cards = []
+    for row in csv.DictReader(Path(__file__).with_suffix(".csv").read_text().splitlines()):
+        major, _, minor = row["capability"].partition(".")
+        capability, rates = (int(major), int(minor)) if major else None, None
+        if row["fp32"]:
+            half = float(row["half"] or row["fp32"])
+            has_tf32 = capability >= (8, 0) if capability else row["name"].startswith("MI300")
+            rates = Rates(float(row["fp32"]), half / 2 if has_tf32 else None, half, float(row["bandwidth"]))
+        cards.append(_Card(_words(row["name"]), capability, rates))
+    return cards
+
+
+def _card(name: str) -> _Card | None:
+    """The row that shares the most words with the name. A part made only for laptops does not always say so."""
+    words = _words(name.partition(" MIG ")[0])
+    fitting = (card for card in _cards() if card.words - {"laptop"} <= words)
+    return max(fitting, key=lambda card: (len(card.words & words), -len(card.words)), default=None)
 
 
 def peak_rates(device: Device | None) -> Rates | None:
-    if device is None or device.kind == "cpu":
+    """Upper bounds. None for a card, or a variant of one, that the table lacks."""
+    card = _card(device.name) if device and device.kind != "cpu" else None
+    if device is None or card is None or card.rates is None or (_words(device.name) - card.words) & _VARIANTS:
         return None
-    return next((rates for pattern, rates in _PEAK_RATES if re.search(pattern, device.name)), None)
+    rates, mig = card.rates, re.search(r" MIG (?:\d+c\.)?(\d+)g\.", device.name)
+    if mig is None:
+        return rates
+    # The largest cards divide into seven parts of the processors and eight of the memory, and the others into four.
+    parts, is_largest = int(mig[1]), "a30" not in card.words and "rtx" not in card.words
+    share, memory = (parts / 7, min(1.0, (parts + 1) / 8)) if is_largest else (parts / 4, parts / 4)
+    return Rates(rates.fp32 * share, rates.tf32 and rates.tf32 * share, rates.half * share, rates.bandwidth * memory)
+
+
+def capability_of(name: str) -> tuple[int, int] | None:
+    """The compute capability of an NVIDIA GPU, from its name."""
+    card = _card(name)
+    return card.capability if card else None
 
 
 def supports(device: Device | None, dtype: str) -> bool | None:
@@ -58,39 +92,18 @@ def supports(device: Device | None, dtype: str) -> bool | None:
         if dtype == "tf32":
             return False
         return None if device.features is None else bool(_CPU_FEATURES[dtype] & set(device.features))
+    card = _card(device.name)
+    if device.kind == "rocm" and card and dtype != "tf32":
+        return True
     if device.kind != "cuda" or device.capability is None:
         return None
     if dtype != "fp16":
         return device.capability >= (8, 0)
-    if device.capability == (7, 5) and _TURING_WITHOUT_TENSOR_CORES.search(device.name):
-        return False
-    # The P100 has no Tensor Cores, but its ordinary cores run fp16 at twice the rate.
-    return device.capability >= (7, 0) or device.capability == (6, 0)
+    # Some Turing cards have no Tensor Cores. Nor does the P100's fast fp16 count, since it cannot accumulate in fp32.
+    return device.capability >= (7, 0) and not (card and card.rates and card.rates.half == card.rates.fp32)
 
 
 def preferred_half(device: Device) -> str:
     if device.kind == "cpu" or supports(device, "bf16") is not False:
         return "bf16"
     return "fp16"
-
-
-# First match wins.
-_CAPABILITIES = [
-    (r"RTX 50\d\d(?! Ada)(?<!5000)|RTX PRO .*Blackwell", (12, 0)),
-    (r"\bG?B[123]00\b", (10, 0)),
-    (r"\b(H100|H200|H800|H20|GH200)\b", (9, 0)),
-    (r"RTX 40[5-9]0|\bL(4|20|40S?)\b|Ada\b", (8, 9)),
-    (r"\bA(100|800|30)\b", (8, 0)),
-    (r"RTX 30[5-9]0|RTX A\d{3,4}|\bA(2|10G?|16|40)\b", (8, 6)),
-    (r"RTX 20[6-8]0|GTX 16\d\d|\bT(4|400|600|1000|1200|2000)\b|Quadro RTX|TITAN RTX|\bMX ?[45]50", (7, 5)),
-    (r"V100|TITAN V", (7, 0)),
-    (r"P100", (6, 0)),
-    (r"GTX 10[5-8]0|\bP(4|40|\d000)\b|TITAN X(p| \(Pascal\))|\bMX ?[123]50", (6, 1)),
-    (r"GTX 9\d\d|\bM[46]0\b|TITAN X", (5, 2)),
-    (r"\bK(20|40|80)[cm]?\b", (3, 5)),
-]
-
-
-def capability_of(name: str) -> tuple[int, int] | None:
-    """The compute capability of an NVIDIA GPU, from its name."""
-    return next((capability for pattern, capability in _CAPABILITIES if re.search(pattern, name, re.I)), None)

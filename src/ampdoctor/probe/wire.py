@@ -126,6 +126,7 @@ class Device:
     processors: Optional[int] = None
     memory_mb: Optional[float] = None
     features: Optional[list[str]] = None
+    uuid: Optional[str] = None  # of an NVIDIA GPU. It stays out of records
 
 
 @dataclass(frozen=True)

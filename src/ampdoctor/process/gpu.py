@@ -1,8 +1,8 @@
-"""Watches the GPU through NVML: its clock, what throttles it, and who else uses it."""
+"""Watches the GPUs through NVML: their clocks, what throttles them, and who else uses them."""
 
 import contextlib
-import os
 import threading
+from dataclasses import dataclass, field
 from typing import Any
 
 from ampdoctor.record.environment import GpuState
@@ -10,46 +10,57 @@ from ampdoctor.record.environment import GpuState
 _INTERVAL_S = 0.25
 # Bits of nvmlDeviceGetCurrentClocksThrottleReasons.
 _REASONS = {"power": 0x4 | 0x80, "thermal": 0x20 | 0x40}
+# An idle GPU lowers its clock of its own accord.
+_BUSY_PERCENT = 50
+
+
+@dataclass
+class _Watched:
+    handle: Any
+    others: int  # counted before the job starts, since process ids inside a container are not the driver's
+    samples: list[tuple[int, int]] = field(default_factory=list)  # the clock, and the reasons
 
 
 class GpuWatch:
-    """`state()` is None where there is no NVIDIA driver."""
+    """All of them, since only the running job knows which it uses, and NVML numbers them otherwise than CUDA."""
 
     def __init__(self) -> None:
-        self._samples: list[tuple[int, int]] = []
+        self._gpus: dict[str, _Watched] = {}  # by UUID
         self._stop = threading.Event()
         self._nvml: Any = None
-        self._others = 0
         with contextlib.suppress(Exception):
             import pynvml
 
             pynvml.nvmlInit()
-            chosen = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
-            if chosen.isdigit():
-                self._handle = pynvml.nvmlDeviceGetHandleByIndex(int(chosen))
-            else:
-                self._handle = pynvml.nvmlDeviceGetHandleByUUID(chosen)
-            # Counted before the job starts, since process ids inside a container are not the driver's.
-            self._others = len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle))
             self._nvml = pynvml
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                with contextlib.suppress(pynvml.NVMLError):  # a cluster may hide other jobs' cards
+                    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                    others = len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
+                    self._gpus[str(pynvml.nvmlDeviceGetUUID(handle)).removeprefix("GPU-")] = _Watched(handle, others)
             threading.Thread(target=self._sample, daemon=True).start()
 
-    def state(self) -> GpuState | None:
-        nvml, samples = self._nvml, list(self._samples)
-        with contextlib.suppress(Exception):
-            clocks = [clock for clock, _ in samples]
-            shares = {
-                name: sum(bool(bits & mask) for _, bits in samples) / max(1, len(samples))
-                for name, mask in _REASONS.items()
-            }
+    def state(self, uuid: str | None) -> GpuState | None:
+        """None where there is no NVIDIA driver, or the job's GPU cannot be told from the others."""
+        only = next(iter(self._gpus.values())) if len(self._gpus) == 1 else None
+        gpu, nvml = self._gpus.get(uuid) if uuid else only, self._nvml
+        if gpu is None:
+            return None
+        samples = list(gpu.samples)
+        clocks = [clock for clock, _ in samples]
+        shares = {
+            name: sum(bool(bits & mask) for _, bits in samples) / max(1, len(samples))
+            for name, mask in _REASONS.items()
+        }
+        with contextlib.suppress(nvml.NVMLError):
             return GpuState(
-                str(nvml.nvmlDeviceGetName(self._handle)),
+                str(nvml.nvmlDeviceGetName(gpu.handle)),
                 str(nvml.nvmlSystemGetDriverVersion()),
                 len(samples),
                 (min(clocks), max(clocks)) if clocks else None,
-                nvml.nvmlDeviceGetMaxClockInfo(self._handle, nvml.NVML_CLOCK_SM),
+                nvml.nvmlDeviceGetMaxClockInfo(gpu.handle, nvml.NVML_CLOCK_SM),
                 {name: share for name, share in shares.items() if share},
-                self._others,
+                gpu.others,
             )
         return None
 
@@ -61,9 +72,9 @@ class GpuWatch:
 
     def _sample(self) -> None:
         nvml = self._nvml
-        with contextlib.suppress(Exception):
-            while not self._stop.wait(_INTERVAL_S):
-                # An idle GPU lowers its clock of its own accord.
-                if nvml.nvmlDeviceGetUtilizationRates(self._handle).gpu > 50:
-                    clock = nvml.nvmlDeviceGetClockInfo(self._handle, nvml.NVML_CLOCK_SM)
-                    self._samples.append((clock, nvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._handle)))
+        while not self._stop.wait(_INTERVAL_S):
+            for gpu in self._gpus.values():
+                with contextlib.suppress(Exception):
+                    if nvml.nvmlDeviceGetUtilizationRates(gpu.handle).gpu > _BUSY_PERCENT:
+                        clock = nvml.nvmlDeviceGetClockInfo(gpu.handle, nvml.NVML_CLOCK_SM)
+                        gpu.samples.append((clock, nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu.handle)))

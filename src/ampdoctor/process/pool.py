@@ -84,6 +84,7 @@ class ProcessPool:
         self.launches = 0
         self.own_precision = AS_WRITTEN  # the variant that runs exactly as the script does
         self.start_up_s = 0.0
+        self.gpu_uuid: str | None = None
         self.several_nodes = False  # such a job cannot be started again from one of them
         self._launcher = launcher or partial(Launch, self.sandbox, target, folder)
         self._process: _Process | None = None
@@ -126,6 +127,11 @@ class ProcessPool:
     def notes(self) -> dict[str, str]:
         """By topic: the troubles that measuring went on after."""
         return ({"turns": _NO_TURN} if self.lock.gave_up else {}) | ({"crash": self._crash} if self._crash else {})
+
+    @property
+    def restarts(self) -> bool:
+        """For each precision."""
+        return self._restarts
 
     @property
     def has_crashed(self) -> bool:
@@ -188,7 +194,7 @@ class ProcessPool:
                             framework=observed.framework,
                             by_library=observed.by_library,
                         )
-                        self._restarts = observed.restarts
+                        self._restarts, self.gpu_uuid = observed.restarts, observed.environment.device.uuid
                         if time.monotonic() - began > _OBSERVED_S:
                             break
                 return observed

@@ -125,6 +125,7 @@ class Profile(Struct, omit_defaults=True):
     missing: list[str] = []
     paces: list[Pace] = []
     framework: str | None = None  # where the file shows it; xla stands for JAX or TensorFlow
+    unlisted_ms: float = 0.0  # of `step_ms`: in the rows that a summary leaves out
     queued: bool = False  # its work runs beside the host's, as on a GPU
 
     def time_in(self, *kinds: str) -> float:

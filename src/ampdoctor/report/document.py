@@ -64,7 +64,9 @@ def shown_variants(record: Record) -> list[tuple[str, Variant]]:
     for variant in sorted(record.variants, key=lambda variant: variant.name == AS_WRITTEN):
         if variant.same_as is None and not variant.unsupported:
             twins = [other.name for other in record.variants if other.same_as == variant.name and other.name == "tf32"]
-            label = " = ".join([variant.name, *twins]).replace(AS_WRITTEN, "as written")
+            label = (
+                " = ".join([variant.name, *twins]).replace(AS_WRITTEN, "as written").replace("ieee", "fp32, no TF32")
+            )
             if variant.name == AS_WRITTEN and record.script and record.script.opt_level:
                 label = f"apex {record.script.opt_level} (yours)"
             shown.append((f"{label} (yours)" if variant.name == written else label, variant))
@@ -96,7 +98,7 @@ def _variant_table(record: Record) -> Table:
     if proof and proof.step_ms and proof.change and not proof.change.precision:
         ratio = fp32.step_ms / proof.step_ms if fp32 and fp32.step_ms else None
         versus = "" if ratio is None else _speed_text(ratio)
-        rows.append([f"{half_name(record)}, mended", ms(proof.step_ms), "", versus, "", proof.summary])
+        rows.append([f"{half_name(record)} + remedy", ms(proof.step_ms), "", versus, "", proof.summary])
     return Table("", ["variant", "step", "95%", "vs fp32", "peak memory", ""], rows, {1, 2, 3, 4}, "variants")
 
 

@@ -145,7 +145,7 @@ def _waterfall(record: Record) -> list[Bar]:
         saved = (start - end) * saving / sum(savings)
         level -= saved
         bars.append(Bar(label, f"-{ms(saved)}", [Segment(100 * level / start, 100 * saved / start, "saving")]))
-    return [*bars, Bar("mended", ms(end), [Segment(0, 100 * end / start, "step")])]
+    return [*bars, Bar("with remedies", ms(end), [Segment(0, 100 * end / start, "step")])]
 
 
 def _excerpt(finding: Finding) -> list[tuple[int, str, bool]]:

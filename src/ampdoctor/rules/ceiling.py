@@ -16,7 +16,7 @@ def ceiling_of(baseline: Profile, rates: Rates | None, is_timed: bool) -> Ceilin
 
     Unless the step `is_timed` without the profiler, its idle time may be the profiler's, and only the device's counts.
     """
-    if rates is None or not baseline.step_ms or not baseline.busy_ms:
+    if rates is None or not baseline.step_ms or not baseline.busy_ms or baseline.unlisted_ms:
         return None
     best = 0.0
     for operator in baseline.operators:

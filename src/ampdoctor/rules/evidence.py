@@ -19,6 +19,8 @@ from ampdoctor.traces.pairing import counterpart_ms
 
 # A finding is listed when it costs this share of the step.
 LISTED_SHARE = 0.05
+# These show the same, whatever the framework.
+_NVIDIA_FORMATS = ("nsys", "nsys-stats", "nvprof")
 # Large operators reach about this share of a device's peak rates.
 _REACHABLE = 0.6
 # No kernel is shorter than this.
@@ -59,7 +61,10 @@ class Evidence:
 
     @cached_property
     def words(self) -> Words:
-        return words_for(self.profile.framework, self.script)
+        words = words_for(self.profile.framework, self.script)
+        if self.profile.format in _NVIDIA_FORMATS:
+            words.has_kernels, words.profile_lacks = True, None
+        return words
 
     @property
     def other_half(self) -> str:

@@ -134,6 +134,7 @@ def _unexplained(evidence: Evidence, fired: list[Rule]) -> Iterator[Note]:
         any(rule.explains_idle for rule in fired)
         or idle < _NOTABLE_SHARE * profile.step_ms
         or "kernels" in profile.missing
+        or not profile.has_clock
     ):
         return
     text = f"For {ms(idle)} of {ms(profile.step_ms)} the host is busy outside any operator, which no precision changes."

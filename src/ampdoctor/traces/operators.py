@@ -93,3 +93,9 @@ def half_bytes(operator: Operator) -> float:
     elif operator.shapes:
         elements += prod(operator.shapes[0])
     return 2.0 * elements * operator.calls
+
+
+def covers_whole_input(operator: Operator) -> bool:
+    """Such a convolution is a linear layer."""
+    shapes = convolution_shapes(operator)
+    return shapes is not None and shapes[0][1:] == shapes[1][1:] and any(size > 1 for size in shapes[1][2:])

@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from ampdoctor.record.profile import HALF, HEAVY, Operator, Profile
-from ampdoctor.traces.operators import convolution_shapes, matmul_sizes
+from ampdoctor.record.profile import HALF, Operator, Profile
+from ampdoctor.traces.operators import convolution_shapes, covers_whole_input, matmul_sizes
 
 # Each dtype may pick another implementation of these, with other names and arguments.
 _PAIRED_BY_KIND = ("attention", "rnn", "norm")
+# A size is padded to a multiple of 64, or by up to a quarter where each of its heads is. One this round needs neither.
+_ALIGNED, _MOST_PADDING, _ROUND = 64, 1.25, 256
 
 
 @dataclass
@@ -81,7 +83,7 @@ def _is_counterpart(other: Operator, operator: Operator) -> bool:
 def is_same_work(first: Profile, second: Profile, exactly: bool = False) -> bool:
     """False only where the profiles clearly hold different models or, with `exactly`, different input sizes."""
     kinds = [
-        {op.kind for op in profile.operators if op.kind in HEAVY and op.ms > 0.1 * profile.busy_ms}
+        {op.kind for op in profile.operators if op.ms > 0.1 * profile.busy_ms and not covers_whole_input(op)}
         for profile in (first, second)
     ]
     present = [{op.kind for op in profile.operators} for profile in (first, second)]
@@ -92,15 +94,28 @@ def is_same_work(first: Profile, second: Profile, exactly: bool = False) -> bool
         return False
     left, right = _layers(first, exactly), _layers(second, exactly)
     if left and right:
-        return len(left & right) >= 0.5 * min(len(left), len(right))
+        fewer, more = sorted((left, right), key=len)
+        alike = [
+            ours for ours in fewer if ours in more or (not exactly and any(_is_padded(ours, each) for each in more))
+        ]
+        return len(alike) >= 0.5 * len(fewer)
     return True
 
 
-def _layers(profile: Profile, with_inputs: bool) -> set[Hashable]:
+def _is_padded(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Whether one layer is the other with some sizes rounded up."""
+    pairs = [sorted(pair) for pair in zip(first, second, strict=False) if pair[0] != pair[1]]
+    return len(first) == len(second) and all(
+        small % _ROUND and not large % 8 and large <= max(_MOST_PADDING * small, small + -small % _ALIGNED)
+        for small, large in pairs
+    )
+
+
+def _layers(profile: Profile, with_inputs: bool) -> set[tuple[int, ...]]:
     """The weight shapes of the forward pass. Batch size and sequence length may vary between steps."""
-    layers: set[Hashable] = set()
+    layers: set[tuple[int, ...]] = set()
     for operator in profile.operators:
-        if operator.backward:
+        if operator.backward or (covers_whole_input(operator) and not with_inputs):
             continue
         if (sizes := matmul_sizes(operator)) and sizes[0] == 1:
             layers.add(sizes if with_inputs else sizes[2:])

@@ -1,5 +1,7 @@
 """Sums a timeline up as a `Profile`: its operators and its ledger, per step."""
 
+import re
+
 import numpy as np
 
 from ampdoctor.record.profile import HEAVY, Device, Profile
@@ -13,6 +15,14 @@ from ampdoctor.traces.rows import OperatorRows
 from ampdoctor.traces.timeline import SpanKind, Timeline, WorkKind
 from ampdoctor.traces.waits import Waits, explain_idle, loading
 from ampdoctor.traces.window import Window, named, window_of
+
+# Plain or mangled.
+_KERNELS_OF = {
+    "torch": r"at::native|2at6native",
+    "mxnet": r"mxnet::|5mxnet|mshadow",
+    "tensorflow": r"tensorflow::|10tensorflow|EigenMetaKernel|_GPU_DT_",
+    "xla": r"\b(loop|input|wrapped)_\w*fusion|\bfusion_\d",
+}
 
 
 def summarise(timeline: Timeline, on_gpu: bool | None = None) -> Profile:
@@ -41,6 +51,8 @@ def summarise(timeline: Timeline, on_gpu: bool | None = None) -> Profile:
     step_ms = sum(totals.values())
     if timeline.has_clock:
         totals[ledger.REMAINDER] = max(0.0, window.per_step_ms(window.end - window.start) - step_ms)
+    else:
+        totals[ledger.REMAINDER] = timeline.unlisted_us / 1000
     device = timeline.device
     if not on_gpu and timeline.format == "kineto":
         device = Device("cpu")
@@ -63,6 +75,7 @@ def summarise(timeline: Timeline, on_gpu: bool | None = None) -> Profile:
         _missing(timeline, context, window, on_gpu),
         waits.paces,
         timeline.framework or _framework(timeline),
+        timeline.unlisted_us / 1000,
         timeline.framework is not None,
     )
 
@@ -70,7 +83,10 @@ def summarise(timeline: Timeline, on_gpu: bool | None = None) -> Profile:
 def _framework(timeline: Timeline) -> str | None:
     if timeline.format in ("xla", "mxnet"):
         return timeline.format
-    return "torch" if timeline.format == "kineto" or named(timeline, "aten::").any() else None
+    if timeline.format in ("kineto", "torch-table") or named(timeline, "aten::").any():
+        return "torch"
+    names = " ".join(timeline.names)
+    return next((framework for framework, pattern in _KERNELS_OF.items() if re.search(pattern, names)), None)
 
 
 def has_launches(timeline: Timeline) -> bool:

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ampdoctor.errors import BadInput
 from ampdoctor.text import without_colours
@@ -12,6 +12,7 @@ _GROUPING = re.compile(r"['’\s]")  # noqa: RUF001
 _MICROSECONDS = {"ns": 1e-3, "us": 1.0, "µs": 1.0, "μs": 1.0, "ms": 1e3, "s": 1e6}
 _QUOTING = re.compile(r"^(?: ?> ?)+")
 _LARGEST_COUNT = 2**53
+_UNLISTED_SHARE = 0.05  # less may be rounding
 
 
 def unquoted_lines(text: str) -> list[str]:
@@ -83,3 +84,20 @@ def skipped_rows_warning(count: int) -> list[str]:
     if not count:
         return []
     return [f"{count} of the table's rows are cut off or unreadable and were left out. Copy the table again."]
+
+
+def unlisted_us(rows: list[tuple[float, float]], listed_us: float) -> float:
+    """The time of the rows that a paste leaves out. `rows` holds the time and the percentage of each that it has."""
+    time, percent = max(rows, default=(0.0, 0.0))
+    if not 0 < percent <= 100:
+        return 0.0
+    total = 100 * time / percent
+    # Some profilers cut their percentages down to whole numbers.
+    doubt = max(_UNLISTED_SHARE, 1 / percent if all(each.is_integer() for _, each in rows) else 0.0)
+    return total - listed_us if listed_us < (1 - min(doubt, 0.5)) * total else 0.0
+
+
+def sections(lines: list[str], starts: list[int]) -> Iterator[tuple[str, list[str]]]:
+    """The line at each start, and those up to the next."""
+    for start, stop in zip(starts, [*starts[1:], len(lines)], strict=False):
+        yield lines[start], lines[start + 1 : stop]

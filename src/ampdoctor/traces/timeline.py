@@ -96,6 +96,7 @@ class Timeline:
     warnings: list[str] = field(default_factory=list)
     span_calls: dict[int, int] = field(default_factory=dict)  # by name, for summaries of operators
     known: dict[int, Known] = field(default_factory=dict)  # by signature
+    unlisted_us: float = 0.0  # in the rows that a summary leaves out
     framework: str | None = None  # where the probe recorded work that runs beside the host's
 
     @property

@@ -131,7 +131,7 @@ def _operator(form: Form | None, finding: Finding, record: Record) -> Operator |
 @dataclass
 class _Body:
     lines: list[str]
-    control: str | None = None  # the name of a mended form, which `make(dtype, mended=True)` gives
+    control: str | None = None  # the name of a fixed form, which `make(dtype, fixed=True)` gives
 
 
 def _body(form: Form, operator: Operator) -> _Body | None:
@@ -147,7 +147,7 @@ def _body(form: Form, operator: Operator) -> _Body | None:
         bias = [_tensor(operator, 2) if len(shapes) > 2 else "None"] if name == "convolution" else []
         lines = [f"tensors = [{', '.join(_tensor(operator, index) for index in range(count))}]"]
         if form is Form.CHANNELS_LAST and len(shapes[0]) == 4:
-            lines.append("tensors = [t.to(memory_format=torch.channels_last) if mended else t for t in tensors]")
+            lines.append("tensors = [t.to(memory_format=torch.channels_last) if fixed else t for t in tensors]")
         lines += [
             f"rest = [{', '.join([*bias, *map(repr, rest)])}]",
             f"return lambda: torch.ops.aten.{name}(*tensors, *rest)",
@@ -168,7 +168,7 @@ def _body(form: Form, operator: Operator) -> _Body | None:
     if "batch_norm" in name and len(shapes[0]) == 4:
         lines = [
             f"x, norm = tensor(dtype, {shapes[0]}), torch.nn.BatchNorm2d({shapes[0][1]}, device=device)",
-            "x = (x.to(memory_format=torch.channels_last) if mended else x).requires_grad_()",
+            "x = (x.to(memory_format=torch.channels_last) if fixed else x).requires_grad_()",
             "return lambda: torch.autograd.grad(norm(x), x, x)",
         ]
         return _Body(lines, "channels_last")
@@ -179,7 +179,7 @@ def _matmul(form: Form, operator: Operator, sizes: tuple[int, int, int, int]) ->
     batch, rows, inner, columns = sizes
     if form is Form.STORED_IN_HALF:
         lines = [
-            f"x, weight = (tensor(dtype if mended else torch.float32, s) for s in ([{rows}, {inner}], "
+            f"x, weight = (tensor(dtype if fixed else torch.float32, s) for s in ([{rows}, {inner}], "
             f"[{columns}, {inner}]))",
             "return torch.autocast(device, dtype, enabled=dtype != torch.float32)(lambda: F.linear(x, weight))",
         ]
@@ -196,7 +196,7 @@ def _matmul(form: Form, operator: Operator, sizes: tuple[int, int, int, int]) ->
     pads = form is Form.ALIGNED
     values = f"{rows}, {inner}, {columns}"
     sizing = (
-        f"m, k, n = (-(-size // 64) * 64 if mended and size % 8 else size for size in ({values}))"
+        f"m, k, n = (-(-size // 64) * 64 if fixed and size % 8 else size for size in ({values}))"
         if pads
         else f"m, k, n = {values}"
     )
@@ -221,14 +221,14 @@ def _source(rule: str, body: _Body, environment: Environment, device: str, dtype
         for name, target in _SETTINGS.items()
         if environment.settings.get(name, _DEFAULTS.get(name, False)) != _DEFAULTS.get(name, False)
     ]
-    timing = f"milliseconds(make({DTYPES[dtype]}, mended=True))"
+    timing = f"milliseconds(make({DTYPES[dtype]}, fixed=True))"
     return _TEMPLATE.format(
         rule=rule,
         variables="".join(f"\nos.environ[{name!r}] = {value!r}" for name, value in variables.items())
         + "\n" * bool(variables),
         device=device,
         settings="".join(settings),
-        control_argument=", mended=False" if body.control else "",
+        control_argument=", fixed=False" if body.control else "",
         body="\n".join(f"    {line}" for line in body.lines),
         control=f'print(f"{dtype}, {body.control}: {{{timing}:.4f}} ms")\n' if body.control else "",
     )

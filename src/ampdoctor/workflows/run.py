@@ -69,6 +69,8 @@ def stages(pool: ProcessPool) -> Iterator[Examination]:
         for index, timing in in_turn if examined.script.family == "torch" else in_turn[::-1]:
             if index < 2 or timing.name not in _SIDE_VARIANTS or pool.clock() < _PROFILING_SHARE * budget:
                 yield (examined := profile(examined, timing, index))
+                if pool.restarts:  # while its process is there
+                    examined = _clocked(partial(_with_memory, timing=timing))(examined)
         for stage in (
             notice_fixed_half,
             _clocked(_measure_memory),
@@ -148,7 +150,8 @@ def notice_fixed_half(examined: Examination) -> Examination:
 
 
 def with_gpu_state(examined: Examination, gpu: GpuWatch) -> Examination:
-    return replace(examined, environment=structs.replace(examined.environment, gpu=gpu.state()))
+    state = gpu.state(examined.timer.pool.gpu_uuid)
+    return replace(examined, environment=structs.replace(examined.environment, gpu=state))
 
 
 def _with_history(script: Script, pool: ProcessPool) -> Script:
@@ -187,14 +190,22 @@ def _time_variants(examined: Examination, budget: float) -> Iterator[Examination
 
 
 def _measure_memory(examined: Examination) -> Examination:
-    found, began = {}, time.monotonic()
+    began = time.monotonic()
     for index, timing in enumerate(examined.variants.distinct(examined.subject_name, "fp32", *HALF)):
         is_late = index > 1 and timing.name in _SIDE_VARIANTS and time.monotonic() - began > _MEMORY_S
-        if timing.ran and not is_late and (use := memory_of(examined.timer, timing)):
-            found[timing.name] = use
-        elif index == 0:
-            break  # the others' ledgers serve only to explain the subject's
-    return replace(examined, variants=replace(examined.variants, memory=found))
+        examined = examined if is_late else _with_memory(examined, timing)
+        if index == 0 and timing.name not in examined.variants.memory:
+            # The others' figures serve only to explain the subject's.
+            return replace(examined, variants=replace(examined.variants, memory={}))
+    return examined
+
+
+def _with_memory(examined: Examination, timing: Timing) -> Examination:
+    known = examined.variants.memory
+    use = memory_of(examined.timer, timing) if timing.ran and timing.name not in known else None
+    return (
+        replace(examined, variants=replace(examined.variants, memory={**known, timing.name: use})) if use else examined
+    )
 
 
 def _find_holders(examined: Examination) -> Examination:

@@ -10,15 +10,19 @@ from ampdoctor.record.results import Note, Rank, TraceFile
 from ampdoctor.record.run import Record
 from ampdoctor.traces.ledger import straggler
 from ampdoctor.traces.pairing import is_same_work
-from ampdoctor.traces.readers import read_timeline
+from ampdoctor.traces.readers import read_timeline, read_timelines, several_runs
 from ampdoctor.traces.summary import summarise
+from ampdoctor.traces.timeline import Timeline
 
 MAX_RANK_FILES = 1024
 _FAMILIES = {"mxnet": "MXNet", "xla": "TensorFlow or JAX"}
 
 
 def diagnose_files(paths: list[Path]) -> Record:
-    traces = [_read_folder(path) if path.is_dir() else _read_file(path)[0] for path in paths]
+    if len(paths) == 1 and not paths[0].is_dir():
+        traces = _read_post(paths[0])
+    else:
+        traces = [_read_folder(path) if path.is_dir() else _read_file(path)[0] for path in paths]
     record = Record(command="trace", target=[str(path) for path in paths], traces=traces, ranks=traces[-1].ranks)
     record.notes = [Note("damaged", f"{trace.path}: {text}") for trace in traces for text in trace.warnings]
     if len(traces) == 2:
@@ -29,12 +33,28 @@ def diagnose_files(paths: list[Path]) -> Record:
     return record
 
 
+def _read_post(path: Path) -> list[TraceFile]:
+    """One profile, or a table in fp32 and one in half precision, in either order."""
+    traces = [_summed_up(timeline, path) for timeline in read_timelines(path)]
+    traces.sort(key=lambda trace: trace.profile.main_dtype() in HALF)
+    is_pair = [trace.profile.main_dtype() in HALF for trace in traces] == [False, True]
+    if len(traces) > 1 and not (is_pair and traces[0].profile.main_dtype()):
+        raise several_runs(path, len(traces))
+    return traces
+
+
 def _read_file(path: Path) -> tuple[TraceFile, int | None]:
     timeline = read_timeline(path)
+    return _summed_up(timeline, path), timeline.rank
+
+
+def _summed_up(timeline: Timeline, path: Path) -> TraceFile:
     profile = summarise(timeline)
-    step_ms = profile.step_ms if profile.steps else None
-    trace = TraceFile(timeline.kernel_count, timeline.kernel_time_us, step_ms, str(path), profile, timeline.warnings)
-    return trace, timeline.rank
+    step_ms, warnings = profile.step_ms if profile.steps else None, timeline.warnings
+    if profile.unlisted_ms:
+        remedy = "Print it with row_limit=-1" if timeline.format == "torch-table" else "Paste the whole summary"
+        warnings.append(f"Its rows cover {profile.busy_ms / profile.step_ms:.0%} of the time. {remedy} to include all.")
+    return TraceFile(timeline.kernel_count, timeline.kernel_time_us, step_ms, str(path), profile, warnings)
 
 
 def _read_folder(folder: Path) -> TraceFile:

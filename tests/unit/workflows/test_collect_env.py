@@ -57,3 +57,18 @@ def test_pastes_of_other_machines(tmp_path):
     assert unknown.findings == []
     with pytest.raises(BadInput, match="not the output of collect_env"):
         judged(tmp_path, "hello")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "verdict"),
+    [
+        ("GPU 0: NVIDIA A100-SXM4-80GB" + 7 * "\n  MIG 1g.10gb     Device  0:", "A100-SXM4-80GB has fast arithmetic"),
+        ("GPU 0: NVIDIA T400 4GB\nGPU 1: NVIDIA A100-SXM4-80GB", "A100-SXM4-80GB has fast arithmetic"),
+        ("Could not collect", "does not name its GPU"),
+    ],
+)
+def test_the_gpu_that_would_be_used_is_judged(tmp_path, gpus, verdict):
+    text = f"PyTorch version: 2.9.1\nIs CUDA available: True\nGPU models and configuration: {gpus}\n"
+    record = judged(tmp_path, f"{text}Nvidia driver version: 570.1\nFlags: fpu avx2")
+    assert verdict in record.verdict
+    assert not any("fp32" in finding.advice for finding in record.findings)

@@ -80,10 +80,10 @@ class RankChannel(Channel):
 
     def __init__(self, path: str, folder: str, ranks: Ranks) -> None:
         self._ranks, self._folder, self._turn = ranks, folder, 0
-        local = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE") or ranks.count)
-        self._several_nodes = local < ranks.count
+        nodes = _nodes_of(ranks, f"{socket.gethostname()} {folder}")
+        self._several_nodes = len(set(nodes)) > 1
         # Another node's ampdoctor is told that it only follows, and when the job is over.
-        self._speaks = ranks.own == 0 or (self._several_nodes and ranks.own % local == 0)
+        self._speaks = nodes.index(nodes[ranks.own]) == ranks.own
         if self._speaks:
             super().__init__(path)
             if ranks.store is None:
@@ -122,6 +122,14 @@ class RankChannel(Channel):
         with open(path, "wb") as file:
             file.write(zlib.decompress(base64.b64decode(store.get(f"{prefix}/trace/{rank}"))))
         return replace(reply, path=path)
+
+
+def _nodes_of(ranks: Ranks, own: str) -> list[bytes]:
+    """Which ampdoctor has started each rank. Launchers' variables do not tell: Slurm's count tasks, and not ranks."""
+    if ranks.store is None:
+        return [b""] * ranks.count
+    ranks.store.put(f"ampdoctor/node/{ranks.own}", base64.b64encode(os.fsencode(own)))
+    return [ranks.store.get(f"ampdoctor/node/{rank}") for rank in range(ranks.count)]
 
 
 def connect(path: str, folder: str, ranks: Ranks | None) -> Channel:

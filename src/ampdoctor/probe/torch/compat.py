@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -330,3 +330,17 @@ def has_module_hooks(module: torch.nn.Module) -> bool:
 def without_operator_watch() -> contextlib.AbstractContextManager[Any]:
     scope: contextlib.AbstractContextManager[Any] = _torch.utils._python_dispatch._disable_current_modes()
     return scope
+
+
+@contextlib.contextmanager
+def profiled(activities: list[Any]) -> Iterator[Any]:
+    """As it starts, the profiler asks whether torch has a compiler, and that question alone takes seconds to import."""
+    lazy: set[str] = getattr(torch, "_lazy_modules", set())
+    hidden = lazy & {"_inductor"}
+    with contextlib.ExitStack() as stack:
+        lazy -= hidden
+        try:
+            profiler = stack.enter_context(torch.profiler.profile(activities=activities, record_shapes=True))
+        finally:
+            lazy |= hidden
+        yield profiler

@@ -51,7 +51,8 @@ def describe(kind: str, index: int | None = None) -> wire.Device:
         return wire.Device(kind, platform.processor())
     card = torch.cuda.get_device_properties(torch.cuda.current_device() if index is None else index)
     kind = "rocm" if torch.version.hip else "cuda"
-    return wire.Device(kind, card.name, (card.major, card.minor), card.multi_processor_count, card.total_memory / 2**20)
+    memory_mb, uuid = card.total_memory / 2**20, str(getattr(card, "uuid", "")) or None
+    return wire.Device(kind, card.name, (card.major, card.minor), card.multi_processor_count, memory_mb, uuid=uuid)
 
 
 def best_device() -> str:

@@ -113,4 +113,4 @@ def main() -> None:
     with torch.no_grad():
         rates = [_measure(device, operation, dtype) for operation in operations for dtype in dtypes]
         rates.append(_measure(device, "copy", "fp32"))
-    print("\n" + json.dumps({"environment": asdict(fingerprint), "rates": rates}))
+    print("\n" + json.dumps({"environment": asdict(fingerprint), "rates": rates, "gpu_uuid": fingerprint.device.uuid}))

@@ -34,7 +34,7 @@ def profile(context: StepContext, order: wire.Profile) -> wire.Steps[wire.Trace]
     detailed = not compat.has_compiled()
     interruptions, shapes = timer.interruptions, timer.shapes_seen
     device.synchronize()
-    with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
+    with compat.profiled(activities) as profiler:
         if detailed:
             lines.start()
         for number in range(order.steps):

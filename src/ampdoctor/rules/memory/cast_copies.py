@@ -2,7 +2,7 @@
 
 It caches the copies until its outermost block ends, even under `no_grad`.
 
-**Evidence.** The copies hold 15% of the peak in the memory ledger, and the peak is above fp32's.
+**Evidence.** The copies hold 15% of the peak, and the peak is above fp32's.
 
 **Remedy.** For inference, `cache_enabled=False`, or weights stored in half precision. In training the backward pass
 needs the copies, and activation checkpointing frees them between the passes.

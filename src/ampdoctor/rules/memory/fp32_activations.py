@@ -3,7 +3,7 @@
 Autocast runs losses, softmax and norms in fp32. With a large vocabulary the logits alone can be most of the peak, and
 so can the scores of attention that is not fused.
 
-**Evidence.** Activations in fp32, with their gradients, hold 40% of the peak in the memory ledger, and the peak is over
+**Evidence.** Activations in fp32, with their gradients, hold 40% of the peak, and the peak is over
 three quarters of fp32's.
 
 **Remedy.** The output layer and the loss in chunks; fused attention; activation checkpointing.

@@ -3,7 +3,7 @@
 With Adam they take 16 bytes for each weight in any precision, and its usual update needs 4 more for a moment. Autocast
 shrinks only activations.
 
-**Evidence.** They hold 70% of the peak in the memory ledger, and the peak is over 90% of fp32's. The rule is silent
+**Evidence.** They hold 70% of the peak, and the peak is over 90% of fp32's. The rule is silent
 below 8 GB on a large GPU.
 
 **Remedy.** A fused optimizer needs no temporaries. Beyond that: an 8-bit optimizer, sharding, or training fewer

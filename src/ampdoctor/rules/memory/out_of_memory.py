@@ -2,11 +2,11 @@
 
 **Evidence.** `run` starts it again, follows every tensor from the start, and lists what held the memory when it failed.
 
-**Remedy.** `run` tries the remedies that suit that ledger, each in a new process: a chunked loss, activation
+**Remedy.** `run` tries the remedies that suit what it found, each in a new process: a chunked loss, activation
 checkpointing, a fused optimizer, autocast's cache or gradients off, and half precision. `tune` writes the fastest
 that fits as a recipe. Where none does, use a smaller batch and accumulate gradients.
 
-**False alarms.** Another program may hold the GPU's memory. The ledger is then far smaller than the device.
+**False alarms.** Another program may hold the GPU's memory. The tensors then fill far less than the device.
 """
 
 from ampdoctor.rules.evidence import Claim, Evidence, place_of

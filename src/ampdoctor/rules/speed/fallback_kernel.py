@@ -12,7 +12,7 @@ A convolution whose kernel covers its whole input, as in a patch embedding, is f
 **False alarms.** For a few shapes the generic kernel is the best there is. `run` then finds no gain and says so.
 """
 
-from math import prod
+import re
 from statistics import median_low
 
 from ampdoctor.frameworks.words import sentence
@@ -25,7 +25,7 @@ from ampdoctor.rules.evidence import Claim, Evidence, layers_of, place_of, total
 from ampdoctor.rules.rule import Repro, Rule
 from ampdoctor.rules.wording import main_kernels, ms
 from ampdoctor.traces.kernels import classify
-from ampdoctor.traces.operators import convolution_shapes, matmul_sizes
+from ampdoctor.traces.operators import convolution_shapes, covers_whole_input, image_index, matmul_sizes
 from ampdoctor.traces.pairing import pair_operators
 
 _DEPTHWISE = "PyTorch's own depthwise kernel"
@@ -39,6 +39,7 @@ _SLOWER = 1.5
 _NO_FASTER = 0.9
 _MOST_MODULES = 8
 _IM2COL = "im2col + GEMM"
+_NHWC_ARGUMENT = re.compile(r"cudnnTensorFormat_t[=)]1")
 # Very short kernels differ by more than `_SLOWER` from run to run.
 _SHORTEST_MS = 0.02
 # A tuned convolution launches no more kernels than this.
@@ -87,11 +88,9 @@ def check(evidence: Evidence) -> Claim | None:
 
 
 def _whole_input(evidence: Evidence) -> Claim | None:
-    def is_linear(operator: Operator) -> bool:
-        shapes = convolution_shapes(operator)
-        return shapes is not None and shapes[0][1:] == shapes[1][1:] and prod(shapes[1][2:]) > 1
-
-    operators = list(filter(is_linear, evidence.operators("convolution", "layout"))) if evidence.profile.on_gpu else []
+    operators = (
+        list(filter(covers_whole_input, evidence.operators("convolution", "layout"))) if evidence.profile.on_gpu else []
+    )
     as_linear_ms = sum(evidence.floor_ms(op) or op.ms / 2 for op in operators if op.kind == "convolution")
     cost = total_ms(operators) - as_linear_ms
     if not evidence.matters(cost):
@@ -197,19 +196,25 @@ def _cause(evidence: Evidence, operators: list[Operator], path: str | None) -> t
     if fp32_may_gain and script and not script.casts_weights and 0 < len(modules) <= _MOST_MODULES:
         trials.append(Trial(use("fp32-modules", modules=modules), advice=words.by_recipe("Keep those layers in fp32")))
     if path not in (_DEPTHWISE, _IM2COL) and operators[0].kind == "convolution":
-        trials.append(
-            Trial(
-                use("channels-last"),
-                advice=words.channels_last(any(len(op.shapes[0]) == 5 for op in operators if op.shapes)),
-            )
-        )
-        options.append(words.tune_convolutions)
+        untried = [words.enable_autotuning] * (not environment.settings.get("cudnn_benchmark"))
+        if total_ms(filter(_is_channels_last, operators)) < total_ms(operators) / 2:
+            is_3d = any(len(op.shapes[0]) == 5 for op in operators if op.shapes)
+            trials.append(Trial(use("channels-last"), advice=words.channels_last(is_3d)))
+            untried.insert(0, words.channels_last_name)
+        options += [f"try {' and '.join(untried)}"] * bool(untried)
     if path != _DEPTHWISE and fp32_may_gain:
         options.append(f"keep those layers in fp32, or {words.upgrade}")
     if path == _IM2COL and not evidence.is_live:
         options.insert(0, f"check that cuDNN is enabled and {variable} is unset")
     advice = "; or ".join(options) or ("keep those layers in fp32" if fp32_may_gain else words.upgrade)
     return ", not cuDNN" if path in (_DEPTHWISE, _IM2COL) else "", sentence(advice), trials
+
+
+def _is_channels_last(operator: Operator) -> bool:
+    index = image_index(operator)
+    if len(operator.strides) > index and len(operator.strides[index]) > 3:
+        return operator.strides[index][1] == 1
+    return any(_NHWC_ARGUMENT.search(kernel) for kernel in operator.kernels)
 
 
 def _slower_by_name(evidence: Evidence) -> Claim | None:

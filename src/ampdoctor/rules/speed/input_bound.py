@@ -2,7 +2,7 @@
 
 **Evidence.** The device idles while the host is in a DataLoader, in a call that returns the batch (a generator, a
 tokenizer, a queue), or preparing and uploading tensors outside the model. `run` times the loader without the profiler,
-and discards blocks that lived off a queue which an earlier variant had filled. Workers that keep a step waiting
+and discards blocks whose batches were prepared during an earlier variant. Workers that keep a step waiting
 for a fifth of its time hide every other cost, so the finding then comes first.
 
 **Remedy.** More loader workers and pinned memory; cheaper decoding and augmentation, or doing them on the GPU.

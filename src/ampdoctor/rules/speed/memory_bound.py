@@ -35,14 +35,14 @@ def check(evidence: Evidence) -> Claim | None:
     ]
     comparable = baseline is not None and bool(baseline.steps) == bool(profile.steps)
     gains = comparable and baseline is not None and baseline.step_ms > _GOOD_GAIN * profile.step_ms
-    fusable = words.has_compiler and not profile.marks.get("compiled_regions")
-    if gains or not fusable or total_ms(operators) <= _SMALLEST_SHARE * profile.step_ms or not profile.time_in(*HEAVY):
-        return None
     updates = total_ms(operator for operator in operators if operator.kind == "optimizer")
     mostly_updates = updates > total_ms(operators) / 2
+    fusable = not profile.marks.get("compiled_regions") if words.has_compiler else mostly_updates and script is None
+    if gains or not fusable or total_ms(operators) <= _SMALLEST_SHARE * profile.step_ms or not profile.time_in(*HEAVY):
+        return None
     advice = f"Fuse those kernels with {words.compiled()}."
     if mostly_updates:
-        fuses = script is None or words.can_fuse_update
+        fuses = (script is None and words.has_compiler) or words.can_fuse_update
         advice = f"Use {words.fused_optimizer()}." if fuses else "Use a larger batch, so that fewer updates are needed."
     return RULE.claim(
         total_ms(operators) / 2,

@@ -16,24 +16,40 @@ _FORMATS = (
 )
 
 
+def several_runs(path: Path, count: int) -> BadInput:
+    return BadInput(
+        f"{path} holds the tables of {count} runs, and ampdoctor cannot tell which to compare. "
+        "Save each in a file of its own, and pass one, or two as BASELINE HALF."
+    )
+
+
 def read_timeline(path: Path) -> Timeline:
+    timelines = read_timelines(path)
+    if len(timelines) > 1:
+        raise several_runs(path, len(timelines))
+    return timelines[0]
+
+
+def read_timelines(path: Path) -> list[Timeline]:
+    """A post may hold the tables of several runs."""
     source = Source(path)
     head = source.head()
     if not head.strip():
         problem = "is a damaged gzip file" if source.broken_archive else "is empty"
         raise BadInput(f"{path} {problem}. Export or copy the profile again.")
     if head.startswith(nsys_sqlite.SQLITE_MAGIC):
-        timeline = nsys_sqlite.read(source)
+        timelines = [nsys_sqlite.read(source)]
     elif nsys_sqlite.is_report(head, path):
-        timeline = nsys_sqlite.read_report(path)
+        timelines = [nsys_sqlite.read_report(path)]
     elif is_chrome_trace(head):
-        timeline = _read_chrome(source, source.chunks())
+        timelines = [_read_chrome(source, source.chunks())]
     else:
-        timeline = _read_text(source, head)
-    if not len(timeline.spans) and not len(timeline.work):
-        lost = " ".join(timeline.warnings)
+        timelines = _read_text(source, head)
+    filled = [timeline for timeline in timelines if len(timeline.spans) or len(timeline.work)]
+    if not filled:
+        lost = " ".join(timelines[0].warnings)
         raise BadInput(f"{path} holds no operators and no kernels. {lost or 'Record at least one step.'}")
-    return timeline
+    return filled
 
 
 def _read_chrome(source: Source, chunks: Iterable[bytes]) -> Timeline:
@@ -53,14 +69,30 @@ def _read_chrome(source: Source, chunks: Iterable[bytes]) -> Timeline:
     return timeline
 
 
-def _read_text(source: Source, head: bytes) -> Timeline:
+def _one_for_each_run(tables: list[Timeline]) -> list[Timeline]:
+    """One run is often printed twice, sorted by different columns. Its longest row then has the very same time."""
+
+    def rows(table: Timeline) -> list[tuple[float, str]]:
+        times = table.work.duration if len(table.work) else table.spans.end - table.spans.start
+        names = table.work.name if len(table.work) else table.spans.name
+        return [(round(time, 2), table.names[name]) for time, name in zip(times, names, strict=True)]
+
+    kept: list[Timeline] = []
+    for table in sorted(tables, key=lambda table: -sum(time for time, _ in rows(table))):
+        if not any(max(rows(table), default=None) in rows(other) for other in kept):
+            kept.append(table)
+    return [table for table in tables if any(table is each for each in kept)]
+
+
+def _read_text(source: Source, head: bytes) -> list[Timeline]:
     if source.path.name.endswith(".xplane.pb"):
         raise BadInput(f"{source.path} is a raw XPlane file. Pass the .trace.json.gz that lies beside it.")
     text = source.text()
     if is_chrome_trace(text[: len(head)].encode()):
-        return _read_chrome(source, [text.encode()])
-    for reader in (torch_table.read, nsys_summary.read, nvprof.read, mxnet.read_aggregate):
-        timeline = reader(text)
-        if timeline is not None:
-            return timeline
+        return [_read_chrome(source, [text.encode()])]
+    for reader in (torch_table.read, nsys_summary.read, nvprof.read):
+        if tables := reader(text):
+            return _one_for_each_run(tables)
+    if aggregate := mxnet.read_aggregate(text):
+        return [aggregate]
     raise BadInput(f"{source.path} is not a profile that ampdoctor knows. {_FORMATS}")

@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 import subprocess
 import tempfile
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -17,6 +18,11 @@ from ampdoctor.traces.timeline import Interned, SpanKind, Timeline, TimelineBuil
 
 SQLITE_MAGIC = b"SQLite format 3\0"
 _KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"
+_GRAPHS = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
+_GRAPH = "a whole CUDA graph"
+_NOT_INSIDE_GRAPHS = (
+    "It shows CUDA graphs as a whole, so their kernels were not examined. Record with --cuda-graph-trace=node."
+)
 _RUNTIME = "CUPTI_ACTIVITY_KIND_RUNTIME"
 _COPY_NAMES = {1: "Memcpy HtoD", 2: "Memcpy DtoH"}
 _EMITTED_OPERATOR = re.compile(
@@ -82,11 +88,13 @@ class _Export:
         self._database, self._tables = database, tables
         self._strings: dict[int, str] = dict(database.execute("SELECT id, value FROM StringIds"))
         self._builder = TimelineBuilder()
+        self._busy: Counter[int] = Counter()  # by device
         # Correlation ids repeat across processes.
         self._links: Interned[tuple[int, int]] = Interned()
 
     def timeline(self) -> Timeline:
         self._add_work(_KERNELS, "demangledName", WorkKind.KERNEL)
+        self._add_work(_GRAPHS, "NULL", WorkKind.KERNEL)
         self._add_work("CUPTI_ACTIVITY_KIND_MEMCPY", "copyKind", WorkKind.COPY)
         self._add_work("CUPTI_ACTIVITY_KIND_MEMSET", "0", WorkKind.FILL)
         for start, end, thread, correlation, name in self._select(_RUNTIME, "globalTid, correlationId, nameId"):
@@ -94,7 +102,9 @@ class _Export:
             link = self._links[thread >> 24, correlation]
             self._builder.add_span(call, SpanKind.RUNTIME, thread, start / 1e3, (end - start) / 1e3, link=link)
         self._add_ranges()
-        return self._builder.finish("nsys", self._device())
+        timeline = self._builder.finish("nsys", self._device())
+        timeline.warnings += [_NOT_INSIDE_GRAPHS] * (_GRAPH in timeline.names)
+        return timeline
 
     def _select(self, table: str, columns: str) -> sqlite3.Cursor | tuple[()]:
         if table not in self._tables:
@@ -105,9 +115,10 @@ class _Export:
         columns = f"deviceId, globalPid, correlationId, {name_column}"
         for start, end, device, process, correlation, name in self._select(table, columns):
             if kind is WorkKind.KERNEL:
-                label = self._strings.get(name, "unnamed")
+                label = _GRAPH if table == _GRAPHS else self._strings.get(name, "unnamed")
             else:
                 label = _COPY_NAMES.get(name, "Memcpy") if kind is WorkKind.COPY else "Memset"
+            self._busy[device] += end - start
             link = self._links[(process or 0) >> 24, correlation]
             self._builder.add_work(label, kind, (process, device), start / 1e3, (end - start) / 1e3, link)
 
@@ -128,7 +139,10 @@ class _Export:
         if "TARGET_INFO_GPU" not in self._tables:
             return None
         try:
-            row = self._database.execute("SELECT name, computeMajor, computeMinor FROM TARGET_INFO_GPU").fetchone()
+            rows = self._database.execute("SELECT name, computeMajor, computeMinor, id FROM TARGET_INFO_GPU").fetchall()
         except sqlite3.OperationalError:  # older schemas lack these columns
             return None
+        # With cards of one kind it does not matter which was used, or how CUDA numbers them.
+        used = max(self._busy, key=self._busy.__getitem__, default=None)
+        row = next((each for each in rows if each[3] == used or len({other[:3] for other in rows}) == 1), None)
         return Device("cuda", str(row[0]), (int(row[1]), int(row[2]))) if row and row[1] is not None else None

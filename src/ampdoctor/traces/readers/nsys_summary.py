@@ -4,7 +4,15 @@ import re
 from collections.abc import Iterator
 
 from ampdoctor.errors import BadInput
-from ampdoctor.traces.tables import Numbers, separator_of, skipped_rows_warning, split_cells, unquoted_lines
+from ampdoctor.traces.tables import (
+    Numbers,
+    sections,
+    separator_of,
+    skipped_rows_warning,
+    split_cells,
+    unlisted_us,
+    unquoted_lines,
+)
 from ampdoctor.traces.timeline import Timeline, TimelineBuilder
 
 _HEADER = re.compile(r"total[ _]time", re.I)
@@ -13,24 +21,24 @@ _RULE = re.compile(r"[-\s|:+]*-[-\s|:+]*")
 _NEXT_SECTION = re.compile(r"\s*(\*\*|\[\d+/\d+\]|Processing|Generating|Generated|Using|SKIPPED|.*Statistics.*:\s*$)")
 
 
-def read(text: str) -> Timeline | None:
+def read(text: str) -> list[Timeline]:
     lines = unquoted_lines(text)
     headers = [index for index, line in enumerate(lines) if _HEADER.search(line) and len(line) < 2000]
-    for start, stop in zip(headers, [*headers[1:], len(lines)], strict=False):
-        separator = separator_of(lines[start])
-        titles = [title.lower().replace("_", " ") for title in split_cells(lines[start], separator)]
+    found = []
+    for header, body in sections(lines, headers):
+        separator = separator_of(header)
+        titles = [title.lower().replace("_", " ") for title in split_cells(header, separator)]
         # The API summary counts "Num Calls", and the NVTX summary names a "Range".
         name = next((titles.index(title) for title in ("name", "kernel name") if title in titles), None)
         total = next((index for index, title in enumerate(titles) if title.startswith("total time")), None)
         if name is not None and total is not None and "instances" in titles:
-            rows = list(_rows(lines[start + 1 : stop], separator, titles, name))
-            return _timeline(rows, titles, name, total)
-    if any(re.search(r"time ?\(%\)", lines[index], re.I) and "Min" in lines[index] for index in headers):
+            found.append(_timeline(list(_rows(body, separator, titles, name)), titles, name, total))
+    if not found and any(re.search(r"time ?\(%\)", lines[index], re.I) and "Min" in lines[index] for index in headers):
         raise BadInput(
             "This `nsys stats` output has no kernel summary. Make one with "
             "`nsys stats --report cuda_gpu_kern_sum REPORT.nsys-rep`."
         )
-    return None
+    return found
 
 
 def _rows(lines: list[str], separator: str | None, titles: list[str], name: int) -> Iterator[list[str]]:
@@ -61,10 +69,15 @@ def _timeline(rows: list[list[str]], titles: list[str], name: int, total: int) -
     ]
     numbers = Numbers(cell for row in whole for cell in row)
     builder = TimelineBuilder()
+    share = next((index for index, title in enumerate(titles) if re.fullmatch(r"time ?(\(%\))?", title)), len(titles))
+    shares = []
     for row in whole:
         if row[name].lower() != "total":
             duration = numbers.microseconds(row[total], unit[1] if unit else "ns")
             builder.add_kernel_total(row[name], duration, numbers.count(row[calls]))
+            percent = next(filter(Numbers.looks_like_one, row[share : share + 1]), "0")
+            shares.append((duration, numbers.value(percent)))
     timeline = builder.finish("nsys-stats", has_clock=False)
+    timeline.unlisted_us = unlisted_us(shares, sum(duration for duration, _ in shares))
     timeline.warnings += skipped_rows_warning(len(numeric) - len(whole))
     return timeline

@@ -3,57 +3,74 @@
 import re
 
 from ampdoctor.traces.signature import RawSignature
-from ampdoctor.traces.tables import Numbers, separator_of, skipped_rows_warning, split_cells, unquoted_lines
+from ampdoctor.traces.tables import (
+    Numbers,
+    sections,
+    separator_of,
+    skipped_rows_warning,
+    split_cells,
+    unlisted_us,
+    unquoted_lines,
+)
 from ampdoctor.traces.timeline import Timeline, TimelineBuilder, WorkKind
 
 Row = dict[str, str]
 
+_HEADER = re.compile(r"(?=.*\bname\b).*(self cpu|cpu total)", re.I)
 _DEVICE_SELF = re.compile(r"self (?!cpu)\w+")
+_DEVICE_TOTAL = "cuda total"
 # Ranges repeat the device time of the kernels inside them.
 _RANGE = re.compile(r"ProfilerStep|Optimizer\.|enumerate\(|DistributedDataParallel|nccl:|## |Activity Buffer")
+_OPERATOR = re.compile(r"[a-z_][a-z0-9_]*")
 _RUNTIME = re.compile(r"(cuda|cu|hip)[A-Z]")
 _LOOKS_LIKE_KERNEL = re.compile(r"[<(:_]|\.\.\.|^Mem")
+# Before torch 1.7 a row's device time includes that of the operators which it calls. These only call others.
+_CALLS_OTHERS = re.compile(
+    r"(aten::)?(_?convolution(_nogroup)?|conv(_transpose)?\dd|_?(batch|layer|instance)_norm(_impl_index)?|linear|matmul"
+    r"|einsum|to|type_as|contiguous|reshape|flatten|dropout|(log_)?softmax|max_pool\dd|adaptive_avg_pool\dd|nll_loss"
+    r"|lstm|gru|item|(\w+::)*\w+Backward\d?|torch::autograd::\w+)"
+)
+_MAY_REPEAT = (
+    "This table has no Self CUDA column. Operators that only call others were left out, but one that ampdoctor does "
+    "not know may count twice."
+)
 
 
-def read(text: str) -> Timeline | None:
+def read(text: str) -> list[Timeline]:
     lines = unquoted_lines(text)
-    start = next((i for i, line in enumerate(lines) if re.search(r"name.*self cpu", line[:2000], re.I)), None)
-    if start is None:
-        return None
-    rows, skipped = _rows(lines[start], lines[start + 1 :])
-    if not rows:
-        return None
-    numbers = Numbers((row[_self_cpu(row)] for row in rows), always_has_decimals=True)
+    starts = [index for index, line in enumerate(lines) if _HEADER.match(line[:2000])]
+    tables = (_rows(header, body) for header, body in sections(lines, starts))
+    return [_timeline(rows, skipped) for rows, skipped in tables if rows]
+
+
+def _timeline(rows: list[Row], skipped: int) -> Timeline:
+    host = _host_title(rows[0])
+    numbers = Numbers((row.get(host, "") for row in rows), always_has_decimals=True)
 
     def time(row: Row, title: str) -> float:
         return numbers.microseconds(row[title]) if Numbers.looks_like_one(row.get(title, "")) else 0.0
 
-    device = next((title for title in rows[0] if _DEVICE_SELF.fullmatch(title)), "")
+    device = next((title for title in rows[0] if _DEVICE_SELF.fullmatch(title)), _DEVICE_TOTAL)
     work = [row for row in rows if not _RANGE.match(row["name"]) and not _RUNTIME.match(row["name"])]
+    title = device if any(time(row, device) for row in work) else host
+    is_nested = title in (_DEVICE_TOTAL, "cpu total")
     # An operator and its kernels are both rows. Only a kernel has device time and no host time.
-    kernels = [row for row in work if time(row, device) and not time(row, "cpu total")]
+    kernels = [row for row in work if not is_nested and time(row, device) and not time(row, "cpu total")]
     kernels = [row for row in kernels if _is_kernel(row["name"], {other["name"] for other in work if other is not row})]
     builder = TimelineBuilder()
     for row in kernels:
         kind = {"Memcpy": WorkKind.COPY, "Memset": WorkKind.FILL}.get(row["name"][:6], WorkKind.KERNEL)
         builder.add_kernel_total(row["name"], time(row, device), numbers.count(_calls(row)), kind)
-    on_device = any(time(row, device) for row in work)
-    if not kernels:
-        for row in work:
+    lacks_namespaces = not any("aten::" in row["name"] for row in rows)  # before torch 1.7
+    for row in [] if kernels else work:
+        if not (is_nested and _CALLS_OTHERS.fullmatch(row["name"])):
             signature = builder.signatures[RawSignature(row.get("input shapes", "").encode())]
-            duration = time(row, device if on_device else _self_cpu(row))
-            builder.add_operator_total(row["name"], duration, numbers.count(_calls(row)), signature)
+            name = f"aten::{row['name']}" if lacks_namespaces and _OPERATOR.fullmatch(row["name"]) else row["name"]
+            builder.add_operator_total(name, time(row, title), numbers.count(_calls(row)), signature)
     timeline = builder.finish("torch-table", has_clock=False)
-    timeline.warnings += skipped_rows_warning(skipped)
-    if not device and any(time(row, "cuda total") for row in rows):
-        timeline.warnings.append("This table has no Self CUDA column, so only host times could be read.")
-    footer = re.search(r"Self (?!CPU)\w+ time total:\s*(\S+)", text)
-    if kernels and footer and Numbers.looks_like_one(footer[1]):
-        listed = sum(time(row, device) for row in kernels) / max(numbers.microseconds(footer[1]), 1e-9)
-        if listed < 0.95:
-            timeline.warnings.append(
-                f"The table's rows cover {listed:.0%} of the device time. Print it with row_limit=-1 to include all."
-            )
+    timeline.warnings += skipped_rows_warning(skipped) + [_MAY_REPEAT] * is_nested
+    shares = [(time(row, title), time(row, f"{title} %")) for row in kernels or rows]
+    timeline.unlisted_us = unlisted_us(shares, sum(each for each, _ in shares))
     return timeline
 
 
@@ -62,23 +79,23 @@ def _rows(header: str, lines: list[str]) -> tuple[list[Row], int]:
     titles = [title.lower() for title in split_cells(header, separator)]
     rows, skipped = [], 0
     for line in lines:
-        if re.search("time total|self cpu %", line, re.I):
+        if re.search("time total", line, re.I):
             break
         cells = split_cells(line, separator) if separator else re.split(r"\s{2,}", line.strip())
         row = dict(zip(titles, cells, strict=False))
-        if "name" in row and Numbers.looks_like_one(_calls(row)) and _self_cpu(row) in row:
+        if "name" in row and Numbers.looks_like_one(_calls(row)) and _host_title(row) in row:
             rows.append(row)
         elif "%" in line:
             skipped += 1
     return rows, skipped
 
 
-def _self_cpu(row: Row) -> str:
-    return "self cpu" if "self cpu" in row else "self cpu total"
+def _host_title(row: Row) -> str:
+    return next((title for title in ("self cpu", "self cpu total") if title in row), "cpu total")
 
 
 def _calls(row: Row) -> str:
-    return row.get("# of calls") or row.get("number of calls", "")
+    return row.get("# of calls") or row.get("number of calls") or row.get("calls", "")
 
 
 def _is_kernel(name: str, other_names: set[str]) -> bool:

@@ -33,6 +33,7 @@ def judge_paste(path: Path) -> Record:
         raise BadInput(f"{path} is over 1 MB, the limit for a collect_env paste. For a profile use `ampdoctor trace`.")
     # Pastes lose their line breaks, and gain emphasis.
     text = " ".join(re.sub(r"[*`\"]|<[^>]{1,20}>", " ", " ".join(unquoted_lines(raw))).split()).replace(" :", ":")
+    text = re.sub(r" MIG \S+ Device \d+:", "", text)
     versions = {
         name: found[1].rstrip(".") for name, pattern in _VERSIONS.items() if (found := re.search(pattern, text, re.I))
     }
@@ -44,6 +45,10 @@ def judge_paste(path: Path) -> Record:
 
     available = re.search(r"Is CUDA available: ?(True|Yes|False|No)", text, re.I)
     usable = available is None or available[1].lower() in ("true", "yes")
+    if not gpus and available and usable:
+        gpus = [Device("rocm" if "rocm" in versions else "cuda")]
+    # CUDA takes the fastest card first, while the paste lists them by slot.
+    gpus.sort(key=lambda each: each.capability or (0, 0), reverse=True)
     device = gpus[0] if gpus else cpu
     environment = Environment(device, cpu, bool(gpus) and usable, versions=versions)
     record = Record(command="check", target=[str(path)], environment=environment, notes=defect_notes(environment))
@@ -51,8 +56,7 @@ def judge_paste(path: Path) -> Record:
         cause = "cannot reach it" if "cuda" in versions else "was built without CUDA"
         summary = f"There is a {gpus[0].name}, but this torch {cause}, so all work runs on the CPU."
         record.findings.append(wrong_device.RULE.finding(summary, "Install a CUDA build that suits the driver."))
-    for each in gpus or [cpu]:
-        record.findings += unsupported_dtypes(each, HALF)
+    record.findings += unsupported_dtypes(device, HALF)
     if "torch" not in versions:
         record.notes.append(
             Note("missing", "The paste gives no torch version, so defects of the build were not checked.")
@@ -92,7 +96,8 @@ def _verdict(device: Device, record: Record) -> str:
     if None in support.values():
         if device.kind == "cpu":
             return "The paste names no GPU and no CPU flags, so what half precision is worth there is unknown."
-        return f"The GPU '{name}' is unknown to ampdoctor. Run `ampdoctor check` on that machine to measure it."
+        what = f"The GPU '{name}' is unknown to ampdoctor" if device.name else "The paste does not name its GPU"
+        return f"{what}. Run `ampdoctor check` on that machine to measure it."
     fast = " and ".join(dtype for dtype, supported in support.items() if supported) or "neither fp16 nor bf16"
     defects = sum(note.topic == "known-defect" for note in record.notes)
     return (

@@ -25,6 +25,7 @@ _SLOWER_THAN_FP32, _SLOWER_THAN_OTHER_HALF = 1.25, 2.0
 class _Survey(msgspec.Struct):
     environment: Environment
     rates: list[Rate]
+    gpu_uuid: str | None
 
 
 def survey_machine(python: str) -> Record:
@@ -44,7 +45,7 @@ def survey_machine(python: str) -> Record:
             ) from None
         output = result.stderr.decode(errors="replace").strip()[-1500:]
         raise BadInput(f"torch failed in {python}:\n{output}\nRepair that installation first.") from None
-    survey.environment.gpu = watch.state()
+    survey.environment.gpu = watch.state(survey.gpu_uuid)
     _remember(survey)
     return judge_rates(survey.environment, survey.rates)
 
