@@ -26,6 +26,7 @@ class Circumstances:
     was_timing: bool = False
     has_remedies: bool = False
     earlier_crashes: int = 0
+    is_doubted_step: bool = False  # an earlier launch failed at it too, and another setting was suspected
     refusal: str | None = None  # what the sandbox has to say about the error
 
 
@@ -41,9 +42,10 @@ def classify(ended: Ended, given: Circumstances) -> Failure:
         return Failure(Blame.NOTHING, last_step=given.reached)
     detail = f"{ended.headline}. {given.refusal}" if given.refusal else ended.headline
     is_plain_timing = given.was_timing and not given.has_remedies
-    if given.was_warm and not given.earlier_crashes and (is_plain_timing or not ended.hung):
+    is_late = given.was_warm and not given.earlier_crashes and (is_plain_timing or not ended.hung)
+    if is_late or (given.is_doubted_step and given.reached > _FEWEST_STEPS and not given.has_remedies):
         last = int(_SAFE_SHARE_OF_STEPS * given.reached) if ended.is_out_of_memory else given.reached
         return Failure(Blame.THE_STEP, detail, max(_FEWEST_STEPS, last))
-    if not (given.earlier_crashes or given.was_first or given.has_remedies or ended.hung):
+    if not (given.earlier_crashes or given.was_first or given.has_remedies or (ended.hung and given.was_warm)):
         return Failure(Blame.ANOTHER_SETTING, detail)
     return Failure(Blame.THIS_SETTING, OUT_OF_MEMORY if ended.is_out_of_memory else detail)

@@ -93,6 +93,7 @@ class ProcessPool:
         self._own_end: int | None = None  # the step boundaries that the script reaches, once known
         self._memory_end: int | None = None
         self._crash: str | None = None
+        self._doubted_step: int | None = None
         self._restarts = False  # for each precision
 
     def __enter__(self) -> "ProcessPool":
@@ -329,9 +330,11 @@ class ProcessPool:
             was_timing=isinstance(order, wire.TimeBlock),
             has_remedies=bool(running.setting.remedies),
             earlier_crashes=earlier_crashes,
+            is_doubted_step=reached == self._doubted_step,
             refusal=refusals.explain(ended, self.sandbox),
         )
         failure = failures.classify(ended, circumstances)
+        self._doubted_step = reached if failure.blame is Blame.ANOTHER_SETTING else None
         if failure.blame is Blame.NOTHING:
             # A launch that had to find its step first has missed some boundaries, which the next one will reach.
             missed = _STEPS_TO_FIND if process and process.has_searched and self._plan.cycle else 0
@@ -339,11 +342,12 @@ class ProcessPool:
             self._own_end = min(reached + missed, self._own_end or ENDLESS)
         elif failure.blame is Blame.THE_STEP:
             self._own_end = failure.last_step
-            if not (running.setting.remedies or self._crash):
-                self._crash = (
-                    f"After about {reached:,} steps, in {running.name}, the script failed and was restarted: "
-                    f"{failure.detail}"
-                )
+        is_notable = failure.blame is Blame.THE_STEP or (failure.blame is Blame.ANOTHER_SETTING and ended.hung)
+        if is_notable and not (running.setting.remedies or self._crash):
+            self._crash = (
+                f"After about {reached:,} steps, in {running.name}, the script failed and was restarted: "
+                f"{failure.detail}"
+            )
         return failure
 
     def _prepare_another_search(self, ended: Ended) -> None:
