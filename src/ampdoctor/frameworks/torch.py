@@ -52,6 +52,7 @@ class Torch(Words):
     use_tf32 = 'torch.set_float32_matmul_precision("high")'
     enable_cudnn = "Set torch.backends.cudnn.enabled = True."
     channels_last_name = "channels_last"
+    channels_last_3d_name = "channels_last_3d"
     enable_autotuning = "torch.backends.cudnn.benchmark = True"
     disable_cudnn_attention = "Call torch.backends.cuda.enable_cudnn_sdp(False)"
     disable_autotuning = "Set torch.backends.cudnn.benchmark = False"
@@ -93,10 +94,15 @@ class Torch(Words):
     def _autocast_in(self, precision: str) -> str:
         script = self.script
         if call := self.precision_keywords(precision):
-            chosen = {name: value for name, value in call.keywords.items() if value != "False"} or call.keywords
-            return f"{call.callee}({', '.join(f'{name}={value}' for name, value in chosen.items())})"
+            # A trainer refuses both half types at once, so the one in use must be turned off.
+            in_use = script.half if script else None
+            needed = {name: on for name, on in call.keywords.items() if on != "False" or name == in_use}
+            return f"{call.callee}({', '.join(f'{name}={on}' for name, on in (needed or call.keywords).items())})"
         if precision not in DTYPES:
             return "autocast(..., enabled=False)"
+        if precision == "bf16" and script and "DataParallel" in script.parallel:
+            # Its threads turn autocast on again without the dtype, which gives fp16.
+            return "autocast(..., dtype=torch.bfloat16) inside forward(), where DataParallel cannot change it to fp16"
         scaler = " with a GradScaler" if precision == "fp16" and (script is None or script.trains) else ""
         return f"autocast(..., dtype={DTYPES[precision]}){scaler}"
 

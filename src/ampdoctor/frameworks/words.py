@@ -36,6 +36,7 @@ class Words:
     use_tf32 = "allow TF32 for matmuls"
     enable_cudnn = "Switch cuDNN on."
     channels_last_name = "channels-last images"
+    channels_last_3d_name = "channels-last volumes"
     enable_autotuning = "cuDNN's autotuning"
     disable_cudnn_attention = "Switch cuDNN attention off"
     disable_autotuning = "Switch cuDNN's autotuning off"

@@ -46,3 +46,16 @@ def test_workers_and_batch_size_lead_to_a_flag_or_a_key(tmp_path):
     found = words([("flag", "--batch-size", "32")], loader=Loader(2, None, (str(path), 1), 32))
     assert found.add_workers(8, True) == "Set `config['loading']['workers']`, which data.py:1 reads, to 8."
     assert found.larger_batch(2) == "Pass --batch-size 64."
+
+
+@pytest.mark.parametrize(
+    ("half", "wanted", "keywords"),
+    [("fp16", "bf16", "bf16=True, fp16=False"), (None, "bf16", "bf16=True"), ("bf16", "fp32", "bf16=False")],
+)
+def test_a_trainer_is_never_left_with_both_half_types(half, wanted, keywords):
+    assert words((), half, framework="transformers").switch_to(wanted) == f"TrainingArguments({keywords})"
+
+
+@pytest.mark.parametrize(("wrapper", "inside"), [("DataParallel", True), ("DistributedDataParallel", False)])
+def test_bf16_goes_inside_a_model_whose_threads_would_lose_it(wrapper, inside):
+    assert ("inside forward()" in words((), "fp16", parallel=[wrapper]).switch_to("bf16")) == inside

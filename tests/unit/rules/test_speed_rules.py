@@ -7,7 +7,7 @@ from ampdoctor.record.script import Loader, Optimizer, Script
 from ampdoctor.record.setting import use
 from ampdoctor.rules import ranked
 from ampdoctor.rules.evidence import Evidence
-from ampdoctor.rules.speed import input_bound, launch_bound
+from ampdoctor.rules.speed import fallback_kernel, input_bound, launch_bound
 from ampdoctor.traces.ledger import HOST, INPUT
 
 
@@ -57,3 +57,12 @@ def test_fp32_is_advised_for_small_cpu_operators_only_where_half_was_slower(verd
     subject = Variant("bf16", versus_fp32=Comparison(verdict, 1.0, None))
     finding = launch_bound.check(Evidence(profile, script=Script(), subject=subject)).finding
     assert ("fp32" in finding.advice) == advised
+
+
+@pytest.mark.parametrize("dimensions", [2, 3])
+def test_only_a_3d_convolution_outside_cudnn_is_tried_in_channels_last(dimensions):
+    shapes = [[8, 16, *[32] * dimensions], [16, 16, *[3] * dimensions]]
+    slow = Operator("conv", "convolution", dtype="bf16", shapes=shapes, calls=1, ms=9, kernels={"vol2col_kernel": 9})
+    finding = fallback_kernel.check(Evidence(Profile("", True, 10, 9, {}, [slow]))).finding
+    is_tried = any(trial.change == use("channels-last") for trial in finding.trials)
+    assert (is_tried, "channels_last_3d" in finding.advice) == (dimensions == 3,) * 2

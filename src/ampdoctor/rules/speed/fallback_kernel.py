@@ -195,12 +195,13 @@ def _cause(evidence: Evidence, operators: list[Operator], path: str | None) -> t
     fp32_may_gain = _may_gain(operators, evidence.in_baseline)
     if fp32_may_gain and script and not script.casts_weights and 0 < len(modules) <= _MOST_MODULES:
         trials.append(Trial(use("fp32-modules", modules=modules), advice=words.by_recipe("Keep those layers in fp32")))
-    if path not in (_DEPTHWISE, _IM2COL) and operators[0].kind == "convolution":
-        untried = [words.enable_autotuning] * (not environment.settings.get("cudnn_benchmark"))
+    is_3d = any(len(op.shapes[0]) == 5 for op in operators if op.shapes)
+    # torch 2.9 keeps a half-precision Conv3d out of cuDNN only in the contiguous layout.
+    if path != _DEPTHWISE and (path != _IM2COL or is_3d) and operators[0].kind == "convolution":
+        untried = [words.enable_autotuning] * (path != _IM2COL and not environment.settings.get("cudnn_benchmark"))
         if total_ms(filter(_is_channels_last, operators)) < total_ms(operators) / 2:
-            is_3d = any(len(op.shapes[0]) == 5 for op in operators if op.shapes)
             trials.append(Trial(use("channels-last"), advice=words.channels_last(is_3d)))
-            untried.insert(0, words.channels_last_name)
+            untried.insert(0, words.channels_last_3d_name if is_3d else words.channels_last_name)
         options += [f"try {' and '.join(untried)}"] * bool(untried)
     if path != _DEPTHWISE and fp32_may_gain:
         options.append(f"keep those layers in fp32, or {words.upgrade}")
