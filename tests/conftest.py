@@ -171,5 +171,12 @@ def way(project, request):
 
 
 @pytest.fixture(autouse=True)
+def nothing_compiled_yet():
+    """The probe looks less closely at a process that has compiled, which an earlier test may have done."""
+    if dynamo := sys.modules.get("torch._dynamo.utils"):
+        dynamo.counters.clear()
+
+
+@pytest.fixture(autouse=True)
 def own_home(tmp_path, monkeypatch):
     monkeypatch.setenv("AMPDOCTOR_HOME", str(tmp_path / "own-home"))

@@ -342,8 +342,7 @@ class ProcessPool:
             self._own_end = min(reached + missed, self._own_end or ENDLESS)
         elif failure.blame is Blame.THE_STEP:
             self._own_end = failure.last_step
-        is_notable = failure.blame is Blame.THE_STEP or (failure.blame is Blame.ANOTHER_SETTING and ended.hung)
-        if is_notable and not (running.setting.remedies or self._crash):
+        if failure.blame in (Blame.THE_STEP, Blame.ANOTHER_SETTING) and not (running.setting.remedies or self._crash):
             self._crash = (
                 f"After about {reached:,} steps, in {running.name}, the script failed and was restarted: "
                 f"{failure.detail}"

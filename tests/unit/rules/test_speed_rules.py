@@ -1,13 +1,13 @@
 import pytest
 
 from ampdoctor.record.environment import Environment, GpuState
-from ampdoctor.record.profile import Device, Operator, Profile
+from ampdoctor.record.profile import Device, Operator, Profile, Role
 from ampdoctor.record.results import Comparison, Finding, Proof, Variant
 from ampdoctor.record.script import Loader, Optimizer, Script
 from ampdoctor.record.setting import use
 from ampdoctor.rules import ranked
 from ampdoctor.rules.evidence import Evidence
-from ampdoctor.rules.speed import fallback_kernel, input_bound, launch_bound
+from ampdoctor.rules.speed import fallback_kernel, input_bound, launch_bound, unfused_attention
 from ampdoctor.traces.ledger import HOST, INPUT
 
 
@@ -66,3 +66,18 @@ def test_only_a_3d_convolution_outside_cudnn_is_tried_in_channels_last(dimension
     finding = fallback_kernel.check(Evidence(Profile("", True, 10, 9, {}, [slow]))).finding
     is_tried = any(trial.change == use("channels-last") for trial in finding.trials)
     assert (is_tried, "channels_last_3d" in finding.advice) == (dimensions == 3,) * 2
+
+
+def test_attention_by_hand_is_not_hidden_by_its_own_emulated_products():
+    def attention(dtype, product_ms):
+        scores, values = [4, 1024, 1024], [4, 1024, 8]
+        operators = [
+            Operator("aten::bmm", "matmul", dtype=dtype, shapes=[values, [4, 8, 1024]], calls=1, ms=product_ms),
+            Operator("aten::bmm", "matmul", dtype=dtype, shapes=[scores, values], calls=1, ms=product_ms),
+            Operator("aten::_softmax", "softmax", role=Role.SOFTMAX, dtype=dtype, shapes=[scores], calls=1, ms=9),
+        ]
+        return Profile("", False, 2 * product_ms + 9, 2 * product_ms + 9, {}, operators)
+
+    half = attention("bf16", 30)
+    evidence = Evidence(half, baseline=attention("fp32", 6), claimed=frozenset(map(id, half.operators[:2])))
+    assert unfused_attention.check(evidence).finding.cost_ms == pytest.approx((9 + 12) / 3)
