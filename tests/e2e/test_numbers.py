@@ -88,6 +88,7 @@ def test_tune_keeps_to_a_limit_on_memory_and_saves_the_recipe_outside_a_read_onl
     )
     recipe = result.record["recipe"]
     assert recipe["path"].startswith(str(project.home)) and "Permission denied" in result.out
+    assert list(project.files()) == ["train.py"]
     assert recipe["peak_mb"] <= 9 and recipe["check"]["passed"]
     assert "checkpoint-blocks" in [use["name"] for use in recipe["setting"]["remedies"]]
     assert "such as 24GB" in project.call("tune", "--max-memory", "24", "train.py", code=2).err

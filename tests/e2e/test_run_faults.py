@@ -135,8 +135,8 @@ def test_a_script_that_fails_midway_in_any_precision_keeps_what_was_measured(pro
         options=["--timeout", "12", *QUICK],
     )
     assert all(result.variant(name)["step_ms"] > 0 for name in ("fp32", "bf16", *["fp16"] * IS_RECENT))
-    # The fault may fall within a timed block or within the profile.
-    assert any(note["topic"] == "crash" or "profiled: " in note["text"] for note in result.record["notes"])
+    # A hang may fall within a timed block or within the profile.
+    assert any(note["topic"] == "crash" or "profiled: it hung" in note["text"] for note in result.record["notes"])
     assert project.call("report").out.startswith(result.record["verdict"])
 
 

@@ -1,5 +1,6 @@
 """Real Lightning, transformers, Accelerate, Hydra and torchrun jobs."""
 
+import json
 import socket
 
 import pytest
@@ -201,7 +202,8 @@ def test_two_nodes_give_one_report(project, tmp_path):
 
 
 @recent
-def test_fsdp_with_a_mixed_precision_policy_does_not_pass_for_fp32(project):
+@pytest.mark.parametrize("comparing", [False, True])
+def test_fsdp_with_a_mixed_precision_policy_does_not_pass_for_fp32(project, comparing):
     project.write(
         MODEL,
         """
@@ -212,7 +214,10 @@ def test_fsdp_with_a_mixed_precision_policy_does_not_pass_for_fp32(project):
         while True: model(x).sum().backward()
         """,
     )
-    result = project.call("run", *QUICK, *torchrun(free_port(), "--nproc-per-node=2"))
+    options = ["--env", "UNUSED=1"] * comparing
+    result = project.call("run", *QUICK, *options, *torchrun(free_port(), "--nproc-per-node=2"))
+    if comparing:
+        result.record = json.loads(next(project.home.glob("runs/*/2/record.json")).read_text())
     assert (result.record["subject"], result.variant("as-written")["ran_in"]) == ("as-written", "bf16")
     assert result.variant("fp32")["error"] == "could not be switched: its operators ran in bf16"
     assert "fp32 could not be measured" in result.record["verdict"]
