@@ -86,12 +86,12 @@ def skipped_rows_warning(count: int) -> list[str]:
     return [f"{count} of the table's rows are cut off or unreadable and were left out. Copy the table again."]
 
 
-def unlisted_us(rows: list[tuple[float, float]], listed_us: float) -> float:
+def unlisted_us(rows: list[tuple[float, float]]) -> float:
     """The time of the rows that a paste leaves out. `rows` holds the time and the percentage of each that it has."""
     time, percent = max(rows, default=(0.0, 0.0))
     if not 0 < percent <= 100:
         return 0.0
-    total = 100 * time / percent
+    total, listed_us = 100 * time / percent, sum(each for each, _ in rows)
     # Some profilers cut their percentages down to whole numbers.
     doubt = max(_UNLISTED_SHARE, 1 / percent if all(each.is_integer() for _, each in rows) else 0.0)
     return total - listed_us if listed_us < (1 - min(doubt, 0.5)) * total else 0.0

@@ -54,15 +54,15 @@ def _by_hand(evidence: Evidence) -> Claim | None:
     # Where the head size equals the sequence length, other operators have that shape too.
     modules = {op.module for op in softmaxes}
     involved = [op for op in operators if touches_scores(op) and op.kind != "attention" and _is_near(op, modules)]
-    # The gain holds for attention as a whole, so products that an earlier rule claimed count with their fp32 time.
-    unclaimed = set(map(id, operators))
-    claimed = [op for op in evidence.profile.operators if id(op) not in unclaimed and touches_scores(op)]
-    products_ms = sum(evidence.in_baseline.get(id(op), 0.0) for op in claimed if op.kind == "matmul")
-    gain = _GAIN_ON_GPU if evidence.profile.on_gpu else _GAIN_ON_CPU
-    fused_ms = max(0.0, (total_ms(involved) + products_ms) / gain - products_ms)
     if evidence.rates and involved:
         arithmetic = sum(flops(operator) or 0.0 for operator in involved)
         fused_ms = min(total_ms(involved), evidence.rates.matmul_ms(arithmetic) / _FUSED_EFFICIENCY)
+    else:
+        # The gain holds for attention as a whole, so products that an earlier rule claimed count with their fp32 time.
+        claimed = [op for op in evidence.profile.operators if id(op) in evidence.claimed and op.kind == "matmul"]
+        products_ms = sum(evidence.in_baseline.get(id(op), 0.0) for op in claimed if touches_scores(op))
+        gain = _GAIN_ON_GPU if evidence.profile.on_gpu else _GAIN_ON_CPU
+        fused_ms = max(0.0, (total_ms(involved) + products_ms) / gain - products_ms)
     cost = total_ms(involved) - fused_ms
     if not evidence.matters(cost):
         return None

@@ -77,11 +77,13 @@ def _one_for_each_run(tables: list[Timeline]) -> list[Timeline]:
         names = table.work.name if len(table.work) else table.spans.name
         return [(round(time, 2), table.names[name]) for time, name in zip(times, names, strict=True)]
 
-    kept: list[Timeline] = []
-    for table in sorted(tables, key=lambda table: -sum(time for time, _ in rows(table))):
-        if not any(max(rows(table), default=None) in rows(other) for other in kept):
-            kept.append(table)
-    return [table for table in tables if any(table is each for each in kept)]
+    listed = [rows(table) for table in tables]
+    kept: list[int] = []
+    for index in sorted(range(len(tables)), key=lambda index: -sum(time for time, _ in listed[index])):
+        longest = max(listed[index], default=None)
+        if not any(longest in listed[other] for other in kept):
+            kept.append(index)
+    return [tables[index] for index in sorted(kept)]
 
 
 def _read_text(source: Source, head: bytes) -> list[Timeline]:

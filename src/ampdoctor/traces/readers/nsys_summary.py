@@ -78,6 +78,6 @@ def _timeline(rows: list[list[str]], titles: list[str], name: int, total: int) -
             percent = next(filter(Numbers.looks_like_one, row[share : share + 1]), "0")
             shares.append((duration, numbers.value(percent)))
     timeline = builder.finish("nsys-stats", has_clock=False)
-    timeline.unlisted_us = unlisted_us(shares, sum(duration for duration, _ in shares))
+    timeline.unlisted_us = unlisted_us(shares)
     timeline.warnings += skipped_rows_warning(len(numeric) - len(whole))
     return timeline

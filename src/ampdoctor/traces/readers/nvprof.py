@@ -66,6 +66,6 @@ def _timeline(above: list[str], lines: list[str]) -> Timeline:
         builder.add_kernel_total(name, duration, numbers.count(row["calls"]), kind)
         shares.append((duration, numbers.value(row["time(%)"])))
     timeline = builder.finish("nvprof", has_clock=False)
-    timeline.unlisted_us = unlisted_us(shares, sum(duration for duration, _ in shares))
+    timeline.unlisted_us = unlisted_us(shares)
     timeline.warnings += skipped_rows_warning(skipped)
     return timeline

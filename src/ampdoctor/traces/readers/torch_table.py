@@ -70,7 +70,7 @@ def _timeline(rows: list[Row], skipped: int) -> Timeline:
     timeline = builder.finish("torch-table", has_clock=False)
     timeline.warnings += skipped_rows_warning(skipped) + [_MAY_REPEAT] * is_nested
     shares = [(time(row, title), time(row, f"{title} %")) for row in kernels or rows]
-    timeline.unlisted_us = unlisted_us(shares, sum(each for each, _ in shares))
+    timeline.unlisted_us = unlisted_us(shares)
     return timeline
 
 
