@@ -29,7 +29,6 @@ class Followed:
     skipped: int = 0
     overflow: Overflow | None = None
     failure: str | None = None
-    has_ended: bool = False  # the script came to its own end
     inspections: list[Inspection] = field(default_factory=list)
 
     def trend(self) -> Trend | None:
@@ -56,7 +55,7 @@ def follow(
         with pool.twin(twin_of(setting), wire.Conditions(0)) as launch, pool.lock.take():
             _follow(pool, launch, setting, followed, steps, time.monotonic() + seconds, last, times)
     except Ended as ended:
-        followed.steps, followed.has_ended = max(followed.steps, ended.status.progress.step), ended.is_clean
+        followed.steps = max(followed.steps, ended.status.progress.step)
         followed.overflow = followed.overflow or next(
             (saved_as(each.overflow, Overflow) for each in ended.statuses if each.overflow), None
         )

@@ -101,7 +101,7 @@ def scaled_to(profile: Profile, step_ms: float, loader_ms: float, new_shapes_ms:
         ledger=rows,
         operators=operators,
         stalls=_scaled(profile.stalls, stall_scale),
-        host_lines=_scaled(profile.host_lines, host_scale),
+        host_lines=_scaled_lines(profile.host_lines, launching, host_scale),
     )
 
 
@@ -124,6 +124,19 @@ def _with_new_shapes(profile: Profile, step_ms: float, loader_ms: float, new_sha
 def straggler(profiles: list[Profile]) -> int:
     """The rank that the others wait for is the one that spends least time communicating."""
     return min(range(len(profiles)), key=lambda index: profiles[index].ledger.get("communication", 0.0))
+
+
+def _scaled_lines(lines: list[Wait], host_ms: float, scale: float) -> list[Wait]:
+    """The profiler hardly slows a line that runs once and launches nothing, so the others give way first."""
+    steady = [line for line in lines if line.cause is Cause.PYTHON and line.calls <= 1]
+    steady_ms = sum(line.ms for line in steady)
+    slowed_ms = host_ms - steady_ms
+    if scale >= 1 or steady_ms <= 0 or slowed_ms <= 0:
+        return _scaled(lines, scale)
+    slowed_scale = min(scale, max(1 / _MOST_SLOWDOWN, (host_ms * scale - steady_ms) / slowed_ms))
+    fitted = _scaled(steady, (host_ms * scale - slowed_ms * slowed_scale) / steady_ms)
+    fitted += _scaled([line for line in lines if line not in steady], slowed_scale)
+    return sorted(fitted, key=lambda line: -line.ms)
 
 
 def _scaled(waits: list[Wait], scale: float) -> list[Wait]:

@@ -111,7 +111,9 @@ def _host_lines(splitter: _Splitter) -> list[Wait]:
     edges = np.append(context.line_starts, window.end)
     places = [Place(file, line) for file, line in context.lines]
     waits = splitter.waits(places, splitter.idle.within(edges[:-1], edges[1:]))[:_LINES_KEPT]
-    launches = np.diff(np.searchsorted(np.sort(splitter.spans.start[context.timeline.work.launch]), edges))
+    work = context.timeline.work
+    began = splitter.spans.start[work.launch if len(work.launch) else named(context.timeline, "aten::")]
+    launches = np.diff(np.searchsorted(np.sort(began), edges))
     launching = {place for place, count in zip(places, launches.tolist(), strict=True) if count}
     for wait in waits if launching else ():
         wait.cause = None if wait.place in launching else Cause.PYTHON

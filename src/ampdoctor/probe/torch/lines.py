@@ -23,6 +23,8 @@ from .taps import StepContext
 from .tensors import tensors_in
 
 _MOST_MARKS = 20_000
+# A line that loops is marked again, since tracing slows it far more than one that runs once.
+_LOOPING = 16
 # Their calls show in the profile as operators and loaders.
 _PROFILED_PACKAGES = ("torch", __name__.partition(".")[0])
 
@@ -45,7 +47,7 @@ def _mark(name: str) -> None:
 class Lines:
     def __init__(self, context: StepContext) -> None:
         self._context = context
-        self._marks = 0
+        self._marks = self._repeats = 0
         self._last: Site | None = None
         self._entered: dict[FrameType, tuple[float, int, bool]] = {}
         self._outputs: list[weakref.ref[torch.Tensor]] = []
@@ -132,7 +134,8 @@ class Lines:
 
     def _mark_place(self, frame: FrameType) -> None:
         site = site_of(frame)
-        if site != self._last and self._marks < _MOST_MARKS:
+        self._repeats = self._repeats + 1 if site == self._last else 0
+        if self._repeats in (0, _LOOPING) and self._marks < _MOST_MARKS:
             self._last, self._marks = site, self._marks + 1
             mark_line(site)
 

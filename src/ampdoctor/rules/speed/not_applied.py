@@ -13,8 +13,8 @@ to `trace` as the half-precision one is taken to be meant as such.
 outside half precision.
 """
 
-from ampdoctor.hardware.devices import preferred_half
-from ampdoctor.record.profile import HALF, HEAVY, Place
+from ampdoctor.hardware.devices import preferred_half, supports
+from ampdoctor.record.profile import HALF, HEAVY, Operator, Place
 from ampdoctor.record.results import Trial
 from ampdoctor.record.setting import Change
 from ampdoctor.rules.evidence import Claim, Evidence, place_of, places_of, total_ms
@@ -25,6 +25,7 @@ from ampdoctor.rules.wording import ms
 _LEFT = {"fp64": 0.15, "fp32": 0.25, "tf32": 0.6}
 # Up to this share of the heavy operators' time may be in fp32 on purpose.
 _DELIBERATE_SHARE = 0.5
+_SLIGHT_LOSS = 3
 
 
 def check(evidence: Evidence) -> Claim | None:
@@ -65,17 +66,26 @@ def check(evidence: Evidence) -> Claim | None:
         advice = f"If this trace was meant to be in half precision, it never took effect. {advice}"
     if widened and widened is not evidence.subject and widened.is_slower_than_fp32:
         advice += f" But {target} is slower than fp32 on this device, so do that only where it pays."
+    elif device and supports(device, target) is False:
+        advice += f" But this device has no fast {target} arithmetic, so expect a gain only on one that has."
     places = [Place(*site) for site in (script.promoted_at if script else ())]
     places += [*places_of(full)[:1], *(place_of(sites[0]) if sites else []), *places_of(full)[1:]]
     return RULE.claim(
         cost,
         summary,
         advice,
-        operators=full,
+        operators=full + _no_worse_than_expected(evidence, target),
         where=sorted(places, key=lambda place: place.line is None),
         evidence=[f"Those operators take {ms(total_ms(full))} of each step."],
         trials=[Trial(Change(precision=target))],
     )
+
+
+def _no_worse_than_expected(evidence: Evidence, dtype: str) -> list[Operator]:
+    """On a device that lacks the dtype, a slight loss in the few operators that have it is no cause of its own."""
+    reached = [operator for operator in evidence.operators(*HEAVY) if operator.dtype == dtype]
+    fp32_ms = sum(evidence.in_baseline.get(id(operator), 0.0) for operator in reached)
+    return reached if supports(evidence.device, dtype) is False and total_ms(reached) <= _SLIGHT_LOSS * fp32_ms else []
 
 
 RULE = Rule(
