@@ -1,7 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-ENVIRONMENTS := .venv/.dev .venv/tensorflow/.ready .venv/mxnet/.ready
+ENVIRONMENTS := .venv/.dev .venv/tensorflow/.ready .venv/mxnet/.ready .venv/torchao/.ready
 
 # Compiling every installed module takes minutes. Python compiles the few that are used, and must be free to keep them.
 # A sandboxed job keeps nothing, so the tests' largest imports are made once beforehand.
@@ -68,4 +68,9 @@ $(BIN)/uv:
 	$(PYTHON) -m venv --without-pip $(@D)
 	$(UV) --python $(@D) mxnet==1.9.1 numpy==1.23.5
 	$(@D)/bin/python -c "import mxnet"
+	touch $@
+
+# Apart too, since transformers would import it.
+.venv/torchao/.ready: | $(BIN)/uv
+	$(UV) --python .venv --target $(@D) --no-deps torchao
 	touch $@

@@ -1,7 +1,5 @@
 """Trains BERT-base on 8 sequences of 128 tokens."""
 
-import sys
-
 import torch
 from transformers import BertConfig, BertForSequenceClassification
 
@@ -9,7 +7,6 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 with torch.device(device):
     model = BertForSequenceClassification(BertConfig()).train()
     batch = {"input_ids": torch.randint(30000, (8, 128)), "labels": torch.randint(2, (8,))}
-model = torch.compile(model, mode="reduce-overhead") if "--compile" in sys.argv else model
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 for _ in range(10**7):
     optimizer.zero_grad()

@@ -1,7 +1,5 @@
 """Trains GPT-2 on 8 sequences of 1024 tokens."""
 
-import sys
-
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -9,7 +7,6 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 with torch.device(device):
     model = GPT2LMHeadModel(GPT2Config(use_cache=False)).train()
     batch = dict.fromkeys(("input_ids", "labels"), torch.randint(50257, (8, 1024)))
-model = torch.compile(model, mode="reduce-overhead") if "--compile" in sys.argv else model
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 for _ in range(10**7):
     optimizer.zero_grad()

@@ -1,7 +1,5 @@
 """Trains eight Linear(256) layers, batch 64."""
 
-import sys
-
 import torch
 from torch import nn
 
@@ -9,7 +7,6 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 with torch.device(device):
     model = nn.Sequential(*[nn.Sequential(nn.Linear(256, 256), nn.ReLU()) for _ in range(8)])
     x, y = torch.randn(64, 256), torch.randint(256, (64,))
-model = torch.compile(model, mode="reduce-overhead") if "--compile" in sys.argv else model
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 for _ in range(10**7):
     optimizer.zero_grad()

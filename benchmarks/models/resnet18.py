@@ -1,7 +1,5 @@
 """Trains ResNet-18 on 128 images of 32 px."""
 
-import sys
-
 import torch
 import torchvision
 
@@ -9,7 +7,6 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 with torch.device(device):
     model = torchvision.models.resnet18(num_classes=10)
     x, y = torch.randn(128, 3, 32, 32), torch.randint(10, (128,))
-model = torch.compile(model, mode="reduce-overhead") if "--compile" in sys.argv else model
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 for _ in range(10**7):
     optimizer.zero_grad()

@@ -42,6 +42,7 @@ class Subject:
     jobs: dict = field(default_factory=dict)  # fields of the plan that it needs
     tolerance: float = EXACT
     setup: Callable = lambda: None  # the script's own first lines
+    along: tuple = ()  # remedies without which it does nothing
     partners: tuple = ("channels-last", "fused-optimizer", "pad-linear", "loader-workers", "reshape-attention")
 
 
@@ -64,6 +65,7 @@ REMEDIES = {
     "debug-off": Subject(lambda _: not torch.is_anomaly_enabled(), setup=lambda: torch.set_anomaly_enabled(True)),
     "fp32-modules": Subject(ran("aten::convolution", dtype="float"), {"modules": ["stem"]}, HALF_JOBS, BF16),
     "fp32-operators": Subject(ran("aten::gather", dtype="float"), {"operators": ["gather"]}, HALF_JOBS, BF16),
+    "fused-loss": Subject(ran("_Logits"), along=("cuda-graphs",)),
     "fused-optimizer": Subject(lambda events: ran("_fused_adam")(events) or ran("_fused_sgd")(events)),
     "half-weights": Subject(
         never(ran("aten::_to_copy", shape=[8, 8])), jobs={"autocast": True}, partners=("cuda-graphs",)
@@ -84,13 +86,18 @@ PRECISIONS = {
     ),
 }
 SUBJECTS = REMEDIES | PRECISIONS
-# Its results differ by design, so it has a test of its own.
-CHANGES_RESULTS = ("fp8-linear",)
+# These act only under DDP.
+ON_RANKS = {
+    "compress-gradients": Subject(None, tolerance=BF16),
+    "ddp-buckets": Subject(None, {"megabytes": 0}),
+}
+# These need jobs of another kind, and have tests of their own.
+TESTED_APART = ("fp8-linear", "static-cache")
 
 
 def under(names, device="cpu"):
     precision = next((name for name in names if name in PRECISIONS), "as-written")
-    remedies = {name: REMEDIES[name].options for name in names if name in REMEDIES}
+    remedies = {name: (REMEDIES | ON_RANKS)[name].options for name in names if name not in PRECISIONS}
     return applied(precision, remedies, device) if names else applied(None, {}, device)
 
 
@@ -107,7 +114,7 @@ def is_acting(name, device, is_applied):
                 profiler.export_chrome_trace(file.name)
                 seen.append(subject.acts(json.loads(Path(file.name).read_text())["traceEvents"]))
 
-    with under([name] if is_applied else [], device):
+    with under([name] * is_applied + list(subject.along), device):
         subject.setup()
         Job(Plan(0, {}, device=device, **subject.jobs)).run(each_step)
     return bool(seen[0])
@@ -128,9 +135,9 @@ class Outcome:
 
 def trial(name, seed, device="cpu", ranks=1, rank=0):
     """Runs one generated job as written, and under a recipe of the subject and some partners."""
-    subject, draw = SUBJECTS[name], random.Random(seed)
+    subject, draw = (SUBJECTS | ON_RANKS)[name], random.Random(seed)
     plan = Plan.drawn(seed, device=device, ranks=ranks, **subject.jobs)
-    names = list(dict.fromkeys([name, *(other for other in subject.partners if draw.random() < 0.3)]))
+    names = list(dict.fromkeys([name, *subject.along, *(other for other in subject.partners if draw.random() < 0.3)]))
     results = []
     for recipe in ([], names):
         with under(recipe, device) as said:

@@ -4,7 +4,7 @@ import zlib
 
 import pytest
 from conftest import IS_RECENT
-from subjects import CHANGES_RESULTS, REMEDIES, SUBJECTS, is_acting, trial, trials_on_two_ranks
+from subjects import ON_RANKS, REMEDIES, SUBJECTS, TESTED_APART, is_acting, trial, trials_on_two_ranks
 
 from ampdoctor.remedies import catalog
 from ampdoctor.remedies.spec import Fidelity, Scope
@@ -19,8 +19,9 @@ def seeds_for(name, count):
 
 def test_every_remedy_that_a_recipe_can_hold_is_under_contract():
     usable = {name for name, spec in catalog().items() if spec.scope is not Scope.SOURCE}
-    assert usable == {*REMEDIES, *CHANGES_RESULTS}
-    assert {name for name in usable if catalog()[name].fidelity is Fidelity.CHANGES} == set(CHANGES_RESULTS)
+    assert usable == {*REMEDIES, *ON_RANKS, *TESTED_APART}
+    changing = {name: catalog()[name].allowance for name in usable if catalog()[name].fidelity is Fidelity.CHANGES}
+    assert changing == {"compress-gradients": "compression", "fp8-linear": "fp8"}
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -37,5 +38,7 @@ def test_generated_jobs_end_as_their_plain_twins(name, device):
 
 
 def test_generated_jobs_on_two_ranks_end_as_their_plain_twins(tmp_path):
-    cases = [(name, seeds_for(name, 1)[0]) for name in SUBJECTS if name not in ("compile", "no-grad")]
-    assert [outcome for outcome in trials_on_two_ranks(cases, tmp_path) if not outcome.agrees] == []
+    cases = [(name, seeds_for(name, 1)[0]) for name in SUBJECTS | ON_RANKS if name not in ("compile", "no-grad")]
+    outcomes = trials_on_two_ranks(cases, tmp_path)
+    assert [outcome for outcome in outcomes if not outcome.agrees] == []
+    assert min(outcome.worst[1] for outcome in outcomes if outcome.names[0] == "compress-gradients") > 1e-4

@@ -1,11 +1,15 @@
 """Remedies that replace operators: views stay views, weights keep their precision, and exports hold none of it."""
 
 import copy
+import json
+import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
-from conftest import recent
+from conftest import ROOT, recent
 from in_process import DEVICES, Images, mlp
 from recipes import applied, twins
 from torch import nn
@@ -151,6 +155,14 @@ def test_fp8_acts_on_wide_layers():
     pytest.importorskip("torchao")
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs FP8")
-    job = lambda: nn.Linear(2048, 2048).cuda()(torch.randn(64, 2048, device="cuda"))  # noqa: E731
+    job = lambda: nn.Linear(2048, 2048).cuda()(torch.randn(2048, 2048, device="cuda"))  # noqa: E731
     plain, rounded, _ = twins(job, "bf16", ["fp8-linear"], "cuda")
     assert 0.01 < (rounded - plain).norm() / plain.norm() < 0.1
+
+
+def test_fp8_acts_on_wide_aligned_layers_alone_under_torchaos_emulation():
+    if not (torchao := ROOT / ".venv" / "torchao").exists():
+        pytest.skip("needs the torchao that `make test` installs")
+    command, env = [sys.executable, ROOT / "tests/contract/fp8_job.py"], os.environ | {"PYTHONPATH": str(torchao)}
+    differences = json.loads(subprocess.check_output(command, env=env))
+    assert 0.1 > differences["32"] > 0.02 > 0.01 > max(differences["16"], differences["40"])

@@ -60,9 +60,9 @@ def test_slow_generator_or_library_call(project, loop):
     assert result.rules[0] == "input-bound"
 
 
-def test_slow_logging_is_not_called_input(project):
-    result = project.run(GRADIENTS, "import time\nwhile True:\n    train()\n    time.sleep(0.08)\n")
-    assert "input-bound" not in result.rules
+def test_slow_logging_is_called_neither_input_nor_small_operators(project):
+    result = project.run(GRADIENTS, "import time\nwhile True:\n    train()\n    time.sleep(0.01)\n")
+    assert not {"input-bound", "launch-bound"} & set(result.rules)
     assert "train.py:14" in next(note["text"] for note in result.record["notes"] if note["topic"] == "unexplained")
 
 

@@ -29,7 +29,8 @@ def tune(
         int, typer.Option(min=0, metavar="STEPS", help="Compare this many steps of the loss with fp32's.")
     ] = 0,
     allow: Annotated[
-        list[str] | None, typer.Option(metavar="CHANGE", help="Also try a change that alters results: fp8.")
+        list[str] | None,
+        typer.Option(metavar="CHANGE", help="Also try what alters results: fp8 or compression."),
     ] = None,
     max_memory: Annotated[
         str | None,

@@ -206,6 +206,15 @@ class Curve(Struct):
         return not self.follows and (self.largest_gap is None or self.largest_gap > 2 * (self.chance_gap or 0.0))
 
 
+class Usage(Struct):
+    """A recipe's matmuls and convolutions over its whole step, beside the device's peak."""
+
+    tflops: float
+    peak_tflops: float
+    peak_in: str
+    ledger: dict[str, float] = {}
+
+
 class Tuning(Struct):
     speedup: float | None  # None, with `as_written_ms`, where the script as written runs out of memory
     path: str | None
@@ -221,6 +230,7 @@ class Tuning(Struct):
     patch: str | None = None
     allowed: list[str] = []  # changes of results that the user allowed, and the recipe makes
     peak_mb: float | None = None  # where it had to fit
+    usage: Usage | None = None
 
 
 class Edited(Struct):

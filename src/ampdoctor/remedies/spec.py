@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from enum import Enum
 from typing import Generic, TypeVar, Union
 
@@ -51,7 +51,11 @@ class Workload:
     unfused_optimizers: Sequence[str] = ()
     gradients_off: bool = False
     casts_weights: bool = False
+    generates: bool = False  # its step is transformers' `generate`
+    reduces_gradients: bool = False  # with DDP
+    gradients_mb: float = 0.0
     has_model: bool = False
+    step_line: int | None = None
     model_variable: str | None = None
     workers_keyword: tuple[str, str] | None = None  # the call and the argument, where a trainer makes the loader
     loader_line: int | None = None  # where the main script makes the step's DataLoader
@@ -62,9 +66,16 @@ class Workload:
     image_ranks: Sequence[int] = ()  # the dimensions of its 2-D and 3-D convolutions' inputs
     # Shares of the time for which the device is busy, and that time's share of the step.
     image_share: float = 0.0
-    wide_matmul_share: float = 0.0
+    heavy_share: float = 0.0  # matmuls, convolutions and attention
+    matmul_shares: Mapping[int, float] = field(default_factory=dict)  # by the smallest of a product's three sizes
+    loss_share: float = 0.0
+    optimizer_share: float = 0.0
+    communication_share: float = 0.0
     launch_share: float = 0.0  # the host's time for launching its kernels
     busy_share: float = 1.0
+
+    def share_of_matmuls(self, smallest: int) -> float:
+        return sum(share for size, share in self.matmul_shares.items() if size >= smallest)
 
 
 @dataclass(frozen=True)
@@ -101,6 +112,11 @@ class Spec(Generic[_Options]):
     fidelity: Fidelity
     # The options with which `tune` tries it although no finding asks for it.
     suggest: Callable[[Workload], _Options | None] = lambda _: None
+    # Other options to try in turn once it has been kept.
+    refine: Callable[[Workload], list[_Options]] = lambda _: []
+    # A guess at the share of the step that it saves, by which `tune` orders its tries.
+    promise: Callable[[Workload], float] = lambda _: 0.0
+    needs: str | None = None  # `tune` tries it only on top of this remedy
     edit: Callable[[_Options, Workload], list[Edit]] = lambda _, __: []
     implies: Callable[[_Options], list[str]] = lambda _: []  # other remedies that come with it
     workers: Callable[[_Options], int] = lambda _: 0  # that load batches under it

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from ampdoctor.record.numbers import Check
-from ampdoctor.record.results import Finding, Tuning
+from ampdoctor.record.results import Finding, Tuning, Usage
 from ampdoctor.record.run import Record
 from ampdoctor.report.blocks import Block, Paragraphs, Table
 from ampdoctor.rules.wording import ms, number, times
+
+_NOTABLE_SHARE = 0.02
 
 
 def tuning_blocks(record: Record) -> Iterator[Block]:
@@ -41,6 +43,8 @@ def _facts(recipe: Tuning) -> Iterator[str]:
     if recipe.pays_back_after_steps:
         steps = "one step" if recipe.pays_back_after_steps == 1 else f"{recipe.pays_back_after_steps:,} steps"
         yield f"Its start-up of {number(recipe.start_up_s, 2)} s pays back after {steps}."
+    if recipe.usage:
+        yield _usage_text(recipe.usage)
     if recipe.check:
         yield check_text(recipe.check)
     if recipe.curve:
@@ -55,6 +59,16 @@ def _facts(recipe: Tuning) -> Iterator[str]:
         yield ("A short run is no proof of convergence. --curve STEPS compares more of the loss with fp32's.")
     if recipe.patch:
         yield recipe.patch
+
+
+def _usage_text(usage: Usage) -> str:
+    text = (
+        f"Its matmuls and convolutions come to {number(usage.tflops, 2)} TFLOP/s over the whole step, which is "
+        f"{usage.tflops / usage.peak_tflops:.0%} of this device's peak in {usage.peak_in}."
+    )
+    total, rows = sum(usage.ledger.values()), sorted(usage.ledger.items(), key=lambda row: -row[1])
+    shares = [f"{row} {row_ms / total:.0%}" for row, row_ms in rows if row_ms > _NOTABLE_SHARE * total]
+    return f"{text} The step goes to: {', '.join(shares)}." if shares else text
 
 
 def check_text(check: Check) -> str:

@@ -65,7 +65,8 @@ def _remedy(name: str) -> str:
 
 
 def _type_name(annotation: object) -> str:
-    return str(annotation).removesuffix(" | None").removeprefix("Literal[").replace("']", "'").replace("'", "`")
+    name = annotation.__name__ if isinstance(annotation, type) else str(annotation)
+    return name.removesuffix(" | None").removeprefix("Literal[").replace("']", "'").replace("'", "`")
 
 
 if __name__ == "__main__":

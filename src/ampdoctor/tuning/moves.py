@@ -14,7 +14,7 @@ from ampdoctor.record.run import Record
 from ampdoctor.record.script import Script
 from ampdoctor.record.setting import AS_WRITTEN, Change, Setting, use
 from ampdoctor.remedies import catalog
-from ampdoctor.remedies.spec import Fidelity, Scope, Start
+from ampdoctor.remedies.spec import Fidelity, Scope, Start, Workload
 from ampdoctor.tuning.workload import workload_of
 
 _HOPELESS_RATIO = 1.25
@@ -36,14 +36,30 @@ def _is_for_tune(finding: Finding) -> bool:
 
 def moves_for(record: Record, leading: str, allowed: Collection[str] = ()) -> list[Change]:
     """The findings' remedies, and then those that suggest themselves for the half or the leading precision."""
-    moves, leader = finding_moves(record, allowed), record.variant(leading)
+    moves, suggested = finding_moves(record, allowed), []
     advised = {each.name for move in moves for each in move.remedies}
-    for profile in filter(None, (record.main_profile(), leader.profile if leader else None)):
-        workload = workload_of(record, profile)
+    for workload in _workloads(record, leading):
         for name, spec in catalog().items():
             if name not in advised and (options := spec.suggest(workload)) is not None:
-                moves.append(use(name, **_chosen(options)))
+                suggested.append((bool(spec.needs), -spec.promise(workload), use(name, **_chosen(options))))
+    moves += [move for *_, move in sorted(suggested, key=lambda each: each[:2])]
     return _usable(moves, record, allowed)
+
+
+def refinements(record: Record, best: Setting) -> list[Change]:
+    """Other options for the remedies that were kept. The latest kept come first, since the compiler's take longest."""
+    return [
+        use(kept.name, **_chosen(options))
+        for kept in reversed(best.remedies)
+        for workload in _workloads(record, best.precision)[-1:]
+        for options in catalog()[kept.name].refine(workload)
+    ]
+
+
+def _workloads(record: Record, leading: str) -> list[Workload]:
+    leader = record.variant(leading)
+    profiles = (record.main_profile(), leader.profile if leader else None)
+    return [workload_of(record, profile) for profile in profiles if profile]
 
 
 def _chosen(options: Any) -> dict[str, Any]:
@@ -95,9 +111,11 @@ def precision_moves(record: Record, current: Setting, step_ms: float) -> list[Ch
     return [Change(precision=name) for name in usable if name != in_use and may_choose(name, record)]
 
 
-def suits(move: Change, precision: str) -> bool:
-    """Some remedies do nothing outside half precision."""
-    return precision in (*HALF, AS_WRITTEN) or not any(spec.half_only for spec in specs_of(move))
+def suits(move: Change, setting: Setting) -> bool:
+    """Some remedies do nothing outside half precision, or without another remedy."""
+    present, specs = {None, *(each.name for each in setting.remedies)}, specs_of(move)
+    is_half = setting.precision in (*HALF, AS_WRITTEN)
+    return all(spec.needs in present and (is_half or not spec.half_only) for spec in specs)
 
 
 def compiles(move: Change) -> bool:

@@ -13,20 +13,22 @@ from ampdoctor.measure.timer import Timer
 from ampdoctor.measure.timings import Timing
 from ampdoctor.measure.twin.judge import Judge
 from ampdoctor.notebooks import is_notebook
-from ampdoctor.record.results import Ingredient
+from ampdoctor.record.results import Finding, Ingredient, Tuning
 from ampdoctor.record.run import Record, write_file
 from ampdoctor.record.script import Script
 from ampdoctor.record.setting import Change, Setting, SourceEdit
 from ampdoctor.remedies import catalog
+from ampdoctor.rules import RULES
 from ampdoctor.rules.wording import ms, times
 from ampdoctor.tuning.workload import workload_of
 
 _TIMING_S = 4.0
+_NEAR_THE_RECIPE = 1.1
 
 
 def write_patch(
     record: Record,
-    ingredients: list[Ingredient],
+    tuning: Tuning | None,
     edits: list[SourceEdit],
     written_ms: float,
     path: Path,
@@ -51,11 +53,19 @@ def write_patch(
         editor = Editor(source, script, workload_of(record, record.main_profile()), device.replace("rocm", "cuda"))
     except libcst.ParserSyntaxError as error:
         return f"No patch was written: libcst cannot parse the script ({error.message})."
+    ingredients = tuning.ingredients if tuning else []
     made = [each for each in ingredients if editor.add(each.change)]
     edit = SourceEdit("the patch", hunks_between(file, source, editor.edited()))
     fitting = [each for each in edits if not each.by_hand and can_combine([edit, each])]
+    unmade = []
+    for ingredient in (each for each in ingredients if each not in made):
+        instead = [each for each in edits_for(ingredient, record.findings) if can_combine([edit, *fitting, each])]
+        if instead and judge.edit(Setting(), instead[0]).passed:
+            fitting.append(instead[0])
+        else:
+            unmade.append(ingredient)
     left_out = ", ".join(
-        [_left_out(each, script) for each in ingredients if each not in made]
+        [_left_out(each, script) for each in unmade]
         + [each.summary + (f" ({each.by_hand})" if each.by_hand else "") for each in edits if each not in fitting]
     )
     if not (edit.hunks or fitting):
@@ -79,7 +89,16 @@ def write_patch(
         f"The patch is in {path}. A patched copy took {ms(patched.step_ms)} a step, "
         f"{times(written_ms / patched.step_ms)} the speed as written, and passed its twin run."
     )
+    if tuning and patched.step_ms > _NEAR_THE_RECIPE * tuning.step_ms:
+        text += f" The recipe is {times(patched.step_ms / tuning.step_ms)} faster still."
     return f"{text} It leaves out what is no safe edit: {left_out}." if left_out else text
+
+
+def edits_for(ingredient: Ingredient, findings: list[Finding]) -> list[SourceEdit]:
+    """Those that cure the same finding as its remedy."""
+    single = [finding for finding in findings if not RULES[finding.rule].is_residual]  # the others have many causes
+    cured = [finding for finding in single if any(trial.change == ingredient.change for trial in finding.trials)]
+    return [edit for finding in cured for trial in finding.trials for edit in trial.change.edits if not edit.by_hand]
 
 
 def _left_out(ingredient: Ingredient, script: Script) -> str:

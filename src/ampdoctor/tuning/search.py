@@ -3,6 +3,7 @@
 A precision must pass its twin run before anything is built on it. The remedies have theirs at the end, together.
 """
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import reduce
@@ -87,7 +88,9 @@ class Search:
             self._try_each(cheap)
         self._try_slight_gains_together()
         self._prune()
-        self._compile(list(filter(moves.compiles, found)), list(filter(moves.keeps_compiled_code, cheap)))
+        afterwards = list(filter(moves.keeps_compiled_code, cheap))
+        self._try_in_turn(list(filter(moves.compiles, found)), afterwards)
+        self._try_in_turn(moves.refinements(self._record, self.best.timing.setting), afterwards)
         self._verify()
 
     def for_recipe(self, setting: Setting) -> Setting:
@@ -116,9 +119,11 @@ class Search:
                 self._try(move)
         return self.best.timing is not before
 
-    def _compile(self, slow: list[Change], afterwards: list[Change]) -> None:
+    def _try_in_turn(self, slow: list[Change], afterwards: list[Change]) -> None:
         for move in slow:
-            if self._seconds_left() <= _SECONDS_TO_COMPILE:
+            if not moves.suits(move, self.best.timing.setting):
+                continue
+            if moves.compiles(move) and self._seconds_left() <= _SECONDS_TO_COMPILE:
                 untried = Timing(describe(move), Setting())
                 self.log.note(untried, "open", "not tried: too little budget was left to compile")
             elif self._try(move):
@@ -224,7 +229,7 @@ class Search:
         best = self.best
         setting = self._marked(best.timing.setting.changed(move))
         is_known = setting.key == best.timing.setting.key or setting.key in self._raced or move in self._failed
-        if is_known or not moves.suits(move, setting.precision) or (self.limit and not self.limit.can_judge(move)):
+        if is_known or not moves.suits(move, setting) or (self.limit and not self.limit.can_judge(move)):
             return False
         self._raced.add(setting.key)
         if self._seconds_left() <= 0 and not past_budget:
@@ -257,7 +262,9 @@ class Search:
         self.log.note(tried, "kept", f"kept: {times(comparison.speedup)}")
         others = [each for each in best.ingredients if not moves.replaces(move, each.change)]
         start_up_ms = (tried.warm_up_ms or 0) - (0 if best.ingredients else best.timing.warm_up_ms or 0)
-        ingredient = Ingredient(tried.name, move, None if cures else comparison.speedup, max(0.0, start_up_ms) / 1000)
+        refined = [each.speedup or 1.0 for each in best.ingredients if each not in others and move.remedies]
+        speedup = None if cures else math.prod(refined) * comparison.speedup
+        ingredient = Ingredient(tried.name, move, speedup, max(0.0, start_up_ms) / 1000)
         self.best = Best(tried, [*others, ingredient])
         return True
 

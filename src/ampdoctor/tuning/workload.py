@@ -1,7 +1,9 @@
 """Sums a diagnosis up for the remedies, which know nothing of records."""
 
+from collections import defaultdict
+
 from ampdoctor.frameworks import words_for
-from ampdoctor.record.profile import Profile
+from ampdoctor.record.profile import HEAVY, Profile
 from ampdoctor.record.results import shapes_vary
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Script
@@ -10,7 +12,7 @@ from ampdoctor.traces.operators import convolution_shapes, matmul_sizes
 
 # What the host takes to launch one kernel from eager PyTorch.
 _LAUNCH_MS = 0.015
-_WIDE = 2048
+_LOSSES = ("log_softmax", "nll_loss")
 
 
 def workload_of(record: Record, profile: Profile | None) -> Workload:
@@ -18,7 +20,10 @@ def workload_of(record: Record, profile: Profile | None) -> Workload:
     operators = profile.operators if profile else []
     busy_ms = (profile.busy_ms if profile else 0.0) or 1.0
     images = [op for op in operators if op.kind == "convolution" and op.shapes and len(op.shapes[0]) > 3]
-    wide = [op for op in operators if (sizes := matmul_sizes(op)) and min(sizes[1:]) >= _WIDE]
+    matmul_shares: dict[int, float] = defaultdict(float)
+    for operator in operators:
+        if sizes := matmul_sizes(operator):
+            matmul_shares[min(sizes[1:])] += operator.ms / busy_ms
     made_at = script.loader.made_at if script.loader else None
     return Workload(
         trains=script.trains,
@@ -26,7 +31,11 @@ def workload_of(record: Record, profile: Profile | None) -> Workload:
         unfused_optimizers=[optimizer.name for optimizer in script.optimizers if not optimizer.fused],
         gradients_off=script.gradients_off,
         casts_weights=script.casts_weights,
+        generates=bool(script.prompts),
+        reduces_gradients="DistributedDataParallel" in script.parallel and script.ranks > 1,
+        gradients_mb=4 * script.parameters / 2**20,
         has_model=bool(script.models),
+        step_line=script.site[1] if script.site else None,
         model_variable=script.variable,
         workers_keyword=words_for("torch", script).workers_keyword(),
         loader_line=made_at[1] if made_at and script.site and made_at[0] == script.site[0] else None,
@@ -36,7 +45,11 @@ def workload_of(record: Record, profile: Profile | None) -> Workload:
         fixed_shapes=not shapes_vary([block for each in record.variants if not each.same_as for block in each.blocks]),
         image_ranks=sorted({len(shapes[0]) for op in images if (shapes := convolution_shapes(op))}),
         image_share=sum(op.ms for op in images) / busy_ms,
-        wide_matmul_share=sum(op.ms for op in wide) / busy_ms,
+        heavy_share=sum(op.ms for op in operators if op.kind in HEAVY) / busy_ms,
+        matmul_shares=matmul_shares,
+        loss_share=sum(op.ms for op in operators if any(name in op.name for name in _LOSSES)) / busy_ms,
+        optimizer_share=sum(op.ms for op in operators if op.kind == "optimizer") / busy_ms,
+        communication_share=(profile.ledger.get("communication", 0.0) if profile else 0.0) / busy_ms,
         launch_share=_LAUNCH_MS * sum(op.launches for op in operators) / busy_ms,
         busy_share=busy_ms / profile.step_ms if profile and profile.step_ms else 1.0,
     )

@@ -27,6 +27,7 @@ from ampdoctor.tuning.patch import write_patch
 from ampdoctor.tuning.recipe import recipe_text
 from ampdoctor.tuning.search import Search
 from ampdoctor.tuning.source_edits import try_edits
+from ampdoctor.tuning.usage import measure_usage
 from ampdoctor.tuning.verdict import edits_verdict, larger_edit, recipe_verdict
 from ampdoctor.workflows import run
 from ampdoctor.workflows.examination import Examination, record_of
@@ -142,14 +143,12 @@ def _stages(pool: ProcessPool, wanted: TuneOptions) -> Iterator[_Progress]:
     if tuning and wanted.curve_steps:
         tuning = structs.replace(tuning, curve=compare_curves(judge.runs, tuning.setting, wanted.curve_steps))
         yield _Progress(examined, search, tuning, edited)
+    if tuning:
+        tuning = structs.replace(tuning, usage=measure_usage(record, best, timer))
+        yield _Progress(examined, search, tuning, edited)
     if wanted.patch and (tuning or edited):
-        ingredients, written_ms = (
-            tuning.ingredients if tuning else [],
-            (tuning and tuning.as_written_ms) or written.step_ms,
-        )
-        said = write_patch(
-            examined.judged(), ingredients, edited.edits if edited else [], written_ms, wanted.patch, timer, judge
-        )
+        edits, written_ms = edited.edits if edited else [], (tuning and tuning.as_written_ms) or written.step_ms
+        said = write_patch(examined.judged(), tuning, edits, written_ms, wanted.patch, timer, judge)
         examined = examined if tuning else replace(examined, notes=examined.notes | {"patch": said})
         yield _Progress(examined, search, tuning and structs.replace(tuning, patch=said), edited)
 

@@ -1,14 +1,14 @@
 import pytest
 
 from ampdoctor.record.environment import Environment, GpuState
-from ampdoctor.record.profile import Device, Operator, Profile, Role
+from ampdoctor.record.profile import Cause, Device, Operator, Place, Profile, Role, Wait
 from ampdoctor.record.results import Comparison, Finding, Proof, Variant
 from ampdoctor.record.script import Loader, Optimizer, Script
 from ampdoctor.record.setting import use
-from ampdoctor.rules import ranked
-from ampdoctor.rules.evidence import Evidence
+from ampdoctor.rules import apply_rules, ranked
+from ampdoctor.rules.evidence import Evidence, total_ms
 from ampdoctor.rules.speed import fallback_kernel, input_bound, launch_bound, unfused_attention
-from ampdoctor.traces.ledger import HOST, INPUT
+from ampdoctor.traces.ledger import HOST, INPUT, SYNC, scaled_to
 
 
 def launch_finding(optimizer_ms=0.1, parallel=(), other_processes=0):
@@ -81,3 +81,35 @@ def test_attention_by_hand_is_not_hidden_by_its_own_emulated_products():
     half = attention("bf16", 30)
     evidence = Evidence(half, baseline=attention("fp32", 6), claimed=frozenset(map(id, half.operators[:2])))
     assert unfused_attention.check(evidence).finding.cost_ms == pytest.approx((9 + 12) / 3)
+
+
+@pytest.mark.parametrize(("visits", "fires"), [(1, False), (2, True)])
+def test_a_wait_is_not_taken_for_small_operators_though_a_traced_loop_may_be(visits, fires):
+    lines = [Wait(Place("train.py", 9), 4, 1), Wait(Place("train.py", 11), 3, visits, Cause.PYTHON)]
+    operators = [Operator("aten::mm", "matmul", calls=40, ms=0.1)]
+    profile = Profile("", False, 7.1, 0.1, {"matmul": 0.1, HOST: 7, SYNC: 0, INPUT: 0}, operators, host_lines=lines)
+    assert bool(launch_bound.check(Evidence(scaled_to(profile, 4.0, 0.0), script=Script()))) == fires
+
+
+def test_a_gpu_that_waits_for_one_line_is_not_told_to_launch_less():
+    lines = [Wait(Place("train.py", 11), 2.5, 1, Cause.PYTHON)]
+    profile = Profile("", True, 10, 7, {}, [Operator("mm", "matmul", ms=7, launches=100, idle_ms=3)], host_lines=lines)
+    assert "train.py:11 faster" in launch_bound.check(Evidence(profile, script=Script())).finding.advice
+
+
+@pytest.mark.parametrize(("half_ms", "rules"), [(1.2, ["not-applied"]), (5, ["no-hardware-support", "not-applied"])])
+def test_a_dtype_that_little_of_the_work_reaches_is_blamed_only_if_far_slower(half_ms, rules):
+    def step(dtype, first_ms, *casts):
+        operators = [
+            Operator("aten::mm", "matmul", dtype=dtype, shapes=[[8, 64], [64, 64]], calls=1, ms=first_ms),
+            Operator("aten::mm", "matmul", dtype="fp32", shapes=[[8, 64], [64, 512]], calls=1, ms=6),
+            *casts,
+        ]
+        return Profile("", False, total_ms(operators), total_ms(operators), {}, operators)
+
+    half = step("bf16", half_ms, Operator("aten::_to_copy", "cast", calls=1, ms=0.4))
+    machine, subject = Environment(device=Device("cpu", "", features=[])), Variant("as-written")
+    script, variants = Script(fixed_half="bf16"), {"bf16": Variant("bf16", half.step_ms)}
+    findings = apply_rules(Evidence(half, step("fp32", 0.7), None, machine, script, subject, variants))
+    assert [finding.rule for finding in findings] == rules
+    assert "no fast bf16" in findings[-1].advice

@@ -39,7 +39,7 @@ class FormulaTimer(Timer):
         launch = next(self._launches)  # only blocks that are timed together form pairs
 
         def timed(timing):
-            step_ms = self.price(timing.setting.precision, {remedy.name for remedy in timing.setting.remedies})
+            step_ms = self.price(timing.setting.precision, {use.name: use.options for use in timing.setting.remedies})
             blocks = (Block(launch, number, 1, step_ms * (1 + number % 2 / 1000)) for number in range(6))
             return replace(timing, blocks=(*timing.blocks, *blocks))
 
@@ -241,7 +241,41 @@ def test_a_remedy_that_changes_results_is_tried_only_if_allowed(allowed):
     variants = [Variant("bf16", profile=Profile("", True, 10, 10, {}, [operator]))]
     environment = Environment(versions={"torchao": "1"})
     record = Record(command="run", subject="bf16", script=Script(), variants=variants, environment=environment)
-    assert (use("fp8-linear") in moves_for(record, "bf16", allowed)) == bool(allowed)
+    assert (use("fp8-linear", smallest=4096) in moves_for(record, "bf16", allowed)) == bool(allowed)
+
+
+def tuned_on_wide_layers(price):
+    """Most of the step is in layers of three widths. `price` is given the options of each remedy."""
+    layers = [Operator("aten::mm", "matmul", ms=3, shapes=[[8192, size], [size, 8192]]) for size in (1024, 2048, 4096)]
+    profile = Profile("", True, 10, 10, {}, [*layers, Operator("aten::_log_softmax", "softmax", ms=1)])
+    record = Record(command="run", subject="bf16", environment=Environment(device=GPU, versions={"torchao": "1"}))
+    record.script = Script(models=["GPT"], trains=True, autocast=[("cuda", "bf16", None)])
+    record.variants = [Variant("bf16", profile=profile)]
+    timer, judge = FormulaTimer(lambda _, remedies: price(remedies)), FormulaJudge()
+    timing = timer.time(Timing("bf16", Setting("bf16")), 1)
+    search = Search(record, Variants({"bf16": timing, "as-written": timing}), timer, judge, 100, ["fp8"])
+    search.run()
+    return search.best
+
+
+def test_options_are_refined_for_as_long_as_that_gains():
+    def price(remedies):
+        gains = {
+            "compile": lambda mode=None: 0.72 if mode else 0.8,
+            "fp8-linear": lambda smallest=2048: {4096: 0.8, 2048: 0.7, 1024: 0.75}[smallest],
+        }
+        return math.prod(gains[name](**options) for name, options in remedies.items() if name in gains)
+
+    best = tuned_on_wide_layers(price)
+    kept = {use.name: use.options for use in best.timing.setting.remedies}
+    assert kept == {"compile": {"mode": "max-autotune-no-cudagraphs"}, "fp8-linear": {}}
+    assert [each.speedup for each in best.ingredients] == pytest.approx([1 / 0.7, 1 / 0.72])
+
+
+@pytest.mark.parametrize(("compiled", "kept"), [(0.8, {"compile", "fp8-linear", "fused-loss"}), (1.2, set())])
+def test_what_needs_the_compiler_is_tried_only_on_top_of_it(compiled, kept):
+    best = tuned_on_wide_layers(lambda remedies: math.prod(compiled if name == "compile" else 0.8 for name in remedies))
+    assert {use.name for use in best.timing.setting.remedies} == kept
 
 
 def test_a_remedy_whose_preconditions_fail_is_not_tried():

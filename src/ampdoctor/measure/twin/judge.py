@@ -70,7 +70,7 @@ class Judge:
         base = _precision_of(setting)
         if not precision.passed or base.key == setting.key:
             return precision
-        remedies = [use for use in setting.remedies if not catalog()[use.name].half_only]
+        remedies = [use for use in setting.remedies if not (catalog()[use.name].half_only or use in base.remedies)]
         strict = Setting(_STRICT, remedies, setting.env, in_recipe=True, edits=setting.edits)
         return _merged(precision, self._exactly(base, setting, strict, setting))
 
@@ -225,7 +225,11 @@ class Judge:
 
 def _precision_of(setting: Setting) -> Setting:
     uses = zip(setting.remedies, specs_of(setting), strict=True)
-    remedies = [use for use, spec in uses if spec.half_only and spec.fidelity is not Fidelity.EXACT]
+    remedies = [
+        use
+        for use, spec in uses
+        if spec.fidelity is Fidelity.CHANGES or (spec.half_only and spec.fidelity is Fidelity.ROUNDS)
+    ]
     is_as_written = setting.precision == Setting().precision and not remedies
     return Setting() if is_as_written else Setting(setting.precision, remedies, in_recipe=True)
 

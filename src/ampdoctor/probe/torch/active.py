@@ -68,6 +68,9 @@ class ActiveRemedies:
     def passed_over(self, remedy: Remedy[Any], reason: str) -> None:
         self._tell(remedy.name, reason)
 
+    def fixed_decoding(self, model: Any, args: Any, kwargs: Any) -> dict[str, Any] | None:
+        return next(filter(None, (remedy.fix_decoding(model, args, kwargs) for remedy in self.remedies)), None)
+
     def finished(self, output: Any) -> Any:
         for remedy in self.remedies:
             output = remedy.finish(output)

@@ -156,7 +156,7 @@ class TorchAdapter(Adapter, Listener):
         self.generates = True
         while True:
             # A call fills the cache that it is given.
-            copied = kwargs.keys() & {"past_key_values"} if self.measuring.repeat_generate else ()
+            copied = generation.caches_in(kwargs) if self.measuring.repeat_generate else ()
             output = generate(*args, **{**kwargs, **{name: copy.deepcopy(kwargs[name]) for name in copied}})
             if not (self.timer.in_foreign_call or self.job.trains):
                 self._prompts = None if prompts is None else len(prompts)

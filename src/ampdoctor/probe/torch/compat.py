@@ -229,6 +229,11 @@ def keeps_graph() -> bool:
     return bool(getattr(_torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)())
 
 
+def has_chosen_inputs() -> bool:
+    """Whether the running backward pass is `grad`'s, or has `inputs`. Without `_is_checkpoint_valid`, yes."""
+    return not getattr(torch.autograd, "_is_checkpoint_valid", bool)()
+
+
 def watch_for_writes(tensor: torch.Tensor) -> bool:
     """Makes the storage copy-on-write, so that any write through any alias shows in `is_unwritten`.
 
@@ -256,6 +261,12 @@ def has_step_hooks(optimizer: Any) -> bool:
     module = sys.modules.get("torch.optim.optimizer")
     tables = [getattr(optimizer, f"_optimizer_step_{when}_hooks", True) for when in ("pre", "post")]
     return any(tables) or any(getattr(module, f"_global_optimizer_{when}_hooks", True) for when in ("pre", "post"))
+
+
+def has_communication_hook(model: torch.nn.Module) -> bool:
+    """`_get_ddp_logging_data`, which also knows the built-in hooks. Without it, any DDP has one."""
+    wrappers = [part for part in model.modules() if isinstance(part, torch.nn.parallel.DistributedDataParallel)]
+    return any(getattr(part, "_get_ddp_logging_data", lambda: {"comm_hook": 1})().get("comm_hook") for part in wrappers)
 
 
 def has_fused_adam_kernel() -> bool:

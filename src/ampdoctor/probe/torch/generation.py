@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
+
+from ..core.patching import Function
+
+
+class _Nesting(Protocol):
+    nested: Function | None
 
 
 def prompts_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
@@ -22,3 +29,32 @@ def new_tokens(model: Any, prompts: torch.Tensor | None, output: Any) -> int:
     else:
         given = prompts.shape[-1] if prompts is not None and not prompts.is_floating_point() else 0
     return len(sequences) * max(0, sequences.shape[1] - given)
+
+
+def caches_in(kwargs: dict[str, Any]) -> list[str]:
+    """Releases of transformers have different names for that argument."""
+    return [name for name, value in kwargs.items() if name == "past_key_values" or hasattr(value, "get_seq_length")]
+
+
+def token_by_token(
+    runner: _Nesting, model: torch.nn.Module, run: Function, generate: Function, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Makes each call of the model through `run(call, may_be_traced, ...)`. The first one takes the whole prompt."""
+    outer, calls = runner.nested, 0
+
+    def nested(original: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal calls
+        call = partial(outer, original, module) if outer else partial(original, module)
+        if module is not model:
+            return call(*args, **kwargs)
+        runner.nested, calls = outer, calls + 1
+        try:
+            return run(call, calls > 1, *args, **kwargs)
+        finally:
+            runner.nested = nested
+
+    runner.nested = nested
+    try:
+        return generate(*args, **kwargs)
+    finally:
+        runner.nested = outer

@@ -36,6 +36,7 @@ class Remedy(Generic[_Options]):
     order: ClassVar[int] = 0  # those with a higher order go around those with a lower
     traces: ClassVar[bool] = False  # it works on the graphs that Dynamo finds, through `runner`
     needs_fixed_shapes: ClassVar[bool] = False  # each shape gets a graph of its own
+    joins_loss: ClassVar[bool] = False  # a graph is not cut between the logits and the loss made from them
 
     def __init__(self, job: Job, owner: Owner, name: str, options: _Options) -> None:
         self.job, self.name, self.options = job, name, options
@@ -78,6 +79,10 @@ class Remedy(Generic[_Options]):
 
     def wrap(self, model: torch.nn.Module, call: Function) -> Function:
         return call
+
+    def fix_decoding(self, model: torch.nn.Module, args: Any, kwargs: Any) -> dict[str, Any] | None:
+        """Other keywords for a call of `generate`, with which every token after the first has the same shapes."""
+        return None
 
     def finish(self, output: Any) -> Any:
         """Sees what leaves a model or a traced graph."""

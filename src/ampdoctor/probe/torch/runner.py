@@ -19,6 +19,7 @@ from ..wire import Setting
 from . import compat
 from .active import ActiveRemedies
 from .autocasting import own_autocast
+from .generation import token_by_token
 from .job import Job
 from .models import Model
 from .operators import Operators
@@ -197,7 +198,12 @@ class SettingRunner:
                 if remedy.problem is None:
                     remedy.before_call(module, self.active.undo[remedy])
         if self.active.remedies or self.active.operators:
-            call = partial(self._call_with_operators, model, module, call, whole)
+            fixed = None if whole else self.active.fixed_decoding(module, args, kwargs)
+            with_operators = partial(self._call_with_operators, model, module)
+            if fixed is None:
+                call = partial(with_operators, call, whole)
+            else:
+                call, kwargs = partial(token_by_token, self, module, with_operators, call), fixed
             for remedy in self.active.remedies if whole else ():
                 call = remedy.wrap(module, call)
         elif torch.is_grad_enabled():

@@ -42,7 +42,7 @@ class Tracer:
         self._job, self._active = job, active
         self._histories: ByIdentity[_History] = ByIdentity()
         self._compiled: dict[Any, Function] = {}
-        self._backend = partial(self._take_graph)
+        self._backends = self._new_backends()
         self._environment: dict[Any, Any] | None = None
         self._restarts = 0
         self._slow_calls = 0
@@ -89,11 +89,14 @@ class Tracer:
 
     def _start_anew(self) -> None:
         """Dynamo does not guard a variable that was unset. It tells its traces apart by their backend's identity."""
-        self._backend, self._restarts = partial(self._take_graph), self._restarts + 1
+        self._backends, self._restarts = self._new_backends(), self._restarts + 1
         self._compiled.clear()
         self._job.graph_runners.clear()
         if self._restarts > _MOST_TRACES:
             self._step_aside("the script keeps changing its environment variables")
+
+    def _new_backends(self) -> dict[bool, Function]:
+        return {joins_loss: partial(self._take_graph, joins_loss) for joins_loss in (False, True)}
 
     def _is_regular(self, history: _History, module: torch.nn.Module) -> bool:
         """A teacher is called in every step. Validation and sampling would rarely repay their tracing."""
@@ -107,12 +110,13 @@ class Tracer:
 
     def _compiled_for(self, module: torch.nn.Module) -> Function:
         fixed_shapes = any(remedy.needs_fixed_shapes for remedy in self._active.remedies)
-        key = (type(module), module.training, torch.is_grad_enabled(), fixed_shapes)
+        joins_loss = torch.is_grad_enabled() and any(remedy.joins_loss for remedy in self._active.remedies)
+        key = (type(module), module.training, torch.is_grad_enabled(), fixed_shapes, joins_loss)
         if key not in self._compiled:
             # Dynamo counts its traces by code object.
             own = types.FunctionType(_invoke.__code__.replace(), globals())
             self._compiled[key] = dynamo.compile_own(
-                own, backend=self._backend, dynamic=False if fixed_shapes else None
+                own, backend=self._backends[joins_loss], dynamic=False if fixed_shapes else None
             )
         return self._compiled[key]
 
@@ -133,18 +137,25 @@ class Tracer:
             self._step_aside(refusals[0] if refusals else "the model cannot be traced, or what it reads keeps changing")
         return output
 
-    def _take_graph(self, graph: torch.fx.GraphModule, _: Any) -> Function:
-        from .tracing.splitting import in_pieces, unknown_operation
+    def _take_graph(self, joins_loss: bool, graph: torch.fx.GraphModule, _: Any) -> Function:
+        from .tracing.joined import Joined, logits_and_loss
+        from .tracing.splitting import in_pieces, linked_outputs, unknown_operation
 
         dynamo.make_code(graph)
         if name := unknown_operation(graph):
             self._step_aside(f"the model uses {name}, which is not known to be safe in a traced graph")
             return graph.forward
         try:
-            return in_pieces(graph, partial(Piece, self))
+            places = logits_and_loss(graph, linked_outputs(graph)) if joins_loss else None
+            return Joined(self, self._part_loss, graph, *places) if places else in_pieces(graph, partial(Piece, self))
         except Exception as error:  # Dynamo would go on to trace the model's parts one by one, in silence
             self._step_aside(f"its graph could not be split ({headline_of(error)})")
             return graph.forward
+
+    def _part_loss(self) -> None:
+        for remedy in self._active.remedies:
+            if remedy.joins_loss:
+                remedy.step_aside("the script uses the gradient of the logits")
 
     def _step_aside(self, reason: str) -> None:
         for remedy in self._active.remedies:

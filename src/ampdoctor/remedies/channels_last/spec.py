@@ -24,5 +24,6 @@ SPEC = Spec(
     scope=Scope.OPERATOR,
     fidelity=Fidelity.ROUNDS,
     suggest=lambda workload: NoOptions() if workload.image_share > _SMALLEST_SHARE else None,
+    promise=lambda workload: 0.3 * workload.image_share * workload.busy_share,
     edit=_edit,
 )

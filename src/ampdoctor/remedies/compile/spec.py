@@ -5,6 +5,8 @@ from typing import Literal
 
 from ..spec import BeforeLoop, Edit, Fidelity, Scope, Spec, Start, Workload
 
+_SMALLEST_HEAVY_SHARE = 0.25
+
 
 @dataclass(frozen=True)
 class Options:
@@ -13,6 +15,12 @@ class Options:
     @property
     def has_graphs(self) -> bool:
         return self.mode in ("reduce-overhead", "max-autotune")
+
+
+def _refine(workload: Workload) -> list[Options]:
+    """Autotuning takes several times as long, and only finds other kernels for the heavy operators."""
+    may_gain = workload.on_gpu and workload.fixed_shapes and workload.heavy_share > _SMALLEST_HEAVY_SHARE
+    return [Options("max-autotune-no-cudagraphs")] if may_gain else []
 
 
 def _edit(options: Options, workload: Workload) -> list[Edit]:
@@ -35,6 +43,8 @@ SPEC = Spec(
     scope=Scope.MODEL,
     fidelity=Fidelity.ROUNDS,
     suggest=lambda workload: Options() if workload.has_model else None,
+    refine=_refine,
+    promise=lambda workload: 0.6 * (1 - workload.heavy_share - workload.optimizer_share),
     edit=_edit,
     implies=lambda options: ["cuda-graphs"] if options.has_graphs else [],
     start=Start.COMPILES,

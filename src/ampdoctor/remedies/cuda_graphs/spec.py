@@ -7,7 +7,7 @@ _SMALLEST_LAUNCH_SHARE = 0.2
 
 def _suggest(workload: Workload) -> NoOptions | None:
     may_gain = workload.on_gpu and workload.fixed_shapes and workload.launch_share > _SMALLEST_LAUNCH_SHARE
-    return NoOptions() if may_gain else None
+    return NoOptions() if may_gain and not workload.generates else None
 
 
 SPEC = Spec(
@@ -23,6 +23,7 @@ SPEC = Spec(
     scope=Scope.MODEL,
     fidelity=Fidelity.EXACT,
     suggest=_suggest,
+    promise=lambda workload: 1 - workload.busy_share,
     start=Start.TRACES,
     warm_up_steps=8,
     keeps_compiled_code=True,

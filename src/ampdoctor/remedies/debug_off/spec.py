@@ -10,7 +10,7 @@ _STATEMENTS = (
 
 SPEC = Spec(
     title="debugging switches off",
-    does="DeviceLock off deterministic algorithms, `cudnn.deterministic` and anomaly detection.",
+    does="Turns off deterministic algorithms, `cudnn.deterministic` and anomaly detection.",
     applies="One of them is on.",
     numbers="Runs are no longer repeatable bit for bit, and a NaN in the backward pass no longer raises.",
     steps_aside="Never.",

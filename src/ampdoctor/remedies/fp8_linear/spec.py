@@ -1,26 +1,46 @@
 from __future__ import annotations
 
-from ..spec import Fidelity, NoOptions, Scope, Spec, Start, Workload
+from dataclasses import dataclass
 
-_SMALLEST_SHARE = 0.5
+from ..spec import Fidelity, Scope, Spec, Start, Workload
+
+# Below this size, finding the scales costs more than the matmul saves on any device.
+_NARROWEST = 1024
+_SMALLEST_SHARE, _SMALLEST_ADDED_SHARE = 0.2, 0.05
 
 
-def _suggest(workload: Workload) -> NoOptions | None:
-    is_wide = workload.wide_matmul_share * workload.busy_share > _SMALLEST_SHARE
-    return NoOptions() if is_wide and "torchao" in workload.packages else None
+@dataclass(frozen=True)
+class Options:
+    smallest: int = 2048
+
+
+def _widening(workload: Workload) -> list[Options]:
+    """The widest layers gain most. Each later choice takes narrower ones in, and is kept only if that is faster."""
+    choices, covered = [], 0.0
+    for size in sorted((size for size in workload.matmul_shares if size >= _NARROWEST), reverse=True):
+        share = workload.share_of_matmuls(size) * workload.busy_share
+        if share > max(_SMALLEST_SHARE, covered + _SMALLEST_ADDED_SHARE):
+            choices.append(Options(size))
+            covered = share
+    return choices if "torchao" in workload.packages else []
 
 
 SPEC = Spec(
     title="FP8 linear layers",
-    does="Runs large linear layers through torchao's FP8 matmul with dynamic scaling. Weights stay as they are.",
+    does="Runs linear layers through torchao's FP8 training with dynamic scaling, where their inputs, outputs and rows "
+    "all number at least `smallest`. Weights stay as they are. `tune` begins with the widest layers, and adds narrower "
+    "ones where that measures faster.",
     applies="torchao is installed, the GPU has compute capability 8.9 or more, and the model is compiled.",
     numbers="Inputs, weights and gradients are rounded to 2 or 3 mantissa bits inside those layers.",
-    steps_aside="For narrow layers, and where autocast is off.",
-    options=NoOptions,
+    steps_aside="For narrower layers, for sizes that are no multiple of 16, and outside half precision.",
+    options=Options,
     scope=Scope.OPERATOR,
     fidelity=Fidelity.CHANGES,
     allowance="fp8",
-    suggest=_suggest,
+    suggest=lambda workload: next(iter(_widening(workload)), None),
+    refine=lambda workload: _widening(workload)[1:],
+    promise=lambda workload: 0.3 * workload.share_of_matmuls(Options.smallest),
+    needs="compile",
     start=Start.COMPILES,
     half_only=True,
 )

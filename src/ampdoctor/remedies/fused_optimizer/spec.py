@@ -25,6 +25,7 @@ SPEC = Spec(
     scope=Scope.STEP,
     fidelity=Fidelity.ROUNDS,
     suggest=lambda workload: NoOptions() if _fusable(workload) else None,
+    promise=lambda workload: 0.6 * workload.optimizer_share,
     edit=_edit,
     keeps_compiled_code=True,
 )

@@ -75,7 +75,9 @@ def check(evidence: Evidence) -> Claim | None:
     parts = _host_time(evidence, operators)
     facts[:0] = [_breakdown(parts, evidence)] if evidence.is_live else []
     advice, trials = evidence.words.launch_less(), _trials(evidence, parts.get(_OPTIMIZER, 0.0) / idle)
-    if _lost_encoder_fast_path(evidence):
+    if quiet := _quiet_line(evidence, idle):
+        advice = f"Make {_line(quiet)} faster, or run it less often: the GPU waits while it launches nothing."
+    elif _lost_encoder_fast_path(evidence):
         facts.append(evidence.words.lost_fast_path)
         advice = evidence.words.cast_model(evidence.dtype)
     return RULE.claim(
@@ -102,6 +104,12 @@ def _host_time(evidence: Evidence, operators: list[Operator]) -> dict[str, float
         else:
             parts["the forward pass" if operator.module else _line(operator.place)] += idle_ms
     return parts
+
+
+def _quiet_line(evidence: Evidence, idle_ms: float) -> Place | None:
+    """One that launches nothing, and takes most of the idle time."""
+    lines = evidence.profile.host_lines if evidence.is_live else []
+    return next((wait.place for wait in lines if wait.cause is Cause.PYTHON and wait.ms > idle_ms / 2), None)
 
 
 def _line(place: Place) -> str:
@@ -142,6 +150,9 @@ def _trials(evidence: Evidence, optimizers_share: float) -> list[Trial]:
         Change(remedies=fused), False, optimizer_ms, f"Use {words.fused_optimizer()}.", is_partial=not is_main
     )
     updates, batch = [alone] if fused else [], _larger_batch(evidence)
+    if script and script.prompts:
+        advice = words.by_recipe("Decode with a static cache, and replay each token's kernels as CUDA graphs")
+        batch.append(Trial(use("static-cache"), advice=advice))
     return trials + (updates + batch if is_main else batch + updates)
 
 
@@ -166,7 +177,9 @@ def _on_cpu(evidence: Evidence) -> Claim | None:
     profile = evidence.profile
     operators = evidence.operators()
     calls, tiny = sum(operator.calls for operator in operators), list(filter(is_tiny, operators))
-    overhead = profile.ledger.get(HOST, 0.0) + total_ms(tiny)
+    # A line that runs no operator, such as a wait, takes as long whatever the operators' size.
+    apart = [wait for wait in profile.host_lines if wait.cause is Cause.PYTHON]
+    overhead = profile.ledger.get(HOST, 0.0) + total_ms(tiny) - sum(wait.ms for wait in apart)
     if (
         not evidence.is_live
         or not calls
@@ -179,7 +192,7 @@ def _on_cpu(evidence: Evidence) -> Claim | None:
         overhead,
         f"The operators are so small that Python and dispatch take {overhead / profile.step_ms:.0%} of the step.",
         "Use a larger batch. At this size, fp32 avoids the casts." if is_slower else "Use a larger batch.",
-        where=[wait.place for wait in profile.host_lines[:3]],
+        where=[wait.place for wait in profile.host_lines if wait not in apart][:3],
         trials=_larger_batch(evidence),
     )
 

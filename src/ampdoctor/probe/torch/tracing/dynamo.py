@@ -41,6 +41,7 @@ def cautious(most_traces: int) -> Patches:
     scope = Patches()
     scope.enter_context(_configuration(most_traces))
     scope.set(_module("_dynamo.variables").UserDefinedClassVariable, "var_getattr", _guarding_getattr())
+    scope.set(_module("_dynamo.variables.misc").LoggingLoggerVariable, "call_method", _logging_once())
     scope.set(logging.getLogger("torch._dynamo"), "level", logging.CRITICAL)
     return scope
 
@@ -68,6 +69,24 @@ def _guarding_getattr() -> Function:
         return found
 
     return var_getattr
+
+
+@cache
+def _logging_once() -> Function:
+    """transformers' `warning_once` would end the graph, though it does nothing after the first time."""
+    variables = _module("_dynamo.variables")
+    original = variables.misc.LoggingLoggerVariable.call_method
+
+    def call_method(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        method = getattr(getattr(self, "value", None), name, None)
+        is_transformers = str(getattr(method, "__module__", "")).startswith("transformers.")
+        is_once = is_transformers and name.endswith("_once") and all(each.is_python_constant() for each in args)
+        if method is None or kwargs or not is_once:
+            return original(self, tx, name, args, kwargs)
+        method(*[each.as_python_constant() for each in args])
+        return variables.ConstantVariable.create(None)
+
+    return call_method
 
 
 @cache

@@ -15,6 +15,7 @@ from ..replaying import Moment
 from ..tensors import ORDINARY, is_plain
 from .runs import Refused, Run, Runner, needs_gradient
 
+FREED = "Trying to backward through the graph a second time. Specify retain_graph=True."
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size)
 
 
@@ -125,13 +126,13 @@ class _Pass:
         """For a gradient of a gradient, which only the operators themselves can give."""
         again = torch.is_grad_enabled()
         with self._moment.again():
-            stand_ins = [_stand_in(value) for value in self._inputs]
+            stand_ins = [stand_in(value) for value in self._inputs]
             outputs = self._plain(*stand_ins)
         sources = list(filter(needs_gradient, stand_ins))
         return like_sources(sources, differentiate(outputs, sources, cotangents, create_graph=again))
 
 
-def _stand_in(value: Any) -> Any:
+def stand_in(value: Any) -> Any:
     """Buffers are copied, since running statistics must not advance twice."""
     if not isinstance(value, torch.Tensor):
         return value
@@ -155,9 +156,11 @@ class _TracedGraph(torch.autograd.Function):
     def backward(context: Any, *cotangents: Any) -> Any:
         done, keep = context.done, compat.keeps_graph()
         if done is None:
-            raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
+            raise RuntimeError(FREED)
         if not keep:
             context.done = None
+        if all(cotangent is None for cotangent in cotangents):
+            return (None,) * len(context.needs_input_grad)
         return (None, *done.backward(cotangents, keep))
 
 

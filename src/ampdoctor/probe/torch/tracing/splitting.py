@@ -55,20 +55,26 @@ def under_policy(traced: torch.fx.GraphModule, compute: str | None) -> torch.fx.
     return torch.fx.GraphModule(traced, graph)
 
 
+def linked_outputs(traced: torch.fx.GraphModule) -> list[torch.fx.Node]:
+    """Those from which the graph computes more, as it does a loss from the logits."""
+    *body, output = traced.graph.nodes
+    return [
+        node
+        for node in body
+        if node.op not in ("placeholder", "get_attr")
+        and output in node.users
+        and len(node.users) > 1
+        and needs_gradient(node.meta.get("example_value"))
+    ]
+
+
 def in_pieces(traced: torch.fx.GraphModule, wrap: Callable[[torch.fx.GraphModule], Function]) -> Function:
     """A model may return its logits and the loss made from them. Autograd must still link the one to the other."""
-    *body, output = traced.graph.nodes
+    linked, count = linked_outputs(traced), 0
     piece_of: dict[Any, int] = {}
-    count = 0
-    for node in body:
+    for node in traced.graph.nodes:
         piece_of[node] = count
-        is_computed = node.op not in ("placeholder", "get_attr")
-        count += (
-            is_computed
-            and output in node.users
-            and len(node.users) > 1
-            and needs_gradient(node.meta.get("example_value"))
-        )
+        count += node in linked
     if not count:
         return wrap(traced)
     whole = split_module(traced, traced, piece_of.__getitem__, keep_original_order=True)

@@ -1,0 +1,25 @@
+from __future__ import annotations
+
+from ..spec import Fidelity, NoOptions, Scope, Spec, Workload
+
+_SMALLEST_SHARE = 0.05
+
+
+def _suggest(workload: Workload) -> NoOptions | None:
+    return NoOptions() if workload.reduces_gradients and workload.communication_share > _SMALLEST_SHARE else None
+
+
+SPEC = Spec(
+    title="gradients exchanged in bf16",
+    does="Gives DDP torch's `bf16_compress_hook`, which halves what the ranks send.",
+    applies="Ranks wait for the exchange of gradients.",
+    numbers="Each gradient is rounded to bf16 before the ranks' are added.",
+    steps_aside="Where the script has a communication hook of its own, or weights that are not in fp32.",
+    options=NoOptions,
+    scope=Scope.STEP,
+    fidelity=Fidelity.CHANGES,
+    allowance="compression",
+    suggest=_suggest,
+    promise=lambda workload: 0.5 * workload.communication_share,
+    own_process=True,  # a hook cannot be taken off
+)

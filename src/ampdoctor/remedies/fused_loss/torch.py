@@ -1,0 +1,6 @@
+from ...probe.torch.remedy import Remedy
+from ..spec import NoOptions
+
+
+class Implementation(Remedy[NoOptions]):
+    joins_loss = True

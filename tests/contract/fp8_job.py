@@ -1,0 +1,32 @@
+"""Prints how far FP8 moves each layer's output and gradient. Its own process keeps torchao from transformers."""
+
+import json
+from functools import partial
+
+import torch
+from recipes import twins
+from torchao import float8
+
+from ampdoctor.probe.torch.remedy import Obstacles
+from ampdoctor.remedies.fp8_linear.torch import Implementation
+
+emulated = float8.Float8LinearConfig(emulate=True)
+float8.convert_to_float8_training = partial(float8.convert_to_float8_training, config=emulated)
+Implementation.obstacles = lambda *_: Obstacles()
+
+
+def job(width):
+    layer = torch.nn.Linear(64, width)
+    for _ in range(7):
+        layer.zero_grad()
+        output = layer(torch.randn(2, 32, 64))
+        output.square().sum().backward()
+    return torch.cat([output.detach().flatten(), layer.weight.grad.flatten()])
+
+
+def difference(width):
+    plain, rounded, said = twins(partial(job, width), "bf16", {"fp8-linear": {"smallest": 32}, "cuda-graphs": {}})
+    return said or float((rounded - plain).norm() / plain.norm())
+
+
+print(json.dumps({width: difference(width) for width in (32, 16, 40)}))
