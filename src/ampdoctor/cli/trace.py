@@ -25,3 +25,4 @@ def trace(
         raise BadInput("Give one profile, or two: BASELINE HALF. For several ranks, give their folder.")
     check_writable(json, html, keep=list(map(str, profiles)))
     deliver(diagnose_files(profiles), json, html, source)
+    gc.freeze()  # or Python collects once more as it exits

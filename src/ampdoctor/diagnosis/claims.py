@@ -2,8 +2,7 @@
 
 from typing import get_args
 
-from ampdoctor.measure.twin.agreement import UPDATES
-from ampdoctor.record.numbers import Check
+from ampdoctor.record.numbers import UPDATES, Check
 from ampdoctor.record.results import Finding, Kind
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Script

@@ -20,11 +20,6 @@ Site = tuple[str, int]
 OptionKind = Literal["flag", "switch", "given switch", "override"]  # the last is Hydra's
 Vector = list[Optional[float]]  # None stands for a value that is not finite
 
-# The rows of a memory ledger. Activations include their own gradients.
-WEIGHTS, GRADIENTS, OPTIMIZER_STATE, TEMPORARIES = "weights", "gradients", "optimizer state", "optimizer's temporaries"
-CAST_COPIES, FP32_ACTIVATIONS, HALF_ACTIVATIONS = "cast copies", "fp32 activations", "half activations"
-OTHER_MEMORY, WORKSPACE = "data and other", "workspace"
-
 
 @dataclass(frozen=True)
 class RemedyUse:

@@ -7,6 +7,9 @@ from ampdoctor.record.script import Site
 
 LIMITS = {"fp16": 65504.0, "bf16": 3.39e38}
 
+# What a twin run compares.
+UPDATES, STATE, LOSSES, OUTPUTS, CURVE = "weight updates", "other state", "losses", "outputs", "loss curve"
+
 
 class Check(Struct, omit_defaults=True):
     """What twin runs showed. Each entry of `errors` is a relative difference, and its bound."""

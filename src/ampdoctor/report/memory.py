@@ -1,13 +1,9 @@
 """The part of a report on memory."""
 
-from ampdoctor.probe import wire
+from ampdoctor.probe.memory_rows import ROWS
 from ampdoctor.record.memory import MemoryUse
 from ampdoctor.report.blocks import Table
 
-_ROWS = (
-    *(wire.WEIGHTS, wire.GRADIENTS, wire.OPTIMIZER_STATE, wire.TEMPORARIES, wire.CAST_COPIES),
-    *(wire.FP32_ACTIVATIONS, wire.HALF_ACTIVATIONS, wire.OTHER_MEMORY, wire.WORKSPACE),
-)
 _SMALLEST_SHOWN_MB = 1.0
 
 
@@ -20,7 +16,7 @@ def memory_table(ledgers: list[tuple[str, MemoryUse]]) -> Table | None:
         text = f"{mb:,.{int(largest < 100)}f}"
         return text if text.strip("0.") else "-"
 
-    rows = [[row, *(cell(ledger.mb(row)) for _, ledger in ledgers)] for row in _ROWS]
+    rows = [[row, *(cell(ledger.mb(row)) for _, ledger in ledgers)] for row in ROWS]
     rows = [row for row in rows if set(row[1:]) != {"-"}] + [["peak", *(cell(each.peak_mb) for _, each in ledgers)]]
     header = ["", *(label for label, _ in ledgers)]
     return Table("What holds the memory at the peak, in MB", header, rows, set(range(1, len(header))), "memory")

@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -75,10 +76,10 @@ class ChromeTrace:
         self._complete = False
 
     def batches(self) -> Iterator[list[Event]]:
-        pending = b""
-        started = False
-        for chunk in self._chunks:
-            pending += chunk
+        pending, started, chunks = b"", False, iter(self._chunks)
+        for chunk in chunks:
+            # Text in which no event ends grows by half before it is searched again.
+            pending = b"".join((pending, chunk, *islice(chunks, len(pending) // (2 * len(chunk) + 1))))
             if not started:
                 start = _EVENTS_START.search(pending)
                 if start is None:

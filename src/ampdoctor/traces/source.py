@@ -4,6 +4,7 @@ import gzip
 import os
 import zlib
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from ampdoctor.errors import BadInput
@@ -13,7 +14,9 @@ MAX_UNPACKED_BYTES = 32 << 30
 MAX_TEXT_BYTES = 256 << 20
 # Real traces shrink 10 to 40 times. Checked as the file unpacks, so that a bomb is refused within a second.
 MAX_COMPRESSION_RATIO = 500
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 512 << 10  # it stays in the processor's cache from unpacking to decoding
+HEAD_CHUNKS = 8  # in which a format must show itself
+_UNCHECKED_BYTES = 64 << 20
 
 
 class Source:
@@ -22,7 +25,7 @@ class Source:
         self.broken_archive = False
 
     def head(self) -> bytes:
-        return next(self.chunks(), b"")
+        return b"".join(islice(self.chunks(), HEAD_CHUNKS))
 
     def text(self) -> str:
         data = bytearray()
@@ -66,7 +69,7 @@ class Source:
             raise BadInput(
                 f"{self.path} is over {MAX_UNPACKED_BYTES >> 30} GB unpacked, the limit. Record only a few steps."
             )
-        if packed and unpacked > 16 * _CHUNK_BYTES and unpacked > MAX_COMPRESSION_RATIO * packed:
+        if packed and unpacked > _UNCHECKED_BYTES and unpacked > MAX_COMPRESSION_RATIO * packed:
             raise BadInput(
                 f"{self.path} unpacks to over {MAX_COMPRESSION_RATIO} times its size, the limit, which no real trace "
                 "does. If it is one, unpack it first."

@@ -141,10 +141,9 @@ class TimelineBuilder:
         sequence: int = -1,
         link: int = -1,
     ) -> None:
-        if 0 <= duration < _LONGEST_EVENT_US and abs(start) < _LATEST_EVENT_US:
-            self._spans += _pack_span(
-                self.names[name], kind, self.threads[thread], signature, sequence, link, start, duration
-            )
+        self._spans += _pack_span(
+            self.names[name], kind, self.threads[thread], signature, sequence, link, start, duration
+        )
 
     def add_work(
         self, name: str, kind: WorkKind, device: Hashable, start: float, duration: float, link: int = -1, calls: int = 1
@@ -165,6 +164,8 @@ class TimelineBuilder:
     def finish(self, format: str, device: Device | None = None, has_clock: bool = True) -> Timeline:
         ints, times = _columns(self._spans, _SPAN_INTS)
         order = np.lexsort((ints[:, 1] == SpanKind.RUNTIME, -times[:, 1], times[:, 0], ints[:, 2]))
+        is_sound = (times[:, 1] >= 0) & (times[:, 1] < _LONGEST_EVENT_US) & (np.abs(times[:, 0]) < _LATEST_EVENT_US)
+        order = order[is_sound[order]]
         name, kind, thread, signature, sequence, link = (ints[order, column] for column in range(_SPAN_INTS))
         start = times[order, 0]
         end = start + times[order, 1]
@@ -192,18 +193,16 @@ def _columns(rows: bytearray, ints: int) -> tuple[Ints, Floats]:
 
 
 def _parents(thread: Ints, start: Floats, end: Floats) -> Ints:
-    parents = []
-    open_spans: list[tuple[int, float]] = []
-    current = -1
-    for index, (on, begins, ends) in enumerate(zip(thread.tolist(), start.tolist(), end.tolist(), strict=True)):
-        if on != current:
-            current = on
-            open_spans.clear()
-        while open_spans and (open_spans[-1][1] <= begins or open_spans[-1][1] + _NESTING_TOLERANCE_US < ends):
-            open_spans.pop()
-        parents.append(open_spans[-1][0] if open_spans else -1)
-        open_spans.append((index, ends))
-    return np.array(parents, dtype=np.int64)
+    """Each span tries the one before it. Where that cannot hold it, nor can those that that one has passed over."""
+    parents = np.arange(len(thread)) - 1
+    parents[np.flatnonzero(np.diff(thread)) + 1] = -1
+    searching = np.flatnonzero(parents >= 0)
+    while len(searching):
+        limit = end[parents[searching]]
+        searching = searching[(limit <= start[searching]) | (limit + _NESTING_TOLERANCE_US < end[searching])]
+        parents[searching] = parents[parents[searching]]
+        searching = searching[parents[searching] >= 0]
+    return parents
 
 
 def _find(wanted: Ints, links: Ints) -> Ints:

@@ -6,7 +6,7 @@ from conftest import recent
 from in_process import DEVICES, running, trainer
 from torch import nn
 
-from ampdoctor.probe import wire
+from ampdoctor.probe import memory_rows, wire
 
 pytestmark = recent
 MB = 2**20
@@ -23,17 +23,19 @@ def test_the_ledger_is_exact_for_weights_gradients_and_state_and_sums_to_its_pea
     model = nn.Sequential(*[nn.Linear(512, 512, bias=False) for _ in range(4)])
     use = ledger(trainer(model, (2, 512), device), "bf16")
     # Other tests may have left weights of their own in this process.
-    assert (use.rows[wire.GRADIENTS], use.rows[wire.OPTIMIZER_STATE]) == (4, pytest.approx(8, abs=0.01))
-    assert use.rows[wire.WEIGHTS] >= 4 and sum(use.rows.values()) == pytest.approx(use.peak_mb)
-    assert max(use.curve) == pytest.approx(use.peak_mb - use.rows[wire.WORKSPACE])
+    assert (use.rows[memory_rows.GRADIENTS], use.rows[memory_rows.OPTIMIZER_STATE]) == (4, pytest.approx(8, abs=0.01))
+    assert use.rows[memory_rows.WEIGHTS] >= 4 and sum(use.rows.values()) == pytest.approx(use.peak_mb)
+    assert max(use.curve) == pytest.approx(use.peak_mb - use.rows[memory_rows.WORKSPACE])
 
 
 @pytest.mark.parametrize(("precision", "copies_mb"), [("fp32", 0), ("bf16", 4)])
 def test_autocasts_copies_are_told_from_activations(precision, copies_mb):
     model, x = nn.Sequential(*[nn.Linear(512, 512, bias=False) for _ in range(8)]), torch.ones(4, 512)
     use = ledger(torch.no_grad()(lambda: model(x)), precision)
-    assert use.rows.get(wire.CAST_COPIES, 0) == copies_mb
-    assert not copies_mb or {each.place.module for each in use.held if each.row == wire.CAST_COPIES} == set("01234567")
+    assert use.rows.get(memory_rows.CAST_COPIES, 0) == copies_mb
+    assert not copies_mb or {each.place.module for each in use.held if each.row == memory_rows.CAST_COPIES} == set(
+        "01234567"
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -8,7 +8,7 @@ from ampdoctor.measure.twin import differences
 from ampdoctor.measure.twin.differences import joined, norm, ratio, relative
 from ampdoctor.measure.twin.runs import TwinRun
 from ampdoctor.probe.wire import Vector
-from ampdoctor.record.numbers import Check
+from ampdoctor.record.numbers import CURVE, LOSSES, OUTPUTS, STATE, UPDATES, Check
 
 Control = Callable[[], TwinRun | None]  # the reference with its first weights nudged, made only when needed
 
@@ -37,7 +37,6 @@ _BATCH_TOLERANCE, _INPUT_TOLERANCE = 1e-5, 0.02
 _CURVE_BOUND, _CURVE_CAP, _TIMES_CHANCE = 0.1, 0.5, 3
 _FLAT_CURVE, SHORTEST_CURVE = 0.02, 50
 _AMPLIFIES = "this job turns any rounding into a larger difference than a bound could allow"
-UPDATES, STATE, LOSSES, OUTPUTS, CURVE = "weight updates", "other state", "losses", "outputs", "loss curve"
 
 
 def first_other_batch(reference: TwinRun, other: TwinRun, steps: int) -> int | None:

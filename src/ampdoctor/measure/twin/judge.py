@@ -11,12 +11,12 @@ from msgspec import structs
 
 from ampdoctor.changes import specs_of
 from ampdoctor.measure.twin import agreement
-from ampdoctor.measure.twin.agreement import CURVE, LOOSE, OUTPUTS, TIGHT, UPDATES, Bounds, Control, failed
+from ampdoctor.measure.twin.agreement import LOOSE, TIGHT, Bounds, Control, failed
 from ampdoctor.measure.twin.differences import size_of_movement
 from ampdoctor.measure.twin.runs import Runs, TwinRun
 from ampdoctor.probe.wire import Conditions
 from ampdoctor.process.pool import ProcessPool
-from ampdoctor.record.numbers import Check, Numbers
+from ampdoctor.record.numbers import CURVE, OUTPUTS, UPDATES, Check, Numbers
 from ampdoctor.record.setting import Setting, SourceEdit
 from ampdoctor.remedies import catalog
 from ampdoctor.remedies.spec import Fidelity

@@ -10,7 +10,7 @@ needs the copies, and activation checkpointing frees them between the passes.
 **False alarms.** None is known.
 """
 
-from ampdoctor.probe.wire import CAST_COPIES
+from ampdoctor.probe.memory_rows import CAST_COPIES
 from ampdoctor.record.results import Trial
 from ampdoctor.record.setting import use
 from ampdoctor.rules.evidence import Claim, Evidence

@@ -1,7 +1,7 @@
 """What the rules on a memory ledger share."""
 
 from ampdoctor.hardware.devices import preferred_half
-from ampdoctor.probe import wire
+from ampdoctor.probe import memory_rows
 from ampdoctor.record.memory import MemoryUse
 from ampdoctor.record.profile import Device
 from ampdoctor.record.results import OUT_OF_MEMORY, Trial
@@ -11,7 +11,7 @@ from ampdoctor.rules.evidence import Claim, Evidence, place_of
 from ampdoctor.rules.rule import Rule
 from ampdoctor.rules.wording import size
 
-STATE = (wire.WEIGHTS, wire.GRADIENTS, wire.OPTIMIZER_STATE, wire.TEMPORARIES)
+STATE = (memory_rows.WEIGHTS, memory_rows.GRADIENTS, memory_rows.OPTIMIZER_STATE, memory_rows.TEMPORARIES)
 FITTING = " --max-memory SIZE"
 # A smaller peak troubles nobody.
 _SMALLEST_MB, _SMALLEST_CPU_MB, _SMALLEST_SHARE = 1024, 64, 0.1
@@ -59,10 +59,10 @@ def saving_moves(ledger: MemoryUse | None, script: Script, device: Device | None
 
     chosen = {
         "no-grad": not (trains or script.gradients_off),
-        "no-cast-cache": not trains and holds(0.02, wire.CAST_COPIES),
-        "fused-optimizer": any(not each.fused for each in script.optimizers) and holds(0.02, wire.TEMPORARIES),
-        "chunked-loss": trains and holds(0.1, wire.FP32_ACTIVATIONS, wire.HALF_ACTIVATIONS),
-        "checkpoint-blocks": trains and holds(0.1, wire.FP32_ACTIVATIONS, wire.HALF_ACTIVATIONS),
+        "no-cast-cache": not trains and holds(0.02, memory_rows.CAST_COPIES),
+        "fused-optimizer": any(not each.fused for each in script.optimizers) and holds(0.02, memory_rows.TEMPORARIES),
+        "chunked-loss": trains and holds(0.1, memory_rows.FP32_ACTIVATIONS, memory_rows.HALF_ACTIVATIONS),
+        "checkpoint-blocks": trains and holds(0.1, memory_rows.FP32_ACTIVATIONS, memory_rows.HALF_ACTIVATIONS),
     }
     moves = [use(name) for name, is_chosen in chosen.items() if is_chosen and name not in script.obstacles]
     return moves + ([Change(precision=preferred_half(device))] if device and not script.half else [])

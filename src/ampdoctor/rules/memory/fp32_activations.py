@@ -11,7 +11,7 @@ three quarters of fp32's.
 **False alarms.** None is known.
 """
 
-from ampdoctor.probe.wire import FP32_ACTIVATIONS
+from ampdoctor.probe.memory_rows import FP32_ACTIVATIONS
 from ampdoctor.record.results import Trial
 from ampdoctor.record.setting import use
 from ampdoctor.rules.evidence import Claim, Evidence

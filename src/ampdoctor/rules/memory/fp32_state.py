@@ -12,7 +12,7 @@ weights. For inference, store the weights in half precision.
 **False alarms.** None is known.
 """
 
-from ampdoctor.probe.wire import TEMPORARIES
+from ampdoctor.probe.memory_rows import TEMPORARIES
 from ampdoctor.record.results import Trial
 from ampdoctor.record.setting import use
 from ampdoctor.rules.evidence import Claim, Evidence

@@ -1,13 +1,13 @@
 """Chooses a reader by a file's content."""
 
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from ampdoctor.errors import BadInput
 from ampdoctor.traces.chrome import ChromeTrace, is_chrome_trace
 from ampdoctor.traces.readers import kineto, mxnet, nsys_sqlite, nsys_summary, nvprof, recorded, torch_table, xla
-from ampdoctor.traces.source import Source
+from ampdoctor.traces.source import HEAD_CHUNKS, Source
 from ampdoctor.traces.timeline import Timeline
 
 _FORMATS = (
@@ -55,7 +55,7 @@ def read_timelines(path: Path) -> list[Timeline]:
 def _read_chrome(source: Source, chunks: Iterable[bytes]) -> Timeline:
     trace = ChromeTrace(source, chunks)
     batches = trace.batches()
-    first = next(batches)
+    first = list(chain.from_iterable(islice(batches, HEAD_CHUNKS)))
     events = chain(first, chain.from_iterable(batches))
     if recorded.recognises(first):
         timeline = recorded.read(events, trace)

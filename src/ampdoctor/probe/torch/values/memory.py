@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ... import wire
+from ... import memory_rows, wire
 from .. import compat
 from ..devices import device_of
 from ..job import Job
@@ -22,7 +22,7 @@ from .places import OperatorWatch
 
 _MB = 2**20
 _PLACES_KEPT, _POINTS = 12, 200
-_ACTIVATIONS = (wire.FP32_ACTIVATIONS, wire.HALF_ACTIVATIONS)
+_ACTIVATIONS = (memory_rows.FP32_ACTIVATIONS, memory_rows.HALF_ACTIVATIONS)
 
 
 @dataclass
@@ -85,7 +85,7 @@ class Ledger(OperatorWatch):
             for tensor in new:
                 # A view of a tensor that only autograd held is no new memory.
                 is_old = id(tensor.untyped_storage()) in known
-                self._add(tensor, wire.OTHER_MEMORY if is_old else self._row_of(tensor, name, given), place)
+                self._add(tensor, memory_rows.OTHER_MEMORY if is_old else self._row_of(tensor, name, given), place)
         return result
 
     def take_stock(self) -> None:
@@ -95,16 +95,16 @@ class Ledger(OperatorWatch):
         with compat.without_operator_watch():
             for tensor in _stored(tensors):
                 if id(tensor.untyped_storage()) not in self._alive and not self._clock:
-                    self._add(tensor, wire.OTHER_MEMORY, wire.Place())
-            self._label(weights, wire.WEIGHTS)
+                    self._add(tensor, memory_rows.OTHER_MEMORY, wire.Place())
+            self._label(weights, memory_rows.WEIGHTS)
             self.label_state()
 
     def label_state(self) -> None:
         modules, optimizers = self._job.registry.modules(), self._job.registry.optimizers()
         weights = [*(weight for module in modules for weight in module.parameters()), *weights_of(*optimizers)]
-        self._label([buffer for module in modules for buffer in module.buffers()], wire.WEIGHTS)
-        self._label([weight.grad for weight in weights if weight.is_leaf], wire.GRADIENTS)
-        self._label([list(optimizer.state.values()) for optimizer in optimizers], wire.OPTIMIZER_STATE)
+        self._label([buffer for module in modules for buffer in module.buffers()], memory_rows.WEIGHTS)
+        self._label([weight.grad for weight in weights if weight.is_leaf], memory_rows.GRADIENTS)
+        self._label([list(optimizer.state.values()) for optimizer in optimizers], memory_rows.OPTIMIZER_STATE)
 
     def use(self, allocators_peak: int = 0) -> wire.MemoryUse:
         """What the allocator saw beyond the tensors is the workspace of kernels and libraries."""
@@ -122,11 +122,11 @@ class Ledger(OperatorWatch):
         held: dict[tuple[str, str, wire.Place], float] = defaultdict(float)
         for block in (block for block in blocks if block.born <= moment <= block.died):
             rows[block.row] += block.size / _MB
-            if block.row in (*_ACTIVATIONS, wire.CAST_COPIES, wire.TEMPORARIES):
+            if block.row in (*_ACTIVATIONS, memory_rows.CAST_COPIES, memory_rows.TEMPORARIES):
                 held[block.row, DTYPE_NAMES.get(block.dtype, "other"), replace(block.place, op=None)] += (
                     block.size / _MB
                 )
-        rows[wire.WORKSPACE] = max(0, allocators_peak - levels[moment]) / _MB
+        rows[memory_rows.WORKSPACE] = max(0, allocators_peak - levels[moment]) / _MB
         largest = [wire.Held(*key, mb) for key, mb in sorted(held.items(), key=lambda item: -item[1])[:_PLACES_KEPT]]
         width = -(-len(levels) // _POINTS)
         curve = [max(levels[start : start + width]) / _MB for start in range(0, len(levels), width)]
@@ -134,15 +134,15 @@ class Ledger(OperatorWatch):
 
     def _row_of(self, tensor: torch.Tensor, name: str, given: list[torch.Tensor]) -> str:
         rows = [block.row for each in given if (block := self._alive.get(id(each.untyped_storage())))]
-        is_weight = rows[:1] == [wire.WEIGHTS] or any(isinstance(each, torch.nn.Parameter) for each in given[:1])
+        is_weight = rows[:1] == [memory_rows.WEIGHTS] or any(isinstance(each, torch.nn.Parameter) for each in given[:1])
         if self._job.updating:
-            return wire.TEMPORARIES
+            return memory_rows.TEMPORARIES
         if name in ("_to_copy", "to") and is_weight and tensor.dtype in HALF and self._job.busy:
-            return wire.CAST_COPIES
+            return memory_rows.CAST_COPIES
         is_in_pass = compat.backward_node() is not None or self._job.busy or any(row in _ACTIVATIONS for row in rows)
         if is_in_pass and tensor.is_floating_point():
-            return wire.HALF_ACTIVATIONS if tensor.element_size() <= 2 else wire.FP32_ACTIVATIONS
-        return wire.OTHER_MEMORY
+            return memory_rows.HALF_ACTIVATIONS if tensor.element_size() <= 2 else memory_rows.FP32_ACTIVATIONS
+        return memory_rows.OTHER_MEMORY
 
     def _add(self, tensor: torch.Tensor, row: str, place: wire.Place) -> None:
         storage = tensor.untyped_storage()
