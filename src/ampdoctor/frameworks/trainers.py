@@ -7,7 +7,9 @@ from ampdoctor.remedies.spec import SetKeywords
 class Lightning(Torch):
     callee = "Trainer"
 
-    def precision_keywords(self, precision: str) -> SetKeywords:
+    def precision_keywords(self, precision: str) -> SetKeywords | None:
+        if precision == "fp16" and self.script and self.script.on_cpu:
+            return None  # there, Lightning turns "16-mixed" into bf16
         value = {"fp16": "16-mixed", "bf16": "bf16-mixed"}.get(precision, "32-true")
         return SetKeywords(self.callee, {"precision": f'"{value}"'})
 
@@ -23,7 +25,9 @@ class Accelerate(Torch):
 
 class Transformers(Torch):
     def precision_keywords(self, precision: str) -> SetKeywords:
-        return SetKeywords("TrainingArguments", {name: str(precision == name) for name in ("bf16", "fp16")})
+        keywords = {name: str(precision == name) for name in ("bf16", "fp16")}
+        needs_cpu = precision == "bf16" and self.script is not None and self.script.on_cpu
+        return SetKeywords("TrainingArguments", keywords | ({"use_cpu": "True"} if needs_cpu else {}))
 
     def workers_keyword(self) -> tuple[str, str]:
         return "TrainingArguments", "dataloader_num_workers"

@@ -102,6 +102,7 @@ class Script(Struct, omit_defaults=True):
     apex: bool = False
     opt_level: str | None = None  # apex's
     compiled: bool = False
+    on_cpu: bool = False
     parallel: list[str] = []
     ranks: int = 1
     manual_steps: bool = False

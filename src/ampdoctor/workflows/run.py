@@ -117,6 +117,7 @@ def observe(pool: ProcessPool) -> Examination:
     observed = pool.observe()
     environment = saved_as(observed.environment, Environment)
     script = _with_history(saved_as(observed.script, Script), pool)
+    script.on_cpu = observed.environment.device.kind == "cpu"
     device = environment.device
     assert device is not None
     script.files = observed.files

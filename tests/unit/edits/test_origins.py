@@ -59,3 +59,15 @@ def test_a_trainer_is_never_left_with_both_half_types(half, wanted, keywords):
 @pytest.mark.parametrize(("wrapper", "inside"), [("DataParallel", True), ("DistributedDataParallel", False)])
 def test_bf16_goes_inside_a_model_whose_threads_would_lose_it(wrapper, inside):
     assert ("inside forward()" in words((), "fp16", parallel=[wrapper]).switch_to("bf16")) == inside
+
+
+@pytest.mark.parametrize(
+    ("framework", "wanted", "advice"),
+    [
+        ("transformers", "bf16", "TrainingArguments(bf16=True, use_cpu=True)"),
+        ("lightning", "bf16", 'Trainer(precision="bf16-mixed")'),
+        ("lightning", "fp16", "autocast(..., dtype=torch.float16)"),
+    ],
+)
+def test_advice_for_a_cpu_is_what_the_trainer_takes_there(framework, wanted, advice):
+    assert words((), None, framework=framework, on_cpu=True).switch_to(wanted) == advice
