@@ -4,7 +4,7 @@ BIN := .venv/bin
 ENVIRONMENTS := .venv/.dev .venv/tensorflow/.ready .venv/mxnet/.ready .venv/torchao/.ready
 
 # Compiling every installed module takes minutes. Python compiles the few that are used, and must be free to keep them.
-# A sandboxed job keeps nothing, so the tests' largest imports are made once beforehand.
+# A sandboxed job keeps nothing, so the tests' largest imports are made once beforehand. Some fail on an old torch.
 PIP := $(BIN)/pip install -q --no-compile
 # The tests' packages take pip minutes to install. uv does not read pip's settings.
 UV := $(BIN)/uv pip install -q $(addprefix --find-links ,$(PIP_FIND_LINKS))
@@ -53,7 +53,7 @@ $(BIN)/uv:
 .venv/.dev: pyproject.toml | $(BIN)/uv
 	$(UV) --python .venv "$(TORCH)" -e ".[dev]"
 	$(BIN)/python -m compileall -q src
-	$(BIN)/python -c "import accelerate, lightning, mlflow, torch._inductor.compile_fx, transformers.trainer, wandb"
+	-$(BIN)/python -c "import accelerate, lightning, mlflow, torch._inductor.compile_fx, transformers.trainer, wandb"
 	KERAS_BACKEND=jax $(BIN)/python -c "import equinox, flax.linen, keras, optax"
 	touch .venv/.demo $@
 
