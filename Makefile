@@ -43,7 +43,7 @@ docs: .venv/.demo
 
 .venv/.demo: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(PIP) "$(TORCH)" -e .
+	$(PIP) $(TORCH) -e .
 	touch $@
 
 $(BIN)/uv:
@@ -51,7 +51,7 @@ $(BIN)/uv:
 	$(PIP) uv
 
 .venv/.dev: pyproject.toml | $(BIN)/uv
-	$(UV) --python .venv "$(TORCH)" -e ".[dev]"
+	$(UV) --python .venv $(TORCH) -e ".[dev]"
 	$(BIN)/python -m compileall -q src
 	-$(BIN)/python -c "import accelerate, lightning, mlflow, torch._inductor.compile_fx, transformers.trainer, wandb"
 	KERAS_BACKEND=jax $(BIN)/python -c "import equinox, flax.linen, keras, optax"

@@ -4,11 +4,15 @@ import contextlib
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 
 from ampdoctor.probe.torch.autocasting import own_autocast
 
 _WRITES_STATISTICS = ("native_batch_norm", "_native_batch_norm_legit")
+
+
+def tree_leaves(tree):
+    return tree_flatten(tree)[0]
 
 
 class _Recording(TorchDispatchMode):

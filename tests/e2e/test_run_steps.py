@@ -267,6 +267,7 @@ def test_an_autocast_that_names_no_dtype_keeps_its_own(project, loop):
     assert_switched(result)
 
 
+@recent
 def test_a_script_that_casts_its_inputs_to_the_weights_dtype_survives_each_switch(project):
     loop = """
         model.bfloat16()

@@ -153,4 +153,4 @@ def test_apply_says_what_it_leaves_out(project):
 
 def test_an_unknown_allowance_is_refused(project):
     project.write(MODEL)
-    assert "Choose from: fp8" in project.call("tune", "--allow", "int4", "train.py", code=2).err
+    assert "Choose from: compression, fp8" in project.call("tune", "--allow", "int4", "train.py", code=2).err

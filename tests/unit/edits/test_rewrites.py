@@ -154,6 +154,7 @@ def test_a_value_that_others_may_see_is_still_read(rewritten, source):
         rewritten("later-reads", source)
 
 
+@recent
 @pytest.mark.parametrize(
     "branch",
     [
