@@ -5,6 +5,7 @@ import io
 from unittest import mock
 
 import torch
+import torch._dynamo
 from pretend_graphs import PretendRecorder
 
 from ampdoctor.probe import wire
@@ -30,7 +31,7 @@ def applied(precision="as-written", remedies=(), device="cpu"):
         stack.callback(withdraw_recipe)
         tf32.write((False, False))
         if precision:
-            torch.compiler.reset()  # or the traces of earlier tests would count against this job
+            torch._dynamo.reset()  # or the traces of earlier tests would count against this job
             uses = [wire.RemedyUse(name, each) for name, each in options.items()]
             apply_recipe(wire.RecipePlan(wire.Setting(precision, uses, in_recipe=True)))
         yield said

@@ -137,7 +137,8 @@ def test_a_change_by_the_script_reaches_the_very_next_batch():
 
 def test_a_sampler_that_follows_training_is_not_run_ahead_of():
     class Following(Sampler):
-        latest = 0
+        def __init__(self):
+            self.latest = 0
 
         def __iter__(self):
             return (self.latest for _ in range(40))
