@@ -117,3 +117,21 @@ def test_time_in_cuda_graphs_is_the_time_of_the_gpu_that_ran_them(tmp_path):
     record = diagnose_files([tmp_path / "export.sqlite"])
     assert (record.traces[0].profile.busy_ms, record.traces[0].profile.device.name) == (18, "NVIDIA A100")
     assert "--cuda-graph-trace=node" in record.notes[0].text
+
+
+def test_a_table_cut_down_to_its_times_is_read_against_the_total_below_it(traced):
+    rows = "aten::cudnn_convolution    5.000ms    3.000ms    --\ncudaEventRecord    1.000ms    0.000us    --\n"
+    totals = "Self CPU time total: 20.000ms\nSelf CUDA time total: 4.000ms\n"
+    profile = traced(f"Name    Self CPU    Self CUDA    Total FLOPs\n{rows}{totals}").main_profile()
+    assert (profile.ledger["convolution"], profile.step_ms) == (3, 4)
+
+
+def test_operators_on_a_cpu_are_not_called_memory_bound_without_their_sizes(traced):
+    record = traced("Name    Self CPU total\nt    600.000us\nmse_loss    500.000us\naddmm    200.000us\n")
+    assert (record.main_profile().step_ms, record.findings) == (pytest.approx(1.3), [])
+
+
+@pytest.mark.parametrize("text", ["Self CPU time total: 3.1ms", "Name  Self CPU Mem  # of Calls\naten::cat  2 b  6"])
+def test_a_part_of_a_table_without_times_is_named_as_such(traced, text):
+    with pytest.raises(BadInput, match="Paste the whole table"):
+        traced(text)

@@ -27,6 +27,8 @@ _SMALLEST_SHARE = 0.5
 
 def check(evidence: Evidence) -> Claim | None:
     profile, baseline, script, words = evidence.profile, evidence.baseline, evidence.script, evidence.words
+    if not (profile.on_gpu or profile.has_clock) and "shapes" in profile.missing:
+        return None  # such a table of operators cannot tell their data's time from their dispatch
     operators = [
         operator
         for operator in evidence.operators("other", "norm", "softmax", "optimizer")

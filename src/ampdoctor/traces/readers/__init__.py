@@ -97,4 +97,9 @@ def _read_text(source: Source, head: bytes) -> list[Timeline]:
             return _one_for_each_run(tables)
     if aggregate := mxnet.read_aggregate(text):
         return [aggregate]
+    if torch_table.is_mentioned(text):
+        raise BadInput(
+            f"{source.path} holds part of a PyTorch profiler's table, but no rows with times. Paste the whole table, "
+            'with its header and its "Self CPU" and "Self CUDA" columns.'
+        )
     raise BadInput(f"{source.path} is not a profile that ampdoctor knows. {_FORMATS}")
