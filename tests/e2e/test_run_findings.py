@@ -60,6 +60,24 @@ def test_slow_generator_or_library_call(project, loop):
     assert result.rules[0] == "input-bound"
 
 
+def test_a_queue_that_filled_during_a_pause_does_not_hide_the_wait_for_it(project):
+    result = project.run(
+        MODEL,
+        """
+        import queue, threading, time
+        batches = queue.Queue()
+        def fill():
+            while True: batches.put(time.sleep(0.02) or x)
+        threading.Thread(target=fill, daemon=True).start()
+        time.sleep(1)
+        while True: torch.autograd.grad(model(batches.get()).sum(), model[0].weight)
+        """,
+    )
+    assert result.variant("fp32")["step_ms"] > 12
+    assert (result.rules[0], result.finding("input-bound")["where"][0]["line"]) == ("input-bound", 13)
+    assert "inference" not in result.out
+
+
 def test_slow_logging_is_called_neither_input_nor_small_operators(project):
     result = project.run(GRADIENTS, "import time\nwhile True:\n    train()\n    time.sleep(0.01)\n")
     assert not {"input-bound", "launch-bound"} & set(result.rules)

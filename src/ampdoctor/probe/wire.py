@@ -187,6 +187,8 @@ class Script:
     sets_variables: dict[str, Site] = field(default_factory=dict)
     other_calls: int = 0
     job_steps: Optional[int] = None
+    queue: Optional[Site] = None
+    takes_gradients: bool = False
     prompts: Optional[int] = None
     casts_at: list[Site] = field(default_factory=list)
     promoted_at: list[Site] = field(default_factory=list)

@@ -266,11 +266,8 @@ def _notes(record: Record) -> Iterator[str]:
             yield f"As written, the job's {script.job_steps:,} steps take about {duration(job_s)}."
     if script and script.site and record.command != "compare":
         models = " + ".join(dict.fromkeys(script.models)) or "the loop"
-        found = (
-            "ampdoctor.step() marks the step"
-            if script.manual_steps
-            else f"A step is {'training' if script.trains else 'inference'} of {models},"
-        )
+        work = "training" if script.trains else "a call and a gradient" if script.takes_gradients else "inference"
+        found = "ampdoctor.step() marks the step" if script.manual_steps else f"A step is {work} of {models},"
         device = record.environment.device.name if record.environment and record.environment.device else "this device"
         yield (
             f"{found} at {place_text(Place(*script.site), record.folder)}, on {device}. Timing stopped because "

@@ -23,6 +23,7 @@ from .loaders import Loaders
 from .markers import CudaMarkers
 from .models import Model
 from .origins import Origins
+from .queues import InputQueue
 from .ranks import job_ranks, own_rank
 from .remedy import implementation
 from .runner import Listener, SettingRunner
@@ -40,13 +41,14 @@ class TorchAdapter(Adapter, Listener):
         super().__init__("torch", measuring, surroundings, CudaMarkers(job, surroundings.clocks))
         job.any_module = measuring.any_module
         self._loaders, self._origins = Loaders(job), Origins(job)
-        self._is_dry_run = False
+        self._is_dry_run = self._takes_gradients = False
         self._prompts: int | None = None
         self._finite: inspecting.FiniteWatch | None = None
         self._rounding: Rounding | None = None
         self._ledger: memory.Ledger | None = None
         job.patches.wrap(torch, "save", self._save)
         self._context = StepContext(self.runner, self.timer, self.user_timers, surroundings.folder)
+        self._queue = InputQueue(self._context)
         self._optimizer_kinds: dict[int, Kind] = {}
         hooks.install(self.runner, whole_generate=not measuring.any_module, late=surroundings.status is None)
         self._twin = Twin(self.runner, measuring.twin) if measuring.twin else None
@@ -64,7 +66,8 @@ class TorchAdapter(Adapter, Listener):
         return environment.fingerprint(self.job.device, self.job.device_index)
 
     def script(self) -> wire.Script:
-        return replace(script.describe(self.job, self._loaders.first, self._origins), prompts=self._prompts)
+        described = script.describe(self.job, self._loaders.first, self._origins)
+        return replace(described, prompts=self._prompts, queue=self._queue.site, takes_gradients=self._takes_gradients)
 
     def ranks(self) -> Ranks | None:
         return job_ranks()
@@ -131,6 +134,7 @@ class TorchAdapter(Adapter, Listener):
         self.closed(self.loop.backward_done())
 
     def after_grad(self, losses: Any) -> None:
+        self._takes_gradients = True
         if self._twin is not None:
             self._twin.after_backward(tensors_in(losses))
 
@@ -171,12 +175,12 @@ class TorchAdapter(Adapter, Listener):
         self.device().synchronize()
         scaling, remedies = self.job.precision.scaling, self.runner.active
         scale, skipped, queued = scaling.scale(), scaling.skipped, self._loaders.ready_batches()
+        self._queue.begin_block()
         result = yield from self.timer.time_block(order.steps)
         self.timer.same_batches.end()
         return replace(
-            result,
+            self._queue.with_its_wait(replace(result, queued=(queued, self._loaders.ready_batches()))),
             peak_bytes=result.peak_bytes - self.job.precision.recasting.shadowed_bytes(),
-            queued=(queued, self._loaders.ready_batches()),
             skipped=max(scaling.skipped - skipped, _halvings(scale, scaling.scale(), order.steps)),
             profiling=compat.is_profiling(),
             weights_finite=inspecting.are_weights_finite(self.job),

@@ -111,7 +111,7 @@ class Lines:
         # A generator's arguments are those of its first call.
         names = () if code.co_flags & inspect.CO_GENERATOR else code.co_varnames[:count]
         arguments = [frame.f_locals.get(name) for name in names]
-        arrays = [array for argument in arguments for array in _arrays(argument)]
+        arrays = [array for argument in arguments for array in arrays_in(argument)]
         outputs = {id(output) for output in (reference() for reference in self._outputs) if output is not None}
         # A model's own method, such as a `forward` that is called by name, and post-processing are not input.
         if (
@@ -128,7 +128,7 @@ class Lines:
         if frame not in self._entered:
             return
         began, work, may_be_metric = self._entered.pop(frame)
-        arrays = [array for array in _arrays(result) if torch.is_tensor(array) or not may_be_metric]
+        arrays = [array for array in arrays_in(result) if torch.is_tensor(array) or not may_be_metric]
         if work == self._context.user_timers.work and arrays and not any(map(_is_differentiated, arrays)):
             _mark(f"ampdoctor::input {round((now() - began) * 1e6)}")
 
@@ -144,7 +144,7 @@ def _is_differentiated(array: Any) -> bool:
     return isinstance(array, torch.Tensor) and array.grad_fn is not None
 
 
-def _arrays(value: Any, depth: int = 0) -> list[Any]:
+def arrays_in(value: Any, depth: int = 0) -> list[Any]:
     """Among the first few items only, since a value may be a whole dataset."""
     try:
         if hasattr(type(value), "shape"):
@@ -152,6 +152,6 @@ def _arrays(value: Any, depth: int = 0) -> list[Any]:
         if depth == 3 or not isinstance(value, (Mapping, tuple, list)):
             return []
         items = value.values() if isinstance(value, Mapping) else value
-        return [array for item in islice(items, 8) for array in _arrays(item, depth + 1)]
+        return [array for item in islice(items, 8) for array in arrays_in(item, depth + 1)]
     except Exception:  # an object that is still being constructed, or a lazy one
         return []

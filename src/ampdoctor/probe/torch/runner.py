@@ -116,6 +116,9 @@ class SettingRunner:
     def forget_all_but(self, kept: list[Setting]) -> None:
         self.active.forget_all_but([*kept, self.setting])
 
+    def is_models_thread(self) -> bool:
+        return self._thread == get_ident() and get_worker_info() is None
+
     def is_elsewhere(self) -> bool:
         """True in loader workers, and in threads other than the one that runs the model."""
         is_other_thread = self._thread not in (None, get_ident())

@@ -44,7 +44,10 @@ def check(evidence: Evidence) -> Claim | None:
         source = Cause.LOADER
     where = [wait.place for wait in profile.inputs if wait.ms > _MINOR_SHARE * cost]
     facts, trials = [], []
-    if source is not Cause.PREPARING:
+    if script and script.queue and source is not Cause.PREPARING:
+        what, where = "its queue of batches to be filled", place_of(script.queue)
+        advice = "Fill that queue from more threads or processes, or make each batch cheaper to prepare."
+    elif source is not Cause.PREPARING:
         serial = loader.workers == 0 if loader else source is Cause.SERIAL_LOADER
         workers = _workers_needed(evidence, cost)
         what = f"a {words.loader} that has no workers" if serial else f"the {words.loader}"

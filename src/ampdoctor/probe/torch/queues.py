@@ -1,0 +1,62 @@
+"""Watches a queue from which the loop takes its batches. It fills while the loop is paused or runs slowly."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+from dataclasses import replace
+from typing import Any
+
+from torch.autograd.profiler import record_function
+
+from .. import wire
+from ..core.clocks import now
+from ..core.frames import user_site
+from ..core.imports import when_imported
+from ..core.patching import Function
+from .lines import arrays_in
+from .taps import StepContext
+
+
+class InputQueue:
+    def __init__(self, context: StepContext) -> None:
+        self.site: wire.Site | None = None
+        self._context = context
+        self._queue: Any = None
+        self._taken, self._waited_s = 0, 0.0
+        self._ready_before: int | None = None
+        patches = context.job.patches
+        patches.wrap(queue.Queue, "get", self._get)
+        when_imported("multiprocessing.queues", lambda module: patches.wrap(module.Queue, "get", self._get))
+
+    def begin_block(self) -> None:
+        self._taken, self._waited_s, self._ready_before = 0, 0.0, self._ready()
+
+    def with_its_wait(self, block: wire.BlockResult) -> wire.BlockResult:
+        """A block that ran the queue down is lengthened to the pace at which the queue was filled."""
+        before, after = self._ready_before, self._ready()
+        if not self._taken or before is None or after is None:
+            return block
+        filled = self._taken - (before - after)
+        # A full queue has one or two places free just after the loop has taken from it.
+        hidden_s = block.seconds * (self._taken / filled - 1) if before - after > 2 and filled > 0 else 0.0
+        waited_s = block.loader_seconds + self._waited_s + hidden_s
+        return replace(block, seconds=block.seconds + hidden_s, loader_seconds=waited_s, queued=(before, after))
+
+    def _ready(self) -> int | None:
+        with contextlib.suppress(NotImplementedError):  # macOS
+            return None if self._queue is None else int(self._queue.qsize())
+        return None
+
+    def _get(self, get: Function, source: Any, /, *args: Any, **kwargs: Any) -> Any:
+        context = self._context
+        if context.job.busy or not context.runner.is_models_thread() or context.timer.in_foreign_call:
+            return get(source, *args, **kwargs)
+        is_profiled, began = context.tap is not None and source is self._queue, now()
+        with record_function("ampdoctor::loader") if is_profiled else contextlib.nullcontext():
+            item = get(source, *args, **kwargs)
+        if source is not self._queue and arrays_in(item):
+            self._queue, self.site = source, self.site or user_site()
+        if source is self._queue:
+            self._taken, self._waited_s = self._taken + 1, self._waited_s + now() - began
+        return item
