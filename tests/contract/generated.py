@@ -146,6 +146,12 @@ class Job:
 
     def run(self, each_step=lambda _: None):
         """What the job read, saw and learned, by name."""
+        # From torch 2.14 this job's attention takes a fused kernel by itself, which has no second derivative.
+        needs_math = "gradient penalty" in self.plan.habits and torch.__version__ >= "2.14"
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH) if needs_math else contextlib.nullcontext():
+            return self._run(each_step)
+
+    def _run(self, each_step):
         self.net.train(self.plan.trains)
         while self.step < STEPS:
             for batch in self.loader:

@@ -242,7 +242,7 @@ def test_an_unused_output_gives_no_gradient_and_a_penalty_the_right_one(remedies
 
     plain, traced, said = twins(job, remedies=remedies, device=device)
     torch.testing.assert_close(plain, traced)
-    assert said == ""
+    assert "ampdoctor" not in said  # a CUDA build of torch warns of a missing GPU as it compiles
 
 
 @pytest.mark.gpu

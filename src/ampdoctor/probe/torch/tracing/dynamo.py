@@ -40,7 +40,9 @@ def cautious(most_traces: int) -> Patches:
     """The scope in which to call a function that may be traced."""
     scope = Patches()
     scope.enter_context(_configuration(most_traces))
-    scope.set(_module("_dynamo.variables").UserDefinedClassVariable, "var_getattr", _guarding_getattr())
+    classes = _module("_dynamo.variables").UserDefinedClassVariable
+    if hasattr(classes, "var_getattr"):  # torch 2.14 has none, and guards those attributes by itself
+        scope.set(classes, "var_getattr", _guarding_getattr())
     scope.set(_module("_dynamo.variables.misc").LoggingLoggerVariable, "call_method", _logging_once())
     scope.set(logging.getLogger("torch._dynamo"), "level", logging.CRITICAL)
     return scope
