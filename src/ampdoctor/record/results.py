@@ -132,6 +132,7 @@ class Finding(Struct):
     cost_mb: float | None = None  # a memory finding's impact
     lost_share: float | None = None  # a numbers finding's impact: how much of the training goes wrong
     needs_proof: bool = False  # it is only a guess until its remedy works
+    usual_cost_ms: float = 0.0  # on a device where its remedy pays; it ranks by at least this
     bound: float | None = None  # the measured speed-up without the cause, where no remedy is proven
 
 

@@ -72,9 +72,10 @@ def ranked(findings: list[Finding]) -> list[Finding]:
             return 3, -(finding.cost_mb or 0.0)
         if finding.sets_pace:
             return 1, 0.0
+        cost_ms = max(finding.cost_ms, finding.usual_cost_ms)
         if not any(other is not finding for other in proven):
-            return 2, -finding.cost_ms
+            return 2, -cost_ms
         weight = (1.0 if finding in proven else _UNTRIED) * (_RESIDUAL if RULES[finding.rule].is_residual else 1.0)
-        return 2, -weight * finding.cost_ms
+        return 2, -weight * cost_ms
 
     return sorted(findings, key=rank)

@@ -97,7 +97,7 @@ def test_a_gpu_that_waits_for_one_line_is_not_told_to_launch_less():
     assert "train.py:11 faster" in launch_bound.check(Evidence(profile, script=Script())).finding.advice
 
 
-@pytest.mark.parametrize(("half_ms", "rules"), [(1.2, ["not-applied"]), (5, ["no-hardware-support", "not-applied"])])
+@pytest.mark.parametrize(("half_ms", "rules"), [(1.2, ["not-applied"]), (5.5, ["no-hardware-support", "not-applied"])])
 def test_a_dtype_that_little_of_the_work_reaches_is_blamed_only_if_far_slower(half_ms, rules):
     def step(dtype, first_ms, *casts):
         operators = [
@@ -113,3 +113,13 @@ def test_a_dtype_that_little_of_the_work_reaches_is_blamed_only_if_far_slower(ha
     findings = apply_rules(Evidence(half, step("fp32", 0.7), None, machine, script, subject, variants))
     assert [finding.rule for finding in findings] == rules
     assert "no fast bf16" in findings[-1].advice
+
+
+@pytest.mark.parametrize(("wait_ms", "first"), [(0.5, "not-applied"), (20, "input-bound")])
+def test_half_precision_that_never_took_effect_comes_before_a_small_cost_though_it_would_not_pay(wait_ms, first):
+    products = [Operator("aten::mm", "matmul", dtype="fp32", calls=1, ms=4, file="train.py", line=10)]
+    profile = Profile("", False, 4 + wait_ms, 4, {INPUT: wait_ms}, products)
+    script = Script(site=("train.py", 10), framework="keras", autocast=[("cpu", "bf16", ("train.py", 7))])
+    evidence = Evidence(profile, script=script, subject=Variant("as-written"), variants={"bf16": Variant("bf16", 99)})
+    findings = {finding.rule: finding for finding in apply_rules(evidence)}
+    assert (next(iter(findings)), [place.line for place in findings["not-applied"].where]) == (first, [7, 10])

@@ -17,7 +17,7 @@ from ampdoctor.hardware.devices import preferred_half, supports
 from ampdoctor.record.profile import HALF, HEAVY, Operator, Place
 from ampdoctor.record.results import Trial
 from ampdoctor.record.setting import Change
-from ampdoctor.rules.evidence import Claim, Evidence, place_of, places_of, total_ms
+from ampdoctor.rules.evidence import LISTED_SHARE, Claim, Evidence, place_of, places_of, total_ms
 from ampdoctor.rules.rule import Rule
 from ampdoctor.rules.wording import ms
 
@@ -40,7 +40,7 @@ def check(evidence: Evidence) -> Claim | None:
     # A name alone is weak evidence beside kernels that are known to be half.
     if not asked and any(operator.dtype in HALF for operator in heavy) and not any(op.dtypes for op in full):
         return None
-    cost = sum(operator.ms * (1 - _LEFT[str(operator.dtype)]) for operator in full)
+    cost = usual_cost = sum(operator.ms * (1 - _LEFT[str(operator.dtype)]) for operator in full)
     target = evidence.dtype if evidence.dtype in HALF else preferred_half(device) if device else "bf16"
     widened = evidence.variants.get(target)
     if widened and widened.step_ms and widened is not evidence.subject:
@@ -70,15 +70,20 @@ def check(evidence: Evidence) -> Claim | None:
         advice += f" But this device has no fast {target} arithmetic, so expect a gain only on one that has."
     places = [Place(*site) for site in (script.promoted_at if script else ())]
     places += [*places_of(full)[:1], *(place_of(sites[0]) if sites else []), *places_of(full)[1:]]
-    return RULE.claim(
+    # The line that starts a trainer says the least.
+    start = script.site if script and script.framework else None
+    claim = RULE.claim(
         cost,
         summary,
         advice,
         operators=full + _no_worse_than_expected(evidence, target),
-        where=sorted(places, key=lambda place: place.line is None),
+        where=sorted(places, key=lambda place: (place.line is None, (place.file, place.line) == start)),
         evidence=[f"Those operators take {ms(total_ms(full))} of each step."],
         trials=[Trial(Change(precision=target))],
     )
+    # Where half precision would gain nothing, this is still why turning it on changed nothing.
+    claim.finding.usual_cost_ms = usual_cost if cost < LISTED_SHARE * evidence.profile.step_ms else 0.0
+    return claim
 
 
 def _no_worse_than_expected(evidence: Evidence, dtype: str) -> list[Operator]:
