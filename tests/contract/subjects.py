@@ -89,7 +89,7 @@ SUBJECTS = REMEDIES | PRECISIONS
 # These act only under DDP.
 ON_RANKS = {
     "compress-gradients": Subject(None, tolerance=BF16),
-    "ddp-buckets": Subject(None, {"megabytes": 0}),
+    "ddp-buckets": Subject(None, {"megabytes": 1e-5}),  # a bucket for each tensor; torch 2.11 refuses 0
 }
 # These need jobs of another kind, and have tests of their own.
 TESTED_APART = ("fp8-linear", "static-cache")

@@ -131,6 +131,10 @@ class Profile(Struct, omit_defaults=True):
     def time_in(self, *kinds: str) -> float:
         return sum(operator.ms for operator in self.operators if operator.kind in kinds)
 
+    def quiet_lines(self) -> list[Wait]:
+        """The host's lines that launch nothing."""
+        return [line for line in self.host_lines if line.cause is Cause.PYTHON]
+
     def heavy_time_by_dtype(self) -> dict[str, float]:
         totals: dict[str, float] = {}
         for operator in self.operators:

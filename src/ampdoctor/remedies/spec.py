@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Generic, TypeVar, Union
 
 _Options = TypeVar("_Options")
+_NOTABLE_COMMUNICATION = 0.05
 
 
 class Scope(Enum):
@@ -73,6 +74,10 @@ class Workload:
     communication_share: float = 0.0
     launch_share: float = 0.0  # the host's time for launching its kernels
     busy_share: float = 1.0
+
+    @property
+    def waits_for_gradients(self) -> bool:
+        return self.reduces_gradients and self.communication_share > _NOTABLE_COMMUNICATION
 
     def share_of_matmuls(self, smallest: int) -> float:
         return sum(share for size, share in self.matmul_shares.items() if size >= smallest)

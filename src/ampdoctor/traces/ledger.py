@@ -101,7 +101,7 @@ def scaled_to(profile: Profile, step_ms: float, loader_ms: float, new_shapes_ms:
         ledger=rows,
         operators=operators,
         stalls=_scaled(profile.stalls, stall_scale),
-        host_lines=_scaled_lines(profile.host_lines, launching, host_scale),
+        host_lines=_scaled_lines(profile, launching, host_scale),
     )
 
 
@@ -126,9 +126,9 @@ def straggler(profiles: list[Profile]) -> int:
     return min(range(len(profiles)), key=lambda index: profiles[index].ledger.get("communication", 0.0))
 
 
-def _scaled_lines(lines: list[Wait], host_ms: float, scale: float) -> list[Wait]:
+def _scaled_lines(profile: Profile, host_ms: float, scale: float) -> list[Wait]:
     """The profiler hardly slows a line that runs once and launches nothing, so the others give way first."""
-    steady = [line for line in lines if line.cause is Cause.PYTHON and line.calls <= 1]
+    lines, steady = profile.host_lines, [line for line in profile.quiet_lines() if line.calls <= 1]
     steady_ms = sum(line.ms for line in steady)
     slowed_ms = host_ms - steady_ms
     if scale >= 1 or steady_ms <= 0 or slowed_ms <= 0:

@@ -1,13 +1,6 @@
 from __future__ import annotations
 
-from ..spec import Fidelity, NoOptions, Scope, Spec, Workload
-
-_SMALLEST_SHARE = 0.05
-
-
-def _suggest(workload: Workload) -> NoOptions | None:
-    return NoOptions() if workload.reduces_gradients and workload.communication_share > _SMALLEST_SHARE else None
-
+from ..spec import Fidelity, NoOptions, Scope, Spec
 
 SPEC = Spec(
     title="gradients exchanged in bf16",
@@ -19,7 +12,7 @@ SPEC = Spec(
     scope=Scope.STEP,
     fidelity=Fidelity.CHANGES,
     allowance="compression",
-    suggest=_suggest,
+    suggest=lambda workload: NoOptions() if workload.waits_for_gradients else None,
     promise=lambda workload: 0.5 * workload.communication_share,
     own_process=True,  # a hook cannot be taken off
 )

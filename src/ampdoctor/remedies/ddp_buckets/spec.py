@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from ..spec import Fidelity, Scope, SetKeywords, Spec, Workload
 
-_SMALLEST_SHARE = 0.05
 # On either side of DDP's 25 MB: larger buckets need fewer messages, and smaller ones begin earlier.
 _LARGER_MB, _SMALLER_MB = 100, 5
 
@@ -15,7 +14,7 @@ class Options:
 
 
 def _suggest(workload: Workload) -> Options | None:
-    if not workload.reduces_gradients or workload.communication_share < _SMALLEST_SHARE:
+    if not workload.waits_for_gradients:
         return None
     return Options(_LARGER_MB if workload.gradients_mb > _LARGER_MB else _SMALLER_MB)
 

@@ -11,7 +11,6 @@ from ampdoctor.rules.evidence import Claim, Evidence, place_of
 from ampdoctor.rules.rule import Rule
 from ampdoctor.rules.wording import size
 
-STATE = (memory_rows.WEIGHTS, memory_rows.GRADIENTS, memory_rows.OPTIMIZER_STATE, memory_rows.TEMPORARIES)
 FITTING = " --max-memory SIZE"
 # A smaller peak troubles nobody.
 _SMALLEST_MB, _SMALLEST_CPU_MB, _SMALLEST_SHARE = 1024, 64, 0.1

@@ -12,11 +12,11 @@ weights. For inference, store the weights in half precision.
 **False alarms.** None is known.
 """
 
-from ampdoctor.probe.memory_rows import TEMPORARIES
+from ampdoctor.probe.memory_rows import STATE, TEMPORARIES
 from ampdoctor.record.results import Trial
 from ampdoctor.record.setting import use
 from ampdoctor.rules.evidence import Claim, Evidence
-from ampdoctor.rules.memory.common import STATE, holding, ledger_if_no_smaller
+from ampdoctor.rules.memory.common import holding, ledger_if_no_smaller
 from ampdoctor.rules.rule import Cure, Rule
 from ampdoctor.rules.wording import size
 

@@ -9,8 +9,9 @@ that fits as a recipe. Where none does, use a smaller batch and accumulate gradi
 **False alarms.** Another program may hold the GPU's memory. The tensors then fill far less than the device.
 """
 
+from ampdoctor.probe.memory_rows import STATE
 from ampdoctor.rules.evidence import Claim, Evidence, place_of
-from ampdoctor.rules.memory.common import STATE, has_run_out
+from ampdoctor.rules.memory.common import has_run_out
 from ampdoctor.rules.rule import Cure, Rule
 from ampdoctor.rules.wording import size
 

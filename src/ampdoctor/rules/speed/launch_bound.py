@@ -17,7 +17,7 @@ the optimizer's kernel time proves this finding.
 
 from collections import defaultdict
 
-from ampdoctor.record.profile import Cause, Operator, Place, Role
+from ampdoctor.record.profile import Operator, Place, Role
 from ampdoctor.record.results import Rewrite, Trial, shapes_vary
 from ampdoctor.record.script import Optimizer
 from ampdoctor.record.setting import Change, RemedyUse, use
@@ -93,7 +93,7 @@ def check(evidence: Evidence) -> Claim | None:
 def _host_time(evidence: Evidence, operators: list[Operator]) -> dict[str, float]:
     """The idle time, by what the host was doing."""
     parts: dict[str, float] = defaultdict(float)
-    quiet = [wait for wait in evidence.profile.host_lines if wait.cause is Cause.PYTHON]
+    quiet = evidence.profile.quiet_lines()
     parts |= {f"{_line(wait.place)}, which launches nothing": wait.ms for wait in quiet}
     # The next kernel after such a line was charged with that wait.
     charged = sum(wait.ms for wait in quiet)
@@ -108,8 +108,8 @@ def _host_time(evidence: Evidence, operators: list[Operator]) -> dict[str, float
 
 def _quiet_line(evidence: Evidence, idle_ms: float) -> Place | None:
     """One that launches nothing, and takes most of the idle time."""
-    lines = evidence.profile.host_lines if evidence.is_live else []
-    return next((wait.place for wait in lines if wait.cause is Cause.PYTHON and wait.ms > idle_ms / 2), None)
+    lines = evidence.profile.quiet_lines() if evidence.is_live else []
+    return next((wait.place for wait in lines if wait.ms > idle_ms / 2), None)
 
 
 def _line(place: Place) -> str:
@@ -178,7 +178,7 @@ def _on_cpu(evidence: Evidence) -> Claim | None:
     operators = evidence.operators()
     calls, tiny = sum(operator.calls for operator in operators), list(filter(is_tiny, operators))
     # A line that runs no operator, such as a wait, takes as long whatever the operators' size.
-    apart = [wait for wait in profile.host_lines if wait.cause is Cause.PYTHON]
+    apart = profile.quiet_lines()
     overhead = profile.ledger.get(HOST, 0.0) + total_ms(tiny) - sum(wait.ms for wait in apart)
     if (
         not evidence.is_live

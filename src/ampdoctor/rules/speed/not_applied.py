@@ -17,7 +17,7 @@ from ampdoctor.hardware.devices import preferred_half, supports
 from ampdoctor.record.profile import HALF, HEAVY, Operator, Place
 from ampdoctor.record.results import Trial
 from ampdoctor.record.setting import Change
-from ampdoctor.rules.evidence import LISTED_SHARE, Claim, Evidence, place_of, places_of, total_ms
+from ampdoctor.rules.evidence import Claim, Evidence, place_of, places_of, total_ms
 from ampdoctor.rules.rule import Rule
 from ampdoctor.rules.wording import ms
 
@@ -25,7 +25,7 @@ from ampdoctor.rules.wording import ms
 _LEFT = {"fp64": 0.15, "fp32": 0.25, "tf32": 0.6}
 # Up to this share of the heavy operators' time may be in fp32 on purpose.
 _DELIBERATE_SHARE = 0.5
-_SLIGHT_LOSS = 3
+_SLIGHT_LOSS = 3  # times fp32's time
 
 
 def check(evidence: Evidence) -> Claim | None:
@@ -82,7 +82,7 @@ def check(evidence: Evidence) -> Claim | None:
         trials=[Trial(Change(precision=target))],
     )
     # Where half precision would gain nothing, this is still why turning it on changed nothing.
-    claim.finding.usual_cost_ms = usual_cost if cost < LISTED_SHARE * evidence.profile.step_ms else 0.0
+    claim.finding.usual_cost_ms = 0.0 if evidence.matters(cost) else usual_cost
     return claim
 
 

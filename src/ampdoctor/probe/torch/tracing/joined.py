@@ -10,17 +10,17 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from ...core.patching import Function
 from .. import compat
-from ..gradients import differentiate, learns, like_sources
+from ..gradients import learns
 from ..replaying import Moment
 from ..tensors import tensors_in
-from .piece import FREED, Owner, Piece, stand_in
-from .runs import needs_gradient
+from .piece import FREED, Owner, Piece, gradients_of, run_again
 
 
 def logits_and_loss(traced: torch.fx.GraphModule, linked: list[torch.fx.Node]) -> tuple[int, int] | None:
@@ -103,21 +103,19 @@ class _Call:
             chosen.append((logits if is_own else computed).view_as(computed))
             return chosen[0]
 
-        return self._again(self._joined.loss_at, cotangent, choose, lambda _: chosen)[0]
+        outputs, _ = self._again(choose)
+        return gradients_of([outputs[self._joined.loss_at]], chosen, [cotangent])[0]
 
     def by_inputs(self, cotangent: torch.Tensor) -> list[Any]:
-        return self._again(self._joined.logits_at, cotangent, lambda computed: computed, lambda learning: learning)
+        outputs, sources = self._again(lambda computed: computed)
+        return gradients_of([outputs[self._joined.logits_at]], sources, [cotangent])
 
-    def _again(self, at: int, cotangent: torch.Tensor, choose: Function, sources_among: Function) -> list[Any]:
+    def _again(self, choose: Function) -> tuple[Sequence[Any], list[torch.Tensor]]:
         if not self._inputs:
             raise RuntimeError(FREED)
-        again = torch.is_grad_enabled()
-        with self._moment.again():
-            stand_ins = list(map(stand_in, self._inputs))
-            output = self._opened(choose, *stand_ins)[at]
-        sources = sources_among(list(filter(needs_gradient, stand_ins)))
+        repeated = run_again(partial(self._opened, choose), self._inputs, self._moment)
         self._joined.give_up()
-        return like_sources(sources, differentiate([output], sources, [cotangent], create_graph=again))
+        return repeated
 
 
 class _Logits(torch.autograd.Function):

@@ -124,15 +124,23 @@ class _Pass:
 
     def _recompute(self, cotangents: Sequence[Any]) -> list[Any]:
         """For a gradient of a gradient, which only the operators themselves can give."""
-        again = torch.is_grad_enabled()
-        with self._moment.again():
-            stand_ins = [stand_in(value) for value in self._inputs]
-            outputs = self._plain(*stand_ins)
-        sources = list(filter(needs_gradient, stand_ins))
-        return like_sources(sources, differentiate(outputs, sources, cotangents, create_graph=again))
+        return gradients_of(*run_again(self._plain, self._inputs, self._moment), cotangents)
 
 
-def stand_in(value: Any) -> Any:
+def run_again(function: Function, inputs: Sequence[Any], moment: Moment) -> tuple[Sequence[Any], list[torch.Tensor]]:
+    """Gives its outputs, and what stood in for the inputs that need a gradient."""
+    with moment.again():
+        stand_ins = list(map(_stand_in, inputs))
+        outputs = function(*stand_ins)
+    return outputs, list(filter(needs_gradient, stand_ins))
+
+
+def gradients_of(outputs: Sequence[Any], sources: list[torch.Tensor], cotangents: Sequence[Any]) -> list[Any]:
+    """From inside a backward pass, which may itself be differentiated."""
+    return like_sources(sources, differentiate(outputs, sources, cotangents, create_graph=torch.is_grad_enabled()))
+
+
+def _stand_in(value: Any) -> Any:
     """Buffers are copied, since running statistics must not advance twice."""
     if not isinstance(value, torch.Tensor):
         return value
