@@ -157,7 +157,8 @@ def test_a_script_of_five_steps(project):
     assert_switched(result)
 
 
-def test_a_cold_phase_inside_the_scripts_timer(project):
+@pytest.mark.parametrize("phases", ["False, False, True", "False, True, False"])
+def test_a_cold_phase_inside_the_scripts_timer(project, phases):
     result = project.run(
         """
         import time, torch
@@ -177,8 +178,8 @@ def test_a_cold_phase_inside_the_scripts_timer(project):
                     loss = model(torch.ones(2, 8)).sum()
                 loss.backward()
             print(time.time() - begin)
-        bench(False); bench(False); bench(True)
         """,
+        f"for amp in {phases}: bench(amp)",
         options=["--budget", "3", "--no-prove"],
     )
     assert result.rules[0] == "missing-warmup"

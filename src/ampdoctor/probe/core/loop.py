@@ -12,6 +12,8 @@ from .user_timers import UserTimerLog
 
 Kind = tuple[str, int]  # the class and the size of a model or an optimizer
 _MOST_PHASES = 20
+# A precision that comes back sooner than this alternates with the other, as part of the step.
+_STEPS_AWAY = 3
 
 
 class CallPrecision(NamedTuple):
@@ -30,6 +32,7 @@ class Loop:
         self.manual = False  # the script marks its steps itself
         self._timer, self._user_timers = timer, user_timers
         self._phases: list[dict[str, CallPrecision]] = [{}]  # by the token of a model call
+        self._earlier_seen_at = 0  # the last step that ran in the precision of the phase before
         self._stand_ins: dict[tuple[int, int], int] = {}
         self._kinds: dict[tuple[int, int], Kind] = {}
         self._first_call = self._token = ""
@@ -59,14 +62,12 @@ class Loop:
     def note_precision(self, precision: CallPrecision) -> None:
         """Of the latest model call."""
         token, phases = self._token, self._phases
-        # One that comes and goes within every step is part of the step.
-        if (
-            phases[-1].get(token, precision) != precision
-            and len(phases) < _MOST_PHASES
-            and not any(phase.get(token) == precision for phase in phases[-2:-1])
-        ):
-            phases.append({})
-            self._user_timers.new_phase(self._user_timers.calls - 1)
+        if phases[-1].get(token, precision) != precision and len(phases) < _MOST_PHASES:
+            is_back = any(phase.get(token) == precision for phase in phases[-2:-1])
+            if not is_back or self.step_count - self._earlier_seen_at > _STEPS_AWAY:
+                phases.append({})
+                self._user_timers.new_phase(self._user_timers.calls - 1)
+            self._earlier_seen_at = self.step_count
         phases[-1].setdefault(token, precision)
 
     def backward_done(self) -> bool:
