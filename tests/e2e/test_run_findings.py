@@ -60,20 +60,29 @@ def test_slow_generator_or_library_call(project, loop):
     assert result.rules[0] == "input-bound"
 
 
-def test_a_queue_that_filled_during_a_pause_does_not_hide_the_wait_for_it(project):
+@pytest.mark.parametrize(
+    "store",
+    [
+        "q = Queue(); Thread(target=lambda: [q.put(load(i)) for i in count()], daemon=True).start(); take = q.get",
+        "take = futures.ThreadPoolExecutor(1).map(load, range(9000)).__next__",
+        "threads = pool.ThreadPool(1); take = threads.imap(load, range(9000)).__next__",
+    ],
+    ids=["queue", "executor", "pool"],
+)
+def test_a_store_that_filled_during_a_pause_does_not_hide_the_wait_for_it(project, store):
     result = project.run(
         MODEL,
-        """
-        import queue, threading, time
-        batches = queue.Queue()
-        def fill():
-            while True: batches.put(time.sleep(0.02) or x)
-        threading.Thread(target=fill, daemon=True).start()
-        time.sleep(1)
-        while True: torch.autograd.grad(model(batches.get()).sum(), model[0].weight)
+        f"""
+        import functools, time; from itertools import count; from queue import Queue; from threading import Thread
+        from concurrent import futures; from multiprocessing import pool
+        def load(_):
+            return time.sleep(0.02) or x
+        {store}
+        pause = functools.cache(lambda _: time.sleep(1))  # as a dtype's first kernels may
+        while True: torch.autograd.grad((y := model(take())).sum(), model[0].weight), pause(y.dtype)
         """,
     )
-    assert result.variant("fp32")["step_ms"] > 12
+    assert min(result.variant(name)["step_ms"] for name in ("fp32", "bf16")) > 15
     assert (result.rules[0], result.finding("input-bound")["where"][0]["line"]) == ("input-bound", 13)
     assert "inference" not in result.out
 

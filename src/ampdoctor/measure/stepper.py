@@ -34,6 +34,7 @@ _PATIENCE_S, _PATIENCE_FACTOR = 60, 20
 _LONGEST_COLD_BLOCK_S = 1.0
 _WAITING_SHARE = 0.2  # of a step, from which the loader sets its pace
 _DRAINED_SHARE = 0.05  # of a block's batches
+_LONGEST_DRAIN_S = 2.0
 _OWN_PROFILER = (
     "The script's own profiler was on during the timing. It slows the host, and half precision most, since that "
     "launches more operators. Take it out and run again."
@@ -52,6 +53,8 @@ class Stepper:
         self.shapes = ShapeCosts(script.job_steps)
         self.tokens: float | None = None  # that a step makes as written
         self.steps, self.outside_ms = 0, 0.0  # in all blocks
+        self.steps_to_drain = 0  # the batches that are left in a queue which the latest block was running down
+        self._has_own_queue = script.queue is not None
         self._pool, self._workers = pool, script.loader.workers if script.loader else 0
         self._workers_by_process: dict[str, int] = {}  # an edit or an argument may have changed them
         self._cold_shapes = 0  # in the latest block
@@ -139,7 +142,9 @@ class Stepper:
         self.steps, self.outside_ms = self.steps + steps, self.outside_ms + 1000 * first.outside_seconds
         if self.leaks.note(tally.timing.setting, block.growth_mb, first.bytes_in_use[1] / _MB, self._pool.step):
             self._pool.limit_steps(self.leaks.reach(tally.timing.setting))
-        return block, not any(reply.disturbed or _drained_queue(reply, steps) for reply in replies)
+        drained = [reply for reply in replies if _drained_queue(reply, steps, self._has_own_queue)]
+        self.steps_to_drain = max((_steps_to_drain(each, steps) for each in drained if self._has_own_queue), default=0)
+        return block, not (drained or any(reply.disturbed for reply in replies))
 
     def most_steps_with_new_shapes(self) -> int:
         """In a block. Where each shape is compiled, one that is sized by the steady step would take minutes."""
@@ -201,7 +206,14 @@ def _waits_for_loader(blocks: Collection[Block]) -> bool:
     return sum(block.loader_ms for block in blocks) > _WAITING_SHARE * sum(block.step_ms for block in blocks)
 
 
-def _drained_queue(reply: wire.BlockResult, steps: int) -> bool:
-    """Whether the block used batches that loader workers had prepared before it."""
+def _drained_queue(reply: wire.BlockResult, steps: int, is_own: bool) -> bool:
+    """Whether the block used batches that were prepared before it. A loader's count wavers by one."""
     before, after = reply.queued
-    return before is not None and after is not None and before - after > max(1, _DRAINED_SHARE * steps)
+    wavering = 0 if is_own else 1
+    return before is not None and after is not None and before - after > max(wavering, _DRAINED_SHARE * steps)
+
+
+def _steps_to_drain(reply: wire.BlockResult, steps: int) -> int:
+    """A loader holds a few batches, but the script's own queue may hold any number."""
+    working_s = max(1e-6, reply.seconds - reply.loader_seconds) / steps
+    return min(reply.queued[1] or 0, int(_LONGEST_DRAIN_S / working_s))

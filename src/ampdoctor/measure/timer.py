@@ -264,7 +264,9 @@ class Timer:
             )
             if is_sound or self.pool.steps_left(tally.timing) < steps + settle:
                 break
-            settle = settle if is_matched else int(stepper.workers_for(tally.timing) == 0)
+            if not is_matched:
+                spare = self.pool.steps_left(tally.timing) - steps
+                settle = min(spare, stepper.steps_to_drain + (stepper.workers_for(tally.timing) == 0))
         block.round = number
         block.paced = self._has_workers and block.loader_ms > _PACED_SHARE * block.step_ms
         tally.add(block)

@@ -133,3 +133,25 @@ def test_a_larger_batch_counts_only_as_far_as_the_models_input_grew(tmp_path, gr
     timer = simulated(tmp_path, [0.01, 0.01], lifetime=None, grows=grows)
     plain, larger = (timer.time(each, 1) for each in (BF16, with_remedy("larger-batch", times=2)))
     assert plain.step_ms / larger.step_ms == pytest.approx(gain, rel=0.05)
+
+
+def test_batches_that_piled_up_in_the_scripts_own_queue_are_used_up_untimed(tmp_path):
+    class Fed(SimulatedLaunch):
+        """A step takes 1 ms with a stored batch, and waits 49 ms more without."""
+
+        stored = 0
+
+        def request(self, order, *args, **options):
+            replies = super().request(order, *args, **options)
+            if not isinstance(order, wire.TimeBlock):
+                return replies
+            before = max(0, self.stored - order.settle)
+            self.stored, waited = max(0, before - order.steps), 0.049 * max(0, order.steps - before)
+            return [wire.BlockResult(0.001 * order.steps + waited, waited, queued=(before, self.stored))]
+
+    launch = Fed(0.05)
+    pool = ProcessPool(Target(["python"], []), tmp_path, Options(), lambda *_: launch)
+    timer = Timer(pool, Device("cuda", ""), Script(queue=("train.py", 1)))
+    warm = timer.time(BF16, 1.0)
+    launch.stored = 300
+    assert {round(block.step_ms) for block in timer.time(warm.anew(), 1.0).blocks} == {50}

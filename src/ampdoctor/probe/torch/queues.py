@@ -1,9 +1,11 @@
-"""Watches a queue from which the loop takes its batches. It fills while the loop is paused or runs slowly."""
+"""Watches a queue or a pool from which the loop takes its batches. It fills while the loop is paused or slow."""
 
 from __future__ import annotations
 
 import contextlib
 import queue
+import weakref
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +20,27 @@ from .lines import arrays_in
 from .taps import StepContext
 
 
+class _Futures:
+    """Those that hold a batch which nobody has asked for yet, as one queue."""
+
+    def __init__(self) -> None:
+        self._done: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
+
+    def qsize(self) -> int:
+        return len(self._done)
+
+    def set_result(self, set_result: Function, future: Future[Any], result: Any) -> Any:
+        if arrays_in(result):
+            self._done.add(future)
+        return set_result(future, result)
+
+    def result(self, result: Function, future: Future[Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return result(future, *args, **kwargs)
+        finally:
+            self._done.discard(future)
+
+
 class InputQueue:
     def __init__(self, context: StepContext) -> None:
         self.site: wire.Site | None = None
@@ -25,9 +48,14 @@ class InputQueue:
         self._queue: Any = None
         self._taken, self._waited_s = 0, 0.0
         self._ready_before: int | None = None
+        self._futures = _Futures()
         patches = context.job.patches
         patches.wrap(queue.Queue, "get", self._get)
         when_imported("multiprocessing.queues", lambda module: patches.wrap(module.Queue, "get", self._get))
+        when_imported("multiprocessing.pool", lambda module: patches.wrap(module.IMapIterator, "__next__", self._get))
+        patches.wrap(Future, "set_result", self._futures.set_result)
+        patches.wrap(Future, "result", self._futures.result)
+        patches.wrap(Future, "result", self._get)
 
     def begin_block(self) -> None:
         self._taken, self._waited_s, self._ready_before = 0, 0.0, self._ready()
@@ -44,17 +72,19 @@ class InputQueue:
         return replace(block, seconds=block.seconds + hidden_s, loader_seconds=waited_s, queued=(before, after))
 
     def _ready(self) -> int | None:
+        if hasattr(self._queue, "_unsorted"):  # a pool's `imap`
+            return len(self._queue._items) + len(self._queue._unsorted)
         with contextlib.suppress(NotImplementedError):  # macOS
             return None if self._queue is None else int(self._queue.qsize())
         return None
 
-    def _get(self, get: Function, source: Any, /, *args: Any, **kwargs: Any) -> Any:
-        context = self._context
+    def _get(self, get: Function, holder: Any, /, *args: Any, **kwargs: Any) -> Any:
+        context, source = self._context, self._futures if isinstance(holder, Future) else holder
         if context.job.busy or not context.runner.is_models_thread() or context.timer.in_foreign_call:
-            return get(source, *args, **kwargs)
+            return get(holder, *args, **kwargs)
         is_profiled, began = context.tap is not None and source is self._queue, now()
         with record_function("ampdoctor::loader") if is_profiled else contextlib.nullcontext():
-            item = get(source, *args, **kwargs)
+            item = get(holder, *args, **kwargs)
         if source is not self._queue and arrays_in(item):
             self._queue, self.site = source, self.site or user_site()
         if source is self._queue:

@@ -1,8 +1,8 @@
 """The step waits for data, which takes as long in any precision.
 
 **Evidence.** The device idles while the host is in a DataLoader, in a call that returns the batch (a generator, a
-tokenizer, a queue), or preparing and uploading tensors outside the model. `run` times the loader without the profiler,
-and discards blocks whose batches were prepared during an earlier variant. Workers that keep a step waiting
+tokenizer, a queue, a pool), or preparing and uploading tensors outside the model. `run` times the loader without the
+profiler, and discards blocks whose batches were prepared during an earlier variant. Workers that keep a step waiting
 for a fifth of its time hide every other cost, so the finding then comes first.
 
 **Remedy.** More loader workers and pinned memory; cheaper decoding and augmentation, or doing them on the GPU.
@@ -40,13 +40,15 @@ def check(evidence: Evidence) -> Claim | None:
     loader = script.loader if script else None
     source = profile.inputs[0].cause if profile.inputs else Cause.LOADER
     blocks = evidence.subject.blocks if evidence.subject else []
-    if loader and blocks and sum(block.loader_ms for block in blocks) / len(blocks) > cost / 2:
+    is_timed = loader or (script and script.queue)
+    if is_timed and blocks and sum(block.loader_ms for block in blocks) / len(blocks) > cost / 2:
         source = Cause.LOADER
     where = [wait.place for wait in profile.inputs if wait.ms > _MINOR_SHARE * cost]
     facts, trials = [], []
-    if script and script.queue and source is not Cause.PREPARING:
-        what, where = "its queue of batches to be filled", place_of(script.queue)
-        advice = "Fill that queue from more threads or processes, or make each batch cheaper to prepare."
+    queue = script.queue if script and source is not Cause.PREPARING else None
+    if queue:
+        what, where = "the threads or processes that prepare its batches", place_of(queue)
+        advice = "Use more of them, or make each batch cheaper to prepare."
     elif source is not Cause.PREPARING:
         serial = loader.workers == 0 if loader else source is Cause.SERIAL_LOADER
         workers = _workers_needed(evidence, cost)
@@ -74,8 +76,8 @@ def check(evidence: Evidence) -> Claim | None:
         waits = blocks[0].rank_loader_ms
         facts.append(f"Rank {waits.index(max(waits))} waits longest, and the other ranks wait for it.")
     summary = f"Each step waits {ms(cost)} for {what}: {cost / profile.step_ms:.0%} of its time, in any precision."
-    sets_pace = bool(loader and loader.workers and trials) and cost > _PACING_SHARE * profile.step_ms
-    facts += ["While the workers cannot keep up, a faster step only waits longer."] if sets_pace else []
+    sets_pace = bool(queue or (loader and loader.workers and trials)) and cost > _PACING_SHARE * profile.step_ms
+    facts += ["While the workers cannot keep up, a faster step only waits longer."] * (sets_pace and not queue)
     claim = RULE.claim(cost, summary, advice, where=where, evidence=facts, trials=trials)
     claim.finding.sets_pace = sets_pace
     return claim
