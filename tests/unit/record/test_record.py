@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from ampdoctor.errors import BadInput
 from ampdoctor.record.profile import Place
 from ampdoctor.record.run import Record, load, save
+from ampdoctor.report import markdown
 from ampdoctor.workflows.trace import diagnose_files
 
-STORED = sorted((DATA / "records").glob("*.json"))
+STORED = sorted([*DATA.glob("records/*.json"), *DATA.glob("stored/*/*.json")])
 
 
 HOSTILE = "<script>alert(1)</script> [bold]x | \x1b[2J"
@@ -34,7 +35,9 @@ def test_stored_records_open_whole(path):
             return all(key in now and holds(now[key], value) for key, value in then.items())
         return len(now) == len(then) and all(map(holds, now, then)) if isinstance(then, list) else now == then
 
-    assert holds(json.loads(msgspec.json.encode(load(path))), json.loads(path.read_text()))
+    stored = json.loads(path.read_text())
+    assert holds(json.loads(msgspec.json.encode(load(path))), stored)
+    assert all(finding["rule"] in markdown.render(load(path)) for finding in stored["findings"][:1])
 
 
 def test_the_fixed_keys():

@@ -24,6 +24,12 @@ def test_a_stored_remedy_that_is_unsafe_is_left_out(tmp_path, text, left_out):
     assert len(recipe.for_probe().setting.remedies) == 1 - len(left_out)
 
 
+def test_a_recipe_of_0_2_opens():
+    setting = read_recipe(DATA / "stored/0.2.0/recipe.toml").setting()
+    assert setting.precision == "as-written"
+    assert [(each.name, each.options) for each in setting.remedies] == [("loader-workers", {"workers": 8})]
+
+
 def test_the_stored_recipe_opens():
     setting = read_recipe(DATA / "recipe.v1.toml").setting()
     assert (setting.precision, setting.env) == ("bf16", {"TORCH_CUDNN_V8_API_DISABLED": None, "OMP_NUM_THREADS": "8"})
