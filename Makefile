@@ -40,6 +40,7 @@ lint: .venv/.dev
 
 docs: .venv/.demo
 	$(BIN)/python -m ampdoctor.rules.manual docs
+	$(BIN)/python benchmarks/figures.py
 
 .venv/.demo: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -10,7 +10,11 @@ import re
 import subprocess
 import sys
 import time
+import tomllib
+from pathlib import Path
 from statistics import fmean
+
+from rows import report
 
 _LOSS = re.compile(r"(?:train loss|'loss':) '?([-+.e\d]+|nan|inf)")
 _WINDOW = 5
@@ -41,7 +45,15 @@ def main():
     for name, run, curve in zip(("as written", "applied"), (plain, applied), means, strict=True):
         print(f"{name:>10}: steady part {run[1]:.3f} s, whole job {run[2]:.1f} s, loss", *(f"{x:.4f}" for x in curve))
     gap = max(abs(theirs / ours - 1) for ours, theirs in zip(*means, strict=True))
-    print(f"The steps are {plain[1] / applied[1]:.2f}x faster, and the smoothed loss differs by {gap:.2%} at most.")
+    report(
+        {
+            "Job": Path(job[0]).stem,
+            "Claimed, x": tomllib.loads(Path(recipe).read_text()).get("tuned_on", {}).get("speedup"),
+            "Steady gain, x": plain[1] / applied[1],
+            "Whole job's gain, x": plain[2] / applied[2],
+            "Largest gap in the loss, %": 100 * gap,
+        }
+    )
 
 
 if __name__ == "__main__":

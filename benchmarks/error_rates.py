@@ -11,7 +11,8 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
-from statistics import fmean
+
+from rows import report
 
 from ampdoctor.measure import stats
 from ampdoctor.measure.timings import Timing
@@ -59,15 +60,15 @@ def main():
             stack.callback(subprocess.Popen([sys.executable, "-c", load], start_new_session=True).kill)
         pool = stack.enter_context(ProcessPool(target_of([str(folder / "train.py")]), folder, Options()))
         timer = observe(pool).timer
-        others = {"itself": [], "10% slower": [RemedyUse("debug-off")]}
+        others = {"itself": [], "a planted 10% slowdown": [RemedyUse("debug-off")]}
         for name in ["itself"] if options.busy else others:
-            verdicts, steps_ms = Counter(), []
+            verdicts = Counter()
             for _ in range(options.trials):
                 first, second = Timing("a", Setting("fp32")), Timing("b", Setting("fp32", others[name]))
                 first, second = timer.compare([first, second], first, options.seconds).timings
                 verdicts[stats.compare(first.blocks, second.blocks).verdict] += 1
-                steps_ms.append(stats.mean_ms(first.blocks))
-            print(f"against {name}: {dict(verdicts)}, with steps of {fmean(steps_ms):.2f} ms", flush=True)
+            counts = {verdict.title(): verdicts[verdict] for verdict in ("faster", "slower", "same", "undecided")}
+            report({"Compared with": name + ", on a busy machine" * options.busy, **counts})
 
 
 if __name__ == "__main__":

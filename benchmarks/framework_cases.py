@@ -14,6 +14,7 @@ import time
 import tomllib
 from pathlib import Path
 
+from rows import report
 from shared import AMPDOCTOR, HERE, output_folder
 
 CASES = HERE / "frameworks"
@@ -28,12 +29,16 @@ def row(name, framework, options):
     result = subprocess.run(command, env=os.environ | {"KERAS_BACKEND": framework}, capture_output=True, text=True)
     saved.with_suffix(".txt").write_text(result.stdout + result.stderr)
     findings = [] if result.returncode else json.loads(saved.read_text())["findings"]
-    cells = ["failed" if result.returncode else "none", "", "no"]
-    for first in findings[:1]:
-        lines = [script.read_text().splitlines()[each["line"] - 1] for each in first["where"] if each.get("line")]
-        is_right = first["rule"] == answer["rule"] and answer["line"] in "".join(lines[:1])
-        cells = [first["rule"], first["status"], "yes" if is_right else "no"]
-    print(f"| {name} | {framework} | {' | '.join(cells)} | {time.monotonic() - began:.0f} |", flush=True)
+    first = findings[0] if findings else {"rule": "failed" if result.returncode else "none", "where": []}
+    lines = [script.read_text().splitlines()[each["line"] - 1] for each in first["where"] if each.get("line")]
+    return {
+        "Case": f"{name} on {framework}",
+        "First finding": first["rule"],
+        "Status": first.get("status"),
+        "Right rule": first["rule"] == answer["rule"],
+        "Right line": answer["line"] in "".join(lines[:1]),
+        "Seconds": round(time.monotonic() - began),
+    }
 
 
 def main():
@@ -43,11 +48,10 @@ def main():
     parser.add_argument("--output", type=Path)
     options = parser.parse_args()
     options.output = output_folder(options.output)
-    print("| case | on | first finding | status | right rule and line | s |\n|---|---|---|---|---|---:|")
     for case in options.cases:
         name, _, chosen = case.partition(":")
         for framework in [chosen] if chosen else ANSWERS[name]["needs"]:
-            row(name, framework, options)
+            report(row(name, framework, options))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Runs generated jobs as written and under a recipe, and counts those that end alike.
 
-    python benchmarks/generated_jobs.py COUNT [--device cuda] [--first SEED] [--only NAME,...] [--two-ranks]
+    python benchmarks/generated_jobs.py [--count N] [--device cpu] [--first SEED] [--only NAME,...] [--two-ranks]
 
 The jobs, and the tolerance for each remedy, are those of tests/contract.
 """
@@ -13,6 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+from rows import report
 
 sys.path.insert(0, str(Path(__file__).absolute().parents[1] / "tests" / "contract"))
 from subjects import SUBJECTS, trial, trials_on_two_ranks
@@ -34,8 +35,8 @@ def outcomes_of(cases, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("count", type=int)
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--only", default=",".join(SUBJECTS))
     parser.add_argument("--two-ranks", action="store_true")
@@ -51,20 +52,16 @@ def main():
         worst[name] = max(worst[name], outcome.worst[1])
         if not outcome.agrees:
             print(outcome, flush=True)
-    print(
-        "| Recipe | Jobs | Ended alike | Stepped aside | Largest difference | Tolerance |", "|---" * 6 + "|", sep="\n"
-    )
     for name in jobs:
-        print(
-            "",
-            name,
-            jobs[name],
-            alike[name],
-            aside[name],
-            f"{worst[name]:.1e}",
-            SUBJECTS[name].tolerance,
-            "",
-            sep=" | ",
+        report(
+            {
+                "Recipe": name + " on two ranks" * options.two_ranks,
+                "Jobs": jobs[name],
+                "Alike": alike[name],
+                "Stepped aside": aside[name],
+                "Largest difference": worst[name],
+                "Tolerance": SUBJECTS[name].tolerance,
+            }
         )
     print(f"{alike.total()} of {len(cases)} ended alike.")
     sys.exit(alike.total() != len(cases))

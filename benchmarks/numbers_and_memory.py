@@ -1,4 +1,4 @@
-"""Runs `ampdoctor run` on scripts, and prints their numbers and memory findings and how their ledgers add up.
+"""Runs `ampdoctor run` on scripts, and gives their numbers and memory findings and how their memory tables add up.
 
 python benchmarks/numbers_and_memory.py [--at-once N] [--budget S] [--output FOLDER] "SCRIPT ARGUMENTS" ...
 
@@ -14,11 +14,8 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from rows import report
 from shared import AMPDOCTOR, HERE, output_folder
-
-HEADER = (
-    "| script | numbers | memory | ledger, tensors alone, against the timed peak | checks, s |\n|---|---|---|---|---:|"
-)
 
 
 def first_of(record, kind):
@@ -32,10 +29,10 @@ def ledger_of(record):
     variant = next(each for each in record["variants"] if each["name"] == record["subject"])
     variant = next((each for each in record["variants"] if each["name"] == variant.get("same_as")), variant)
     if not ({"memory", "peak_memory_mb"} <= variant.keys()):
-        return ""
+        return {}
     ledger, timed = variant["memory"], variant["peak_memory_mb"]
     tensors = ledger["peak_mb"] - ledger["rows"]["workspace"]
-    return f"{ledger['peak_mb'] / timed:.1%}, {tensors / timed:.1%} of {timed:,.0f} MB"
+    return {"Timed peak, MB": timed, "The table, MB": ledger["peak_mb"], "Tensors, %": 100 * tensors / timed}
 
 
 def row(command, options):
@@ -48,16 +45,11 @@ def row(command, options):
         [*AMPDOCTOR, "run", *budget, "--json", saved, *words], env=env, capture_output=True, text=True
     )
     saved.with_suffix(".txt").write_text(result.stdout + result.stderr)
-    cells = ["failed", "", "", ""]
-    if not result.returncode:
-        record = json.loads(saved.read_text())
-        cells = [
-            first_of(record, "numbers"),
-            first_of(record, "memory"),
-            ledger_of(record),
-            f"{record['checking_s']:.1f}",
-        ]
-    print(f"| {' | '.join([name, *cells])} |", flush=True)
+    if result.returncode:
+        return {"Script": name, "Numbers": "failed"}
+    record = json.loads(saved.read_text())
+    findings = {kind.title(): first_of(record, kind) for kind in ("numbers", "memory")}
+    return {"Script": name, **findings, "Checks, s": record["checking_s"], **ledger_of(record)}
 
 
 def main():
@@ -72,9 +64,8 @@ def main():
         from sound_jobs import JOBS
 
         options.commands = [shlex.join([str(HERE / "sound_jobs.py"), name]) for name in JOBS]
-    print(HEADER)
     with ThreadPoolExecutor(options.at_once) as pool:
-        list(pool.map(lambda command: row(command, options), options.commands))
+        list(pool.map(lambda command: report(row(command, options)), options.commands))
 
 
 if __name__ == "__main__":

@@ -3,10 +3,10 @@
 Two processes of such a step differ by far more than that, so the hooks go on and off in one.
 """
 
-import statistics
 import time
 
 import torch
+from rows import overhead_of, report
 from torch import nn
 
 from ampdoctor.probe import wire
@@ -63,9 +63,4 @@ step_seconds(50)
 pairs, deadline = [], time.monotonic() + SECONDS
 while time.monotonic() < deadline:
     pairs.append((plain(), probed()) if len(pairs) % 2 else (probed(), plain())[::-1])
-ratios = [with_probe / without for without, with_probe in pairs]
-reach = 2 * statistics.stdev(ratios) / len(pairs) ** 0.5
-print(
-    f"{device}: {1000 * statistics.median(pair[0] for pair in pairs):.2f} ms a step; the probe adds "
-    f"{statistics.median(ratios) - 1:+.1%} (median), {statistics.fmean(ratios) - 1:+.1%} ± {reach:.1%} (mean)"
-)
+report({"Model": "a small CNN", **overhead_of(pairs)})

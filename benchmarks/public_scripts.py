@@ -1,4 +1,4 @@
-"""Runs `ampdoctor run` on other people's scripts, and prints a Markdown table.
+"""Runs `ampdoctor run` on other people's scripts.
 
 python benchmarks/public_scripts.py SOURCES DATA [--runs 2] [--output FOLDER] [NAME ...]
 """
@@ -12,9 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
+from rows import report
 from shared import AMPDOCTOR, HERE, output_folder
-
-HEADER = "| script | half against fp32 | first finding | its proof | seconds |\n|---|---|---|---|---:|"
 
 
 def diagnose(name, number, script, options):
@@ -28,7 +27,7 @@ def diagnose(name, number, script, options):
     result = subprocess.run(command, cwd=filled(script["folder"]), env=env, capture_output=True, text=True, check=False)
     saved.with_suffix(".txt").write_text(result.stdout + result.stderr)
     record = None if result.returncode else json.loads(saved.read_text())
-    print(row(name, record), flush=True)
+    report({"Script": name, "Run": number + 1, **outcome_of(record)})
     return record
 
 
@@ -41,14 +40,17 @@ def first_rule(record):
     return record["findings"][0]["rule"] if record["findings"] else "none"
 
 
-def row(name, record):
+def outcome_of(record):
     if record is None:
-        return f"| {name} | failed | | | |"
+        return {"Half against fp32": "failed"}
     comparison, proof = comparison_of(record), record["findings"] and record["findings"][0]["proof"]
-    proven = f"{proof['speedup']:.2f}x with {proof['summary']}" if proof else ""
-    seconds = f"{record['measuring_s']:.0f} + {record['start_up_s']:.0f}"
-    verdict = f"{comparison['verdict']}, {comparison['speedup']:.2f}x"
-    return f"| {name} | {verdict} | {first_rule(record)} | {proven} | {seconds} |"
+    return {
+        "Half against fp32": f"{comparison['verdict']}, {comparison['speedup']:.2f}x",
+        "First finding": first_rule(record),
+        "Its proof": f"{proof['speedup']:.2f}x with {proof['summary']}" if proof else None,
+        "Own time, s": round(record["measuring_s"]),
+        "Start-ups, s": round(record["start_up_s"]),
+    }
 
 
 def main():
@@ -61,7 +63,6 @@ def main():
     parser.add_argument("--output", type=Path, help="where to keep the records and reports")
     options = parser.parse_intermixed_args()
     options.output, scripts = output_folder(options.output), tomllib.loads((HERE / "public/scripts.toml").read_text())
-    print(HEADER)
     with ThreadPoolExecutor(options.at_once) as pool:
         runs = [
             [pool.submit(diagnose, name, number, scripts[name], options) for number in range(options.runs)]
@@ -74,7 +75,7 @@ def main():
     seconds = median([record["measuring_s"] for records in whole for record in records] or [float("nan")])
     print(
         f"\nOf {len(runs)} scripts: {decided} decided, {proven} with the first finding proven or none, {agreed} with "
-        f"runs that agree on it. Median {seconds:.0f} s. Seconds are ampdoctor's own + the script's start-ups."
+        f"runs that agree on it. Median {seconds:.0f} s."
     )
 
 

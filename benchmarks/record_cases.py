@@ -1,4 +1,4 @@
-"""Records each case of a folder as written, in fp32 and mended, and prints their plain step times.
+"""Records each case of a folder as written, in fp32 and mended, and gives their plain step times.
 
 python benchmarks/record_cases.py benchmarks/more_cases OUTPUT_FOLDER [NAME ...]
 """
@@ -6,7 +6,8 @@ python benchmarks/record_cases.py benchmarks/more_cases OUTPUT_FOLDER [NAME ...]
 import sys
 from pathlib import Path
 
-from shared import Plain, answers_in, output_folder, plain_ms
+from rows import report
+from shared import Plain, answers_in, output_folder, plain_groups
 
 FORMS = {"fp32": (["--fp32"], []), "half": ([], []), "mended": ([], ["--mended"])}
 CASES_AT_ONCE = 3
@@ -21,15 +22,13 @@ def start(script, ranks, form, output):
 
 def main(cases, output, *names):
     cases, output = Path(cases).absolute(), output_folder(Path(output))
-    answers = list(answers_in(cases, names).items())
-    for first in range(0, len(answers), CASES_AT_ONCE):
-        started = {
-            f"{name}.{form}": start(cases / f"{name}.py", answer.get("ranks", 1), form, output)
-            for name, answer in answers[first : first + CASES_AT_ONCE]
-            for form in FORMS
-        }
-        for name, step_ms in zip(started, plain_ms(*started.values()), strict=True):
-            print(name, step_ms, flush=True)
+    answers = answers_in(cases, names)
+
+    def start_forms(name):
+        return {form: start(cases / f"{name}.py", answers[name].get("ranks", 1), form, output) for form in FORMS}
+
+    for name, times in plain_groups(list(answers), CASES_AT_ONCE, start_forms):
+        report({"Case": name, "fp32, ms": times["fp32"], "As written, ms": times["half"], "Fixed, ms": times["mended"]})
 
 
 if __name__ == "__main__":

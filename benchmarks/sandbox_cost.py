@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+from rows import report
 from shared import AMPDOCTOR
 
 from ampdoctor.process.sandbox.sandbox import Sandbox
@@ -41,9 +42,7 @@ def start_cost(folder):
     inside = median(seconds(start) for _ in range(_STARTS))
     outside = median(seconds(lambda: subprocess.run(["/bin/true"], check=True)) for _ in range(_STARTS))
     sandbox.close()
-    print(
-        f"With {sandbox.protection}, a start takes {inside - outside:.3f} s longer, and choosing took {choosing:.3f} s."
-    )
+    report({"Sandbox": sandbox.protection, "Added to a start, s": inside - outside, "Choosing it, s": choosing})
 
 
 def step_of(job, folder, *options):
@@ -51,8 +50,7 @@ def step_of(job, folder, *options):
     command = [*AMPDOCTOR, "run", "--budget=4", "--no-prove", "--json", path, *options, *shlex.split(job)]
     subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
     record = json.loads(path.read_text())
-    step_ms = next(variant["step_ms"] for variant in record["variants"] if variant["name"] == "as-written")
-    return step_ms, f"{step_ms:.2f} ms, {record['protection']}, {[each['rule'] for each in record['findings']]}"
+    return next(variant["step_ms"] for variant in record["variants"] if variant["name"] == "as-written")
 
 
 def main():
@@ -60,7 +58,7 @@ def main():
         start_cost(Path(name))
         for job in sys.argv[1:]:
             inside, outside = step_of(job, Path(name)), step_of(job, Path(name), "--no-sandbox")
-            print(f"| {job} | {inside[1]} | {outside[1]} | {inside[0] / outside[0] - 1:+.1%} |", flush=True)
+            report({"Job": job, "Inside, ms": inside, "Outside, ms": outside, "Added, %": 100 * (inside / outside - 1)})
 
 
 if __name__ == "__main__":

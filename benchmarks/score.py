@@ -1,4 +1,4 @@
-"""Scores `ampdoctor run` on a folder of cases against its answers.toml, and prints a Markdown table.
+"""Scores `ampdoctor run` on a folder of cases against its answers.toml.
 
 python benchmarks/score.py benchmarks/cases [--plain NAME,...] [--output FOLDER] [NAME ...]
 """
@@ -10,12 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from rows import report
 from shared import AMPDOCTOR, Plain, answers_in, output_folder, plain_ms
-
-HEADER = (
-    "| case | right | findings | fp32 ms | half ms | proof | plain ms | off by | seconds "
-    "|\n|---|---|---|---:|---:|---:|---:|---:|---:|"
-)
 
 
 def is_right(record, answer):
@@ -38,23 +34,22 @@ def score(name, answer, options):
     result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     saved.with_suffix(".txt").write_text(result.stdout + result.stderr)
     if result.returncode:
-        return False, f"| {name} | no | exit code {result.returncode} | | | | | | |"
+        return {"Case": name, "Right": False, "Findings": f"exit code {result.returncode}"}
     record = json.loads(saved.read_text())
-    right, findings = is_right(record, answer), record["findings"]
+    findings = record["findings"]
     proof = findings[0]["proof"] if findings else None
     plain = plain_ms(Plain(script, env=env))[0] if name in options.plain.split(",") else None
-    cells = [
-        name,
-        "yes" if right else "NO",
-        ", ".join(finding["rule"] for finding in findings) or "none",
-        f"{step_ms(record, 'fp32'):.3g}",
-        f"{step_ms(record, record['subject']):.3g}",
-        f"{proof['speedup']:.2f}x" if proof else "",
-        f"{plain:.3g}" if plain else "",
-        f"{step_ms(record, 'as-written') / plain - 1:+.1%}" if plain else "",
-        f"{record['measuring_s']:.0f} + {record['start_up_s']:.0f}",
-    ]
-    return right, f"| {' | '.join(cells)} |"
+    row = {
+        "Case": name,
+        "Right": is_right(record, answer),
+        "Findings": ", ".join(finding["rule"] for finding in findings) or "none",
+        "fp32, ms": step_ms(record, "fp32"),
+        "Half, ms": step_ms(record, record["subject"]),
+        "Proof, x": proof and proof["speedup"],
+        "Own time, s": round(record["measuring_s"]),
+        "Start-ups, s": round(record["start_up_s"]),
+    }
+    return row | ({"Plain, ms": plain, "Off by, %": 100 * (step_ms(record, "as-written") / plain - 1)} if plain else {})
 
 
 def main():
@@ -65,13 +60,11 @@ def main():
     parser.add_argument("--output", type=Path, help="where to keep the records and reports")
     options = parser.parse_intermixed_args()
     options.output, answers = output_folder(options.output), answers_in(options.cases, options.names)
-    print(HEADER)
     right = 0
     for name, answer in answers.items():
-        is_good, row = score(name, answer, options)
-        right += is_good
-        print(row, flush=True)
-    print(f"\n{right} of {len(answers)} right. Seconds are ampdoctor's own + the script's start-ups.")
+        report(row := score(name, answer, options))
+        right += row["Right"]
+    print(f"\n{right} of {len(answers)} right.")
     sys.exit(right != len(answers))
 
 

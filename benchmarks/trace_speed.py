@@ -13,6 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from rows import report
+
 HTA = """
 import sys, time
 from hta.trace_analysis import TraceAnalysis
@@ -47,9 +49,9 @@ def write_ten_times(trace, path):
         file.write("]}")
 
 
-def unpacked_mb(path):
+def row(path, seconds, peak_mb):
     with gzip.open(path) as file:
-        return file.seek(0, 2) / 1e6
+        return {"Unpacked": f"{file.seek(0, 2) / 1e6:.0f} MB", "ampdoctor, s": seconds, "Peak memory, MB": peak_mb}
 
 
 def main(path, python_with_hta):
@@ -65,18 +67,11 @@ def main(path, python_with_hta):
             for _ in range(REPEATS)
         ]
         seconds, peak = (statistics.median(run[0][index] for run in runs) for index in (0, 1))
-        hta, size = statistics.median(run[1] for run in runs), unpacked_mb(path)
-        print(
-            f"{size:.0f} MB: {seconds:.2f} s, {peak:.0f} MB ({peak / size:.1f}x); HTA {hta:.1f} s "
-            f"({hta / seconds:.1f}x)"
-        )
+        hta = statistics.median(run[1] for run in runs)
+        report(row(path, seconds, peak) | {"HolisticTraceAnalysis, s": hta, "Ahead by, x": hta / seconds})
         large = Path(folder, "large.json.gz")
         write_ten_times(json.loads(gzip.decompress(Path(path).read_bytes())), large)
-        large_seconds, large_peak = ours(large)
-        print(
-            f"{unpacked_mb(large):.0f} MB: {large_seconds:.1f} s ({large_seconds / seconds:.1f}x), "
-            f"{large_peak:.0f} MB ({large_peak / peak:.1f}x)"
-        )
+        report(row(large, *ours(large)))
 
 
 if __name__ == "__main__":

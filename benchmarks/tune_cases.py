@@ -14,14 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from rows import report
 from shared import Plain, answers_in, ingredients, output_folder, plain_groups, step_options, tune
 
 from ampdoctor.record.results import Finding
 from ampdoctor.tuning.verdict import needs_edit
-
-HEADER = (
-    "| case | written ms | known ms | by hand ms | recipe ms | claimed | applied | off by | recipe | source edit for |"
-)
 
 
 @dataclass
@@ -62,14 +59,18 @@ def start_timings(case, options):
 
 
 def row(case, times):
-    recipe, gains = case.record["recipe"], ["", "", ""]
-    if recipe:
-        gain = times["written"] / times["applied"]
-        gains = [f"{recipe['speedup']:.2f}x", f"{gain:.2f}x", f"{gain / recipe['speedup'] - 1:+.0%}"]
-    steps_ms = times["written"], case.answer["ms"]["mended"], times.get("by hand"), times.get("applied")
-    edits = [finding.rule for finding in msgspec.convert(case.record["findings"], list[Finding]) if needs_edit(finding)]
-    cells = [f"{step_ms:.3g}" if step_ms else "" for step_ms in steps_ms]
-    return [case.script.stem, *cells, *gains, ingredients(recipe), ", ".join(edits)]
+    recipe, findings = case.record["recipe"], msgspec.convert(case.record["findings"], list[Finding])
+    return {
+        "Case": case.script.stem,
+        "As written, ms": times["written"],
+        "Known, ms": case.answer["ms"]["mended"],
+        "By hand, ms": times.get("by hand"),
+        "Recipe, ms": times.get("applied"),
+        "Claimed, x": recipe and recipe["speedup"],
+        "Applied, x": recipe and times["written"] / times["applied"],
+        "The recipe holds": ingredients(recipe),
+        "Source edit for": ", ".join(finding.rule for finding in findings if needs_edit(finding)),
+    }
 
 
 def main():
@@ -94,10 +95,9 @@ def main():
 
     with ThreadPoolExecutor(options.jobs) as pool:
         list(pool.map(tune_case, cases))
-    print(HEADER, "|---|---:|---:|---:|---:|---:|---:|---:|---|---|", sep="\n")
     tuned = [case for case in cases if case.record]
     for case, times in plain_groups(tuned, options.jobs, lambda case: start_timings(case, options)):
-        print(f"| {' | '.join(row(case, times))} |", flush=True)
+        report(row(case, times))
     if failed := [case.script.stem for case in cases if not case.record]:
         raise SystemExit(f"tune failed on {', '.join(failed)}. Its output is in {options.output}.")
 

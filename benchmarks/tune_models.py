@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import geometric_mean
 
+from rows import report
 from shared import HERE, Plain, ingredients, output_folder, plain_groups, step_options, tune
 
 RIVALS_SCRIPT = HERE / "rivals.py"
@@ -53,14 +54,14 @@ def main():
         tuned = list(pool.map(lambda script: (script, tune(script, output, *tuning)), scripts))
     if failed := [script.stem for script, record in tuned if record is None]:
         raise SystemExit(f"tune failed on {', '.join(failed)}. Its output is in {output}.")
-    print(f"| step, ms | {' | '.join(COLUMNS)} | claimed | ingredients |\n|---|{'---:|' * (len(COLUMNS) + 1)}---|")
     at_once = min(options.jobs, MOST_STARTED_AT_ONCE)
     for (script, record), times in plain_groups(tuned, at_once, lambda each: start_timings(*each, options)):
         recipe = record["recipe"]
         gains += [times.get(COMPILERS[0], math.nan) / times["recipe"]] * (script.stem in SIX_MODELS)
-        steps_ms = [*map(times.get, COLUMNS), recipe and recipe["step_ms"]]
-        cells = [f"{step_ms:.3g}" if step_ms else "" for step_ms in steps_ms]
-        print(f"| {script.stem} | {' | '.join(cells)} | {ingredients(recipe)} |", flush=True)
+        chosen = {"claimed": recipe and recipe["step_ms"], "The recipe holds": ingredients(recipe)}
+        report(
+            {"Model": script.stem + " with FP8" * options.fp8, **{name: times.get(name) for name in COLUMNS}, **chosen}
+        )
     if len(gains) == len(SIX_MODELS):
         print(f"\nGeometric mean of the six models over {COMPILERS[0]}: {geometric_mean(gains):.2f}x.")
 

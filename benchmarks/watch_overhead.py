@@ -3,13 +3,13 @@
 Two processes differ by more than that, so the watching goes on and off in one.
 """
 
-import statistics
 import sys
 import tempfile
 import textwrap
 import time
 
 import torch
+from rows import overhead_of, report
 from shared import HERE
 
 from ampdoctor.probe.torch import hooks
@@ -54,9 +54,4 @@ for _ in range(2):  # the two copies of the weights are allocated once
 pairs, deadline = [], time.monotonic() + seconds
 while time.monotonic() < deadline or len(pairs) < 2:
     pairs.append((step_seconds(), watched()) if len(pairs) % 2 else (watched(), step_seconds())[::-1])
-ratios = [with_watch / without for without, with_watch in pairs]
-print(
-    f"{name}: {1000 * statistics.median(pair[0] for pair in pairs):.1f} ms a step; watch adds "
-    f"{statistics.fmean(ratios) - 1:+.1%} ± {2 * statistics.stdev(ratios) / len(pairs) ** 0.5:.1%} in "
-    f"{len(pairs)} pairs"
-)
+report({"Model": name, **overhead_of(pairs)})
