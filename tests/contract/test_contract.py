@@ -4,7 +4,8 @@ import zlib
 
 import pytest
 from conftest import IS_RECENT
-from subjects import ON_RANKS, REMEDIES, SUBJECTS, TESTED_APART, is_acting, trial, trials_on_two_ranks
+from generated import Job, Plan, differences
+from subjects import ON_RANKS, REMEDIES, SUBJECTS, TESTED_APART, is_acting, trial, trials_on_two_ranks, under
 
 from ampdoctor.remedies import catalog
 from ampdoctor.remedies.spec import Fidelity, Scope
@@ -42,3 +43,13 @@ def test_generated_jobs_on_two_ranks_end_as_their_plain_twins(tmp_path):
     outcomes = trials_on_two_ranks(cases, tmp_path)
     assert [outcome for outcome in outcomes if not outcome.agrees] == []
     assert min(outcome.worst[1] for outcome in outcomes if outcome.names[0] == "compress-gradients") > 1e-4
+
+
+def test_graphs_move_a_gradient_penalty_less_than_half_precision_itself_does():
+    def ended(recipe, autocast):
+        with under(recipe):
+            return Job(Plan(117, {"gradient penalty": 5}, autocast=autocast)).run()
+
+    plain = ended([], autocast=True)
+    moved, rounding = (differences(plain, ended(*other))["updates"] for other in [(["cuda-graphs"], True), ([], False)])
+    assert moved < rounding / 2

@@ -16,7 +16,8 @@ SPEC = Spec(
     "one launch. Dynamo's guards decide on every call whether a recording still holds. Outputs and gradients are "
     "copied out of the recording's memory.",
     applies="The step is launch-bound, and its shapes repeat.",
-    numbers="The same kernels, and so the same numbers.",
+    numbers="The same kernels, and so the same numbers. A gradient of a gradient, as in a gradient penalty, is added "
+    "to the other gradients in another order, which changes the rounding in half precision.",
     steps_aside="As `compile` does, and in distributed jobs. A graph that synchronises, draws random numbers on the "
     "host or writes into its arguments runs as usual, and so does a call whose last backward pass is still to come.",
     options=NoOptions,
