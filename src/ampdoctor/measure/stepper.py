@@ -54,7 +54,7 @@ class Stepper:
         self.tokens: float | None = None  # that a step makes as written
         self.steps, self.outside_ms = 0, 0.0  # in all blocks
         self.steps_to_drain = 0  # the batches that are left in a queue which the latest block was running down
-        self._has_own_queue = script.queue is not None
+        self.has_own_queue = script.queue is not None
         self._pool, self._workers = pool, script.loader.workers if script.loader else 0
         self._workers_by_process: dict[str, int] = {}  # an edit or an argument may have changed them
         self._cold_shapes = 0  # in the latest block
@@ -142,8 +142,8 @@ class Stepper:
         self.steps, self.outside_ms = self.steps + steps, self.outside_ms + 1000 * first.outside_seconds
         if self.leaks.note(tally.timing.setting, block.growth_mb, first.bytes_in_use[1] / _MB, self._pool.step):
             self._pool.limit_steps(self.leaks.reach(tally.timing.setting))
-        drained = [reply for reply in replies if _drained_queue(reply, steps, self._has_own_queue)]
-        self.steps_to_drain = max((_steps_to_drain(each, steps) for each in drained if self._has_own_queue), default=0)
+        drained = [reply for reply in replies if _drained_queue(reply, steps, self.has_own_queue)]
+        self.steps_to_drain = max((_steps_to_drain(each, steps) for each in drained if self.has_own_queue), default=0)
         return block, not (drained or any(reply.disturbed for reply in replies))
 
     def most_steps_with_new_shapes(self) -> int:

@@ -239,7 +239,7 @@ class Timer:
         if workers > 1 and waits and most > workers:
             # Workers deliver their batches in bursts.
             steps = -(-steps // workers) * workers
-        elif brief and not (workers and waits):
+        elif brief and not (waits and (workers or self._stepper.has_own_queue)):
             steps = min(steps, max(self._fewest_brief_steps, schedule.block_steps(step_s, schedule.BRIEF_BLOCK_S)))
         return steps, int(step_s < SLOW_STEP_S and most > 1)
 

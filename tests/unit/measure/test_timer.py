@@ -155,3 +155,12 @@ def test_batches_that_piled_up_in_the_scripts_own_queue_are_used_up_untimed(tmp_
     warm = timer.time(BF16, 1.0)
     launch.stored = 300
     assert {round(block.step_ms) for block in timer.time(warm.anew(), 1.0).blocks} == {50}
+
+
+@pytest.mark.parametrize(("queue", "is_brief"), [(None, True), (("train.py", 1), False)])
+def test_a_step_that_waits_for_its_own_queue_gets_no_brief_blocks(tmp_path, queue, is_brief):
+    """Their edges, where a batch is already half made, would be most of them."""
+    pool = ProcessPool(Target(["python"], []), tmp_path, Options(), lambda *_: SimulatedLaunch(0.01, waiting=0.5))
+    timer = Timer(pool, Device("cpu", ""), Script(queue=queue))
+    warm = timer.time(BF16, 3.0)
+    assert (timer._steps_for(warm, brief=True) < timer._steps_for(warm)) == is_brief
