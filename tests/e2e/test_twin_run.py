@@ -33,7 +33,7 @@ for epoch in range(10**6):
         (wrapped(x) - {offset} - x[:, :2].sin()).square().mean().backward()
         for name, weight in model.named_parameters():
             if not (fault == "one small tensor" and name == "3.bias"):
-                weight.data -= 0.1 * weight.grad * (1.05 if fault == "step size" else 1)
+                weight.data -= 0.1 * weight.grad * (1.02 if fault == "step size" else 1)
             average[name].lerp_(weight.detach(), 0.0 if fault == "average" else 0.1)
 """
 
