@@ -79,6 +79,13 @@ def test_a_script_that_runs_out_of_memory_gets_a_recipe_under_which_it_runs(proj
     assert subprocess.run([sys.executable, "train.py", "3"], cwd=project.folder, capture_output=True).returncode
 
 
+def test_memory_that_small_tensors_use_up_to_the_last_is_accounted_for(project):
+    project.env["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    script = LIMITED.replace("nn.Tanh()", "*[nn.Tanh()] * 100").replace("ROWS", "16").replace("STEPS", "1000")
+    rows = project.run(script, options=("--no-prove",)).variant("as-written")["memory"]["rows"]
+    assert rows["fp32 activations"] > 50
+
+
 def test_tune_keeps_to_a_limit_on_memory_and_saves_the_recipe_outside_a_read_only_folder(project, tmp_path):
     project.write(LIMITED.replace("ROWS", "128").replace("STEPS", "10**6").replace("resource.setrlimit", "print"))
     project.folder.chmod(0o555)
