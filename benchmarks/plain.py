@@ -2,8 +2,8 @@
 
     python benchmarks/plain.py [--fp32] [--trace FILE.json.gz] [--line N] [--whole] SCRIPT [ARGS]
 
-A step is the time from one call of the first model to the next, or from one run of line N to the next. The last line
-of output is the mean step in ms.
+A step is the time from one call of the first model to the next, or from one run of line N to the next. With --keras it
+is a batch of `fit`. The last line of output is the mean step in ms.
 """
 
 import argparse
@@ -21,6 +21,8 @@ import torch
 def synchronize():
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+    if jax := sys.modules.get("jax"):
+        jax.block_until_ready([array for array in jax.live_arrays() if not array.is_deleted()])
 
 
 def timed(steps):
@@ -101,6 +103,7 @@ def main():
     parser.add_argument("--fp32", action="store_true")
     parser.add_argument("--trace")
     parser.add_argument("--line", type=int, help="leaves the model without a hook, which CUDA graphs need")
+    parser.add_argument("--keras", action="store_true")
     parser.add_argument("--ready", help="makes this file after the first step, and waits until standard input ends")
     parser.add_argument("--whole", action="store_true", help="times every step from the second to the script's end")
     parser.add_argument("--warm-up", type=int, default=5)
@@ -121,6 +124,10 @@ def main():
     tree = ast.parse(path.read_bytes())
     if options.line:
         tree = Ticking(options.line).visit(tree)
+    elif options.keras:
+        import keras
+
+        keras.callbacks.CallbackList.on_train_batch_begin = lambda *_: next(steps)
     else:
         searching = torch.nn.modules.module.register_module_forward_pre_hook(adopt)
     sys.argv = options.script

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from rows import report
-from shared import AMPDOCTOR, Plain, answers_in, output_folder, plain_ms
+from shared import AMPDOCTOR, Plain, answers_in, output_folder, plain_ms, step_ms
 
 
 def is_right(record, answer):
@@ -19,10 +19,6 @@ def is_right(record, answer):
     if answer["first"]:
         return bool(rules) and rules[0] in answer["first"] and set(answer.get("also", [])) <= set(rules)
     return all(finding["cost_ms"] <= 0.1 * step_ms(record, record["subject"]) for finding in record["findings"])
-
-
-def step_ms(record, name):
-    return next(variant.get("step_ms", float("nan")) for variant in record["variants"] if variant["name"] == name)
 
 
 def score(name, answer, options):

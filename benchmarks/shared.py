@@ -14,13 +14,13 @@ from ampdoctor.process.device_lock import DeviceLock
 
 HERE = Path(__file__).absolute().parent
 AMPDOCTOR = [sys.executable, "-m", "ampdoctor"]
+HAS_GPU = shutil.which("nvidia-smi") is not None
 
 
 def answers_in(cases, names):
     """Unless named, cases called cpu_* run where there is no GPU, and the others where there is one."""
     answers = tomllib.loads((cases / "answers.toml").read_text())
-    has_gpu = shutil.which("nvidia-smi") is not None
-    return {name: answers[name] for name in names or answers if names or name.startswith("cpu_") != has_gpu}
+    return {name: answers[name] for name in names or answers if names or name.startswith("cpu_") != HAS_GPU}
 
 
 def output_folder(chosen):
@@ -80,6 +80,10 @@ def tune(script, output, *options, env=None):
     result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     saved.with_suffix(".txt").write_text(result.stdout + result.stderr)
     return None if result.returncode else json.loads(saved.read_text())
+
+
+def step_ms(record, name):
+    return next(variant.get("step_ms", float("nan")) for variant in record["variants"] if variant["name"] == name)
 
 
 def step_options(record):

@@ -26,7 +26,7 @@ def test_nothing_stays_after_a_sigkill(project, way):
     doctor.kill()
     doctor.communicate()
     wait_for(lambda: not project.processes())
-    assert [path.name for path in project.home.glob("runs/*/*")] == ["script.log"]
+    assert {path.name for path in project.home.glob("runs/*/*")} == {"progress.log", "script.log"}
 
 
 WRAPPERS = {

@@ -6,6 +6,7 @@ import contextlib
 import os
 import shlex
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -32,18 +33,23 @@ def check_writable(*paths: Path | None, keep: list[str] | None = None) -> None:
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
-    """A status line on a terminal. It is drawn only between blocks, so that it never disturbs a timing."""
+def progress(folder: Path | None = None) -> Iterator[Callable[[str], None]]:
+    """A status line on a terminal, and a log of it. It is drawn only between blocks, so it never disturbs a timing."""
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text
 
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        yield lambda _: None
-        return
-    with Live(console=console, auto_refresh=False, transient=True) as live:
-        yield lambda text: live.update(Text(f"{text} ...", style="dim"), refresh=True)
+    def show(text: str) -> None:
+        if folder:
+            with contextlib.suppress(OSError), (folder / "progress.log").open("a", errors="replace") as log:
+                log.write(f"{time.monotonic() - began:7.1f} s  {text}\n")
+        if live:
+            live.update(Text(f"{text} ...", style="dim"), refresh=True)
+
+    console, began = Console(stderr=True), time.monotonic()
+    live = Live(console=console, auto_refresh=False, transient=True) if console.is_terminal else None
+    with live or contextlib.nullcontext():
+        yield show
 
 
 def deliver(

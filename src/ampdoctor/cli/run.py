@@ -57,7 +57,7 @@ def run(
     stored = load(against) if against else None
     folder = new_run_folder(context.obj)
     interrupts.defer()
-    with progress() as show:
+    with progress(folder) as show:
         options = Options(budget, timeout, prove, show, network, not no_sandbox, twin_runs=prove)
         if len(targets) == 1:
             with ProcessPool(targets[0][1], folder, options) as pool:

@@ -60,7 +60,7 @@ def tune(
     check_writable(recipe, patch, json, html, keep=context.obj)
     folder = new_run_folder(context.obj)
     interrupts.defer()
-    with progress() as show:
+    with progress(folder) as show:
         wanted = TuneOptions(
             budget, recipe or free_name("ampdoctor", ".toml"), patch, curve, tuple(allow or ()), limit_mb
         )

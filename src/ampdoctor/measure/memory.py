@@ -17,6 +17,7 @@ _TIMING_S = 1.5
 
 def memory_of(timer: Timer, timing: Timing) -> MemoryUse | None:
     """Of the rank that needs most."""
+    timer.pool.options.progress(f"Measuring the memory of {timing.name}")
     uses = [reply.use for reply in timer.ask(timing, wire.MeasureMemory()).replies if reply.use]
     return saved_as(max(uses, key=lambda use: use.peak_mb), MemoryUse) if uses else None
 

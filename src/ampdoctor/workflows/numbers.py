@@ -27,6 +27,7 @@ def inspect_values(examined: Examination) -> Examination:
     subject, timer = examined.subject, examined.timer
     if not subject.blocks:
         return examined
+    timer.pool.options.progress(f"Inspecting the values of {subject.name}")
     overflow = None
     if not subject.finite or any(block.skipped for block in subject.blocks):
         found = [reply.first for reply in timer.ask(subject, wire.CheckFinite(True)).replies if reply.first]
