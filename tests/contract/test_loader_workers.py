@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import random
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -83,6 +84,11 @@ def cached_draws(_):
     return functools.cache(lambda index: next(count) + index)
 
 
+def weakly_held(_):
+    weakly_held.counts = np.zeros(100)
+    return functools.partial(lambda counts, index: visits(counts())(index), weakref.ref(weakly_held.counts))
+
+
 STATES = {
     "a NumPy generator": numpy_generator,
     "a generator that is rarely used": rare_draws,
@@ -96,6 +102,7 @@ STATES = {
     "a tensor": lambda _: visits(torch.zeros(10**6)),
     "a record for each sample": visits_in_records,
     "a cache": cached_draws,
+    "a weak reference": weakly_held,
 }
 
 
@@ -108,6 +115,7 @@ def test_a_data_set_with_state_is_read_as_written(state, tmp_path):
 def test_workers_read_a_plain_data_set_in_the_scripts_order_and_leave_its_random_state():
     images = np.arange(10**6, dtype=np.float32).reshape(100, -1)
     data = Subset(Data(lambda index: torch.tensor([images[index, 0], os.getpid()]), 100), range(10, 58))
+    data.dataset.parent = weakref.ref(data)  # as PyG's graphs have
     (plain, state), (loaded, same_state), said = twins(
         lambda: (epochs(data, shuffle=True), torch.get_rng_state()), remedies=WORKERS
     )

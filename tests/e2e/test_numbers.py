@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 from conftest import ROOT, TRAINING, obey_permissions, recent
@@ -62,10 +63,16 @@ def test_the_cause_is_found_at_its_line_and_its_cure_proven(project, name):
 def test_a_sound_job_whose_scaler_skips_its_first_updates_is_not_blamed(project):
     script = TRAINING.replace("bfloat16", "float16").replace("loss.backward()", "scaler.scale(loss).backward()")
     script = script.replace("optimizer.step()", "scaler.step(optimizer), scaler.update()")
-    loop = 'scaler = torch.amp.GradScaler("cpu", init_scale=2.0**26)\nwhile True: train()'
+    loop = """
+        torch.backends.cudnn.benchmark, scaler = True, torch.amp.GradScaler("cpu", init_scale=2.0**26)
+        train(), print("autotunes:", torch.backends.cudnn.benchmark, flush=True)
+        while True: train()
+    """
     record = project.run(script, loop, options=("--budget", 1)).record
     assert sorted(record["examined"]) == ["memory", "numbers", "speed"]
     assert record["numbers"]["moved"] == pytest.approx(1, abs=0.02)
+    assert Path(record["log"]).read_text().count("autotunes: False") == 2
+    assert "Twin run of fp32" in Path(record["log"]).with_name("progress.log").read_text()
     assert not [finding for finding in record["findings"] if finding["kind"] == "numbers"]
 
 

@@ -90,6 +90,12 @@ def test_variants_get_the_same_batches_and_a_new_shapes_cost_is_kept_apart(proje
     half, shapes = result.variant("bf16"), result.variant("bf16")["new_shapes"]
     assert 10 < shapes["each_ms"] < 40 and 80 < shapes["expected"] < 600 and shapes["steps"] == 20_000
     assert 0.6 < half["versus_fp32"]["speedup"] < 1.1
+    variants = [result.variant(name) for name in ("fp32", "fp16", "bf16")]
+    batches = [
+        {str(op["shapes"]) for op in each["profile"]["operators"] if op["kind"] == "matmul"} for each in variants
+    ]
+    assert batches[0] == batches[2] >= batches[1] != set()
+    assert len({each["memory"]["rows"]["data and other"] for each in variants}) == 1
 
 
 def test_rollouts_count_as_time_outside_the_step(project):

@@ -56,7 +56,10 @@ class Cures:
 
     def _with_less_memory(self, finding: Finding, trial: Trial, tried: Timing) -> Finding:
         subject = self.record.variant(self.record.subject)
-        before, after = (subject.memory if subject else None), memory_of(self.timer, tried)
+        before = subject.memory if subject else None
+        if before and self.timer.batches_vary:
+            before = memory_of(self.timer, self.subject)  # its batch has gone since
+        after = memory_of(self.timer, tried)
         if before is None or after is None:
             return replace(finding, untested_because=f"{tried.name}: it could not run")
         if after.peak_mb > (1 - _SMALLEST_SAVING) * before.peak_mb:

@@ -5,6 +5,7 @@ from functools import reduce
 from itertools import combinations
 
 from ampdoctor.changes import describe
+from ampdoctor.measure.schedule import MEMORY_ROUND, STEPS_FETCHED_AHEAD
 from ampdoctor.measure.timer import Timer
 from ampdoctor.measure.timings import Timing
 from ampdoctor.probe import wire
@@ -18,7 +19,8 @@ _TIMING_S = 1.5
 def memory_of(timer: Timer, timing: Timing) -> MemoryUse | None:
     """Of the rank that needs most."""
     timer.pool.options.progress(f"Measuring the memory of {timing.name}")
-    uses = [reply.use for reply in timer.ask(timing, wire.MeasureMemory()).replies if reply.use]
+    order = wire.MeasureMemory(STEPS_FETCHED_AHEAD, MEMORY_ROUND) if timer.batches_vary else wire.MeasureMemory()
+    uses = [reply.use for reply in timer.ask(timing, order).replies if reply.use]
     return saved_as(max(uses, key=lambda use: use.peak_mb), MemoryUse) if uses else None
 
 

@@ -4,7 +4,8 @@ Timed as they come, new shapes would make a step look slow in the first seconds 
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import fmean
 
 from msgspec.structs import replace
 
@@ -27,6 +28,7 @@ _ENOUGH_SHAPES, _SLIGHT_SHARE = 8, 0.1
 class _Cost:
     excess_ms: float = 0.0
     shapes: int = 0
+    by_round: dict[int, float] = field(default_factory=dict)  # what each of its new shapes took, in ms
 
     @property
     def each_ms(self) -> float:
@@ -52,11 +54,12 @@ class ShapeCosts:
         """Every later timing then assumes as many shapes as the verdict did."""
         self._is_fixed = self.vary
 
-    def note(self, setting: Setting, first: Block, again: Block, shapes: int) -> None:
+    def note(self, setting: Setting, first: Block, again: Block, shapes: int, round_: int) -> None:
         """The same batches, before and after the setting had met their shapes."""
         cost = self._costs[setting.key]
-        cost.excess_ms += first.steps * (first.step_ms - again.step_ms)
-        cost.shapes += shapes
+        excess_ms = first.steps * (first.step_ms - again.step_ms)
+        cost.excess_ms, cost.shapes = cost.excess_ms + excess_ms, cost.shapes + shapes
+        cost.by_round[round_] = excess_ms / shapes
 
     def is_slight(self, setting: Setting, step_ms: float) -> bool:
         cost = self._costs[setting.key]
@@ -74,8 +77,15 @@ class ShapeCosts:
         return NewShapes(each_ms, round(expected_shapes(counts, self._steps)), self._steps, is_open)
 
     def spread_over(self, blocks: tuple[Block, ...], setting: Setting) -> tuple[Block, ...]:
-        share_ms = self.of(setting).step_ms
-        return tuple(replace(each, step_ms=each.steady_ms + share_ms) if each.steady_ms else each for each in blocks)
+        """Where that share is most of a step, it varies as the cost did, or an interval would leave that out."""
+        share_ms, costs = self.of(setting).step_ms, self._costs[setting.key].by_round
+        own = {each.round: costs[each.round] for each in blocks if each.steady_ms and each.round in costs}
+        is_main = own and min(own.values()) > 0 and all(share_ms > (each.steady_ms or 0) for each in blocks)
+        factors = {round_: cost / fmean(own.values()) for round_, cost in own.items()} if is_main else {}
+        return tuple(
+            replace(each, step_ms=each.steady_ms + share_ms * factors.get(each.round, 1.0)) if each.steady_ms else each
+            for each in blocks
+        )
 
 
 def expected_shapes(counts: ShapeCounts, steps: int) -> float:

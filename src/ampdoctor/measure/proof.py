@@ -22,6 +22,7 @@ _MOST_FINDINGS = 4
 _SECONDS_TO_RETIME, _SECONDS_A_TRIAL = 3.0, 4.0
 # A trial whose interval reaches this far above a worthwhile gain has shown nothing either way.
 _NOISY_RATIO = 1.1
+_HIDDEN = "the wait for input would hide its gain"
 _NO_BUDGET = "no budget was left to try it"
 
 
@@ -42,6 +43,11 @@ class Prover:
         deadline = pool.clock() + seconds
         timed = [index for index, finding in enumerate(findings) if RULES[finding.rule].cure is Cure.TIMING]
         for index in timed[:_MOST_FINDINGS]:
+            if _is_hidden(findings[index], findings):
+                reason = f"{describe(findings[index].trials[0].change)}: {_HIDDEN}"
+                findings[index] = replace(findings[index], untested_because=reason)
+                yield list(findings)
+                continue
             is_unfinished = False  # a better remedy found no budget
             for trial in findings[index].trials:
                 if findings[index].status != "untested":
@@ -93,6 +99,12 @@ class Prover:
                 judged, proof=judged.proof and replace(judged.proof, check=check), advice=edit.by_hand or judged.advice
             )
         return judged
+
+
+def _is_hidden(finding: Finding, findings: list[Finding]) -> bool:
+    """While workers set the pace, a faster step only waits longer, and a trial would seem to rule the cause out."""
+    is_paced = any(each.sets_pace and each.status != "refuted" for each in findings)
+    return is_paced and bool(finding.trials) and finding.severity == "slow" and not finding.sets_pace
 
 
 def _nearest(references: list[Timing], tried: Timing) -> Timing | None:

@@ -10,6 +10,8 @@ from ampdoctor.record.results import Block, Comparison, Verdict
 
 # Smaller differences are not worth a change to a script.
 SMALLEST_EFFECT = 0.03
+# A smaller estimate is no difference if its interval stays within this. With one bound, 2.9% could never be decided.
+_LARGEST_TIE = 0.05
 # A large ratio is known well enough once its interval reaches no further than this.
 WIDEST_REACH = 0.15
 _CONFIDENCE = 0.95
@@ -93,9 +95,11 @@ def is_settled(comparison: Comparison, widest: float = WIDEST_REACH) -> bool:
     if comparison.interval is None or comparison.verdict == "undecided":
         return False
     reach = math.log(comparison.interval[1] / comparison.speedup)
-    return comparison.verdict == "same" or reach <= max(
-        SMALLEST_EFFECT, min(widest, abs(math.log(comparison.speedup)) / 4)
-    )
+    size = abs(math.log(comparison.speedup))
+    if comparison.verdict == "same":
+        # A wider interval than a tie allows is that of the workers' own unevenness.
+        return not math.log1p(SMALLEST_EFFECT) <= size + reach < math.log1p(_LARGEST_TIE)
+    return reach <= max(SMALLEST_EFFECT, min(widest, size / 4))
 
 
 def is_promising(comparison: Comparison) -> bool:
@@ -126,7 +130,7 @@ def _verdict(centre: float, reach: float, strict_reach: float) -> Verdict:
     smallest = math.log1p(SMALLEST_EFFECT)
     if abs(centre) > max(smallest, min(strict_reach, reach + math.log(_PLAIN_RATIO))):
         return "faster" if centre > 0 else "slower"
-    return "same" if abs(centre) + reach < smallest else "undecided"
+    return "same" if abs(centre) <= smallest and abs(centre) + reach < math.log1p(_LARGEST_TIE) else "undecided"
 
 
 def load_meanwhile() -> None:

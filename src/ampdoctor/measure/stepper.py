@@ -3,8 +3,6 @@
 import contextlib
 import math
 import time
-from collections import deque
-from collections.abc import Collection
 from dataclasses import replace
 from typing import TypeVar
 
@@ -12,6 +10,7 @@ from ampdoctor.changes import options_of
 from ampdoctor.measure import schedule
 from ampdoctor.measure.leaks import Leaks
 from ampdoctor.measure.new_shapes import ShapeCosts
+from ampdoctor.measure.supply import Supply
 from ampdoctor.measure.timings import Tally, Timing
 from ampdoctor.probe import wire
 from ampdoctor.process.failures import Blame, Failure
@@ -27,14 +26,10 @@ _MB = 2**20
 _UNKNOWN_MEMORY_MB = 16_384
 # A leak may fill this much before the script is restarted. The CPU's memory is also other programs'.
 _USABLE_MEMORY, _USABLE_HOST_MEMORY = 0.7, 0.25
-_BLOCKS_REMEMBERED = 8
 _MOST_POISONINGS = 2
 # A remedy that needs no compiler has hung if it takes this much longer than its steps should.
 _PATIENCE_S, _PATIENCE_FACTOR = 60, 20
 _LONGEST_COLD_BLOCK_S = 1.0
-_WAITING_SHARE = 0.2  # of a step, from which the loader sets its pace
-_DRAINED_SHARE = 0.05  # of a block's batches
-_LONGEST_DRAIN_S = 2.0
 _OWN_PROFILER = (
     "The script's own profiler was on during the timing. It slows the host, and half precision most, since that "
     "launches more operators. Take it out and run again."
@@ -53,15 +48,11 @@ class Stepper:
         self.shapes = ShapeCosts(script.job_steps)
         self.tokens: float | None = None  # that a step makes as written
         self.steps, self.outside_ms = 0, 0.0  # in all blocks
-        self.steps_to_drain = 0  # the batches that are left in a queue which the latest block was running down
-        self.has_own_queue = script.queue is not None
-        self._pool, self._workers = pool, script.loader.workers if script.loader else 0
-        self._workers_by_process: dict[str, int] = {}  # an edit or an argument may have changed them
+        self.supply, self._pool = Supply(script, device.kind == "cpu"), pool
         self._cold_shapes = 0  # in the latest block
         self._cold_shape_s: dict[str, float] = {}  # by setting: the least that a step with a new shape has taken
         self._input_values = self._usual_steps = 0  # in the blocks with the script's own batch size
         self._poisonings = 0
-        self._latest: deque[Block] = deque(maxlen=_BLOCKS_REMEMBERED)  # of any setting, warm-ups too
 
     def send(self, tally: Tally, order: wire.Order[_Reply]) -> list[_Reply]:
         timing, timeout = tally.timing, self._pool.options.timeout
@@ -83,7 +74,7 @@ class Stepper:
         setting = tally.timing.setting
         if (setting.edits or setting.args) and not self._pool.serves(tally.timing):
             loader = self.send(tally, wire.Observe(0))[0].script.loader
-            self._workers_by_process[tally.timing.lasting_key] = loader.workers if loader else 0
+            self.supply.note_workers(tally.timing, loader.workers if loader else 0)
         with self.lock_for(tally.timing):
             self._pool.options.progress(f"Warming up {tally.timing.name}")
             began = time.monotonic()
@@ -108,7 +99,7 @@ class Stepper:
             block.new_shapes += first.new_shapes
             if self._cold_shapes:
                 return block, is_sound  # its batches cannot be repeated
-            self.shapes.note(setting, first, block, cold)
+            self.shapes.note(setting, first, block, cold, round_)
         block.steady_ms = block.step_ms
         return block, is_sound
 
@@ -138,13 +129,11 @@ class Stepper:
             first.new_shapes,
             waits if len(replies) > 1 else [],
         )
-        self._latest.append(block)
         self.steps, self.outside_ms = self.steps + steps, self.outside_ms + 1000 * first.outside_seconds
         if self.leaks.note(tally.timing.setting, block.growth_mb, first.bytes_in_use[1] / _MB, self._pool.step):
             self._pool.limit_steps(self.leaks.reach(tally.timing.setting))
-        drained = [reply for reply in replies if _drained_queue(reply, steps, self.has_own_queue)]
-        self.steps_to_drain = max((_steps_to_drain(each, steps) for each in drained if self.has_own_queue), default=0)
-        return block, not (drained or any(reply.disturbed for reply in replies))
+        is_sustained = self.supply.sustains(tally.timing, block, settle, replies)
+        return block, is_sustained and not any(reply.disturbed for reply in replies)
 
     def most_steps_with_new_shapes(self) -> int:
         """In a block. Where each shape is compiled, one that is sized by the steady step would take minutes."""
@@ -153,15 +142,6 @@ class Stepper:
         counts = self.shapes.counts
         new_share = max(counts.once, 1) / counts.steps
         return max(1, int(_LONGEST_COLD_BLOCK_S / (new_share * max(self._cold_shape_s.values()))))
-
-    def workers_for(self, timing: Timing) -> int:
-        added = (catalog()[use.name].workers(options_of(use)) for use in timing.setting.remedies)
-        return max([self._workers, self._workers_by_process.get(timing.lasting_key, 0), *added])
-
-    def waits_for_workers(self, timing: Timing) -> bool:
-        # Workers are added only where the step waits for them.
-        is_added = self.workers_for(timing) > self._workers
-        return is_added or _waits_for_loader(timing.blocks[-1:]) or _waits_for_loader(self._latest)
 
     def _work(self, timing: Timing, reply: wire.BlockResult, steps: int) -> float:
         """What a step did, in steps as written. Another precision may well generate a longer text."""
@@ -200,20 +180,3 @@ def _after(failure: Failure, timing: Timing) -> Timing:
         alone=timing.alone or failure.blame is Blame.ANOTHER_SETTING,
         error=failure.detail if failure.blame is Blame.THIS_SETTING else timing.error,
     )
-
-
-def _waits_for_loader(blocks: Collection[Block]) -> bool:
-    return sum(block.loader_ms for block in blocks) > _WAITING_SHARE * sum(block.step_ms for block in blocks)
-
-
-def _drained_queue(reply: wire.BlockResult, steps: int, is_own: bool) -> bool:
-    """Whether the block used batches that were prepared before it. A loader's count wavers by one."""
-    before, after = reply.queued
-    wavering = 0 if is_own else 1
-    return before is not None and after is not None and before - after > max(wavering, _DRAINED_SHARE * steps)
-
-
-def _steps_to_drain(reply: wire.BlockResult, steps: int) -> int:
-    """A loader holds a few batches, but the script's own queue may hold any number."""
-    working_s = max(1e-6, reply.seconds - reply.loader_seconds) / steps
-    return min(reply.queued[1] or 0, int(_LONGEST_DRAIN_S / working_s))

@@ -82,6 +82,10 @@ class Timer:
         """For each step so far. Validation and rollouts are too rare for one setting's blocks to tell."""
         return self._stepper.outside_ms / max(1, self._stepper.steps) or None
 
+    @property
+    def batches_vary(self) -> bool:
+        return self._stepper.shapes.vary
+
     def compare(
         self,
         timings: Sequence[Timing],
@@ -235,11 +239,12 @@ class Timer:
         if reach := self._stepper.leaks.reach(timing.setting):
             most = min(most, max(1, reach // _BLOCKS_BEFORE_MEMORY_ENDS))
         steps = min(schedule.block_steps(step_s, self._block_s), most)
-        workers, waits = self._stepper.workers_for(timing), self._stepper.waits_for_workers(timing)
+        supply = self._stepper.supply
+        workers, waits = supply.workers_for(timing), supply.keeps_waiting(timing)
         if workers > 1 and waits and most > workers:
             # Workers deliver their batches in bursts.
             steps = -(-steps // workers) * workers
-        elif brief and not (waits and (workers or self._stepper.has_own_queue)):
+        elif brief and not (waits and (workers or supply.has_own_queue)):
             steps = min(steps, max(self._fewest_brief_steps, schedule.block_steps(step_s, schedule.BRIEF_BLOCK_S)))
         return steps, int(step_s < SLOW_STEP_S and most > 1)
 
@@ -252,7 +257,7 @@ class Timer:
         self.pool.options.progress(f"Timing {tally.timing.name}, round {len(tally.blocks) + 1}")
         steps, settle = self._steps_for(tally.timing, brief)
         if is_first:
-            # A step's batch is fetched before it begins, and many scripts fetch one more ahead.
+            # Its first steps' batches were fetched before it.
             self._round_steps = (steps, settle + 1) if stepper.shapes.vary else (0, 0)
         is_matched = self._round_steps[0] > 0
         steps, settle = self._round_steps if is_matched else (steps, settle)
@@ -266,7 +271,7 @@ class Timer:
                 break
             if not is_matched:
                 spare = self.pool.steps_left(tally.timing) - steps
-                settle = min(spare, stepper.steps_to_drain + (stepper.workers_for(tally.timing) == 0))
+                settle = min(spare, stepper.supply.steps_to_drain + (stepper.supply.workers_for(tally.timing) == 0))
         block.round = number
         block.paced = self._has_workers and block.loader_ms > _PACED_SHARE * block.step_ms
         tally.add(block)

@@ -55,6 +55,7 @@ class Conditions:
     steps: int  # after these the weights and other state are compared
     curve_steps: int = 0  # the losses are followed this far
     steady: bool = False  # dropout is off, since other kernels draw other masks
+    autotunes: bool = True  # if the script asks cuDNN to, which can take longer than all the steps
     hold: bool = False  # every step starts from the first weights
     epoch_batches: Optional[int] = None  # loaders end after so many batches, so that the run meets an epoch's end
     batches: Optional[str] = None  # a folder through which all runs get the first one's batches
@@ -419,6 +420,7 @@ class Probe(Protocol):
 
 class Order(Generic[Reply]):
     reply: ClassVar[type]
+    round: Optional[int] = None  # consecutive orders with the same number get the same batches
 
     @property
     def length(self) -> int:
@@ -448,7 +450,7 @@ class Observe(Order[Observation]):
 class TimeBlock(Order[BlockResult]):
     steps: int
     settle: int = 0  # untimed steps before them
-    round: Optional[int] = None  # consecutive blocks with the same number get the same batches
+    round: Optional[int] = None
     reply = BlockResult
 
     @property
@@ -463,6 +465,7 @@ class TimeBlock(Order[BlockResult]):
 class Profile(Order[Trace]):
     steps: int
     settle: int = 0
+    round: Optional[int] = None
     reply = Trace
 
     @property
@@ -507,11 +510,13 @@ class Inspect(Order[Inspection]):
 class MeasureMemory(Order[Memory]):
     """Follow every tensor of one step."""
 
+    settle: int = 0
+    round: Optional[int] = None
     reply = Memory
 
     @property
     def length(self) -> int:
-        return 1
+        return self.settle + 1
 
     def carry_out(self, probe: Probe) -> Steps[Memory]:
         return probe.measure_memory(self)

@@ -137,5 +137,6 @@ class Spec(Generic[_Options]):
     makes_own_plans: bool = False  # what a new input shape costs under it differs
     fixes_shapes: bool = False  # the model meets only a few under it
     changes_loading: bool = False
+    bypasses_loader: bool = False
     keeps_compiled_code: bool = False  # it can be added to a compiled model without compiling again
     differs_in_recipe: bool = False  # as a proof it does what its edit does, which a recipe cannot safely do

@@ -150,12 +150,12 @@ def _without_modules(rows: list[Operator]) -> list[Operator]:
 
 
 def _dtype(row: Operator) -> str | None:
-    """The recorded dtype where there is one. Only the kernel shows whether fp32 ran as TF32."""
+    """The recorded dtype where there is one. In PyTorch only the kernel shows whether fp32 ran as TF32."""
     by_kernel = None
     if row.kernels:
         kernels = [classify(name) for name in row.kernels]
         by_kernel = next((kernel.dtype for kernel in kernels if kernel.dtype), None)
-    recorded = next((dtype for dtype in row.dtypes if dtype in FLOATING), None)
+    recorded = next((dtype for dtype in row.dtypes if dtype in FLOATING or dtype == "tf32"), None)
     if row.kind == "attention" and MATH_ATTENTION in (row.name, row.origin):
         return None  # it computes in fp32 whatever it is given
     return "tf32" if recorded == "fp32" and by_kernel == "tf32" else recorded or by_kernel

@@ -168,3 +168,8 @@ def test_a_large_gain_can_be_asked_for_more_exactly():
 )
 def test_a_rare_new_shape_is_no_churn(steps, new_shapes, varies):
     assert shapes_vary([Block(1, 0, steps, 10, new_shapes=new_shapes)]) == varies
+
+
+def test_a_difference_near_the_smallest_that_counts_is_decided():
+    verdicts = [race(1.028, 0.04, seed, seconds=5)[0].verdict for seed in range(40)]
+    assert verdicts.count("same") + verdicts.count("slower") >= 38

@@ -164,3 +164,35 @@ def test_a_step_that_waits_for_its_own_queue_gets_no_brief_blocks(tmp_path, queu
     timer = Timer(pool, Device("cpu", ""), Script(queue=queue))
     warm = timer.time(BF16, 3.0)
     assert (timer._steps_for(warm, brief=True) < timer._steps_for(warm)) == is_brief
+
+
+class Prefetched(SimulatedLaunch):
+    """Four workers keep up to 8 batches ready, and deliver one every `pace_s`. Only fp32 is slower than that."""
+
+    pace_s, ready = 0.11, 0.0
+
+    def request(self, order, setting, *args, **options):
+        replies = super().request(order, setting, *args, **options)
+        if not isinstance(order, wire.TimeBlock):
+            return replies
+        step_s = 0.2 if setting.precision == "fp32" else 0.06
+        self.wait_over(order.settle, step_s)
+        before, waited = int(self.ready), self.wait_over(order.steps, step_s)
+        return [wire.BlockResult(order.steps * step_s + waited, waited, queued=(before, int(self.ready)))]
+
+    def wait_over(self, steps, step_s):
+        ready = self.ready + steps * (step_s / self.pace_s - 1)
+        self.ready = min(8, max(0, ready))
+        return max(0, -ready) * self.pace_s
+
+
+@pytest.mark.parametrize(("later_pace_s", "step_ms"), [(0.11, 110), (0.03, 60)])
+def test_a_variant_does_not_live_on_batches_that_piled_up_under_a_slower_one(tmp_path, later_pace_s, step_ms):
+    launch, fp32 = Prefetched(0), Timing("fp32", Setting("fp32"))
+    pool = ProcessPool(Target(["python"], []), tmp_path, Options(), lambda *_: launch)
+    timer = Timer(pool, Device("cuda", ""), Script(loader=Loader(4, None)))
+    assert timer.time(Timing("fp16", Setting("fp16")), 3.0).step_ms == pytest.approx(110)
+    timer.time(fp32, 3.0)
+    timer.time(fp32, 3.0)
+    launch.pace_s = later_pace_s
+    assert timer.compare([fp32, BF16], fp32, 3.0, [BF16]).timings[1].step_ms == pytest.approx(step_ms, rel=0.05)

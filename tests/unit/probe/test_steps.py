@@ -3,11 +3,12 @@ import itertools
 import pytest
 
 from ampdoctor.probe.core.steps import BACKWARD, BOUNDARY, FOREIGN, UPDATE, StepFinder
+from ampdoctor.probe.wire import Cycle
 
 
-def boundaries(events, optimizers=0):
+def boundaries(events, optimizers=0, cycle=None):
     """Lower-case letters are model calls, v one in validation, B a backward pass, and digits optimizers."""
-    steps = StepFinder(itertools.count(0, 0.001).__next__)
+    steps = StepFinder(itertools.count(0, 0.001).__next__, cycle)
     steps.optimizers = optimizers
     marked = ""
     for event in events:
@@ -48,3 +49,8 @@ def test_training_after_inference_is_noticed():
         steps.model_called("m", False)
     steps.closed(UPDATE, "1")
     assert steps.outgrown == UPDATE
+
+
+@pytest.mark.parametrize(("events", "marked"), [("ccmB1mB1", "!c!c|mB1|mB1"), ("nB1nB1", "!nB1|nB1")])
+def test_in_a_later_launch_a_constructors_calls_begin_no_step(events, marked):
+    assert boundaries(events, cycle=Cycle(UPDATE, ["1"], ["m"], 1)) == marked

@@ -340,3 +340,15 @@ def test_a_setting_is_never_ruled_out_by_a_comparison_with_itself():
     )
     subject = timed(Setting("fp32"), 1, 10, 10.01, 10)
     assert proven(finding, FormulaTimer(None), subject, [subject], 5).status == "untested"
+
+
+@pytest.mark.parametrize(("workers_gain", "status"), [(2, "untested"), (1, "refuted")])
+def test_a_cause_behind_a_wait_for_workers_is_not_ruled_out(workers_gain, status):
+    waiting, layout = (
+        Finding(rule, 5, [], None, "", "", trials=[Trial(use(remedy), decisive=True)], sets_pace=rule == "input-bound")
+        for rule, remedy in (("input-bound", "loader-workers"), ("memory-layout", "channels-last"))
+    )
+    timer = FormulaTimer(lambda _, remedies: 10 / (workers_gain if "loader-workers" in remedies else 1))
+    subject = timed(Setting("bf16"), -1, 10, 10.01, 10, 10.01)
+    *_, (_, last) = Prover(timer, subject, [subject], None).prove([waiting, layout], 20)
+    assert last.status == status

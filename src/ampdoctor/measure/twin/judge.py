@@ -89,7 +89,7 @@ class Judge:
 
         A cure need only pass the bound that the script as written failed, however far the control has raised that.
         """
-        conditions = replace(self._conditions, curve_steps=0, steady=True)
+        conditions = replace(self._conditions, curve_steps=0, steady=True, autotunes=False)
         conditions = replace(conditions, steps=min(conditions.steps, self._steps_against_fp32))
         own = self.runs.get(setting, conditions)
         if own.failure and not own.reached:

@@ -170,7 +170,14 @@ class Adapter(wire.Probe, ABC):
     def carry_out(self, request: wire.Request) -> wire.Steps[Any]:
         if request.setting is not None:
             self._take_on(request.setting)
-        return request.order.carry_out(self)
+        if request.order.round is not None:
+            self.draw_batches_of(request.order.round)
+        reply = yield from request.order.carry_out(self)
+        self.timer.same_batches.end()
+        return reply
+
+    def draw_batches_of(self, round_: int) -> None:
+        self.timer.same_batches.begin(round_, 0)
 
     def _take_on(self, setting: wire.Setting) -> None:
         self.user_timers.stop_watching()
@@ -215,7 +222,7 @@ class Adapter(wire.Probe, ABC):
         return wire.Inspection(self.loop.step_count)
 
     def measure_memory(self, order: wire.MeasureMemory) -> wire.Steps[wire.Memory]:
-        yield
+        yield from pass_steps(order.length)
         return wire.Memory(None)
 
     def stop(self, order: wire.Stop) -> wire.Steps[wire.Done]:

@@ -41,15 +41,15 @@ class SameBatches:
         self._handed[loader] = index + 1
         if index == len(recorded):
             recorded.append(batch)
-        return _own_containers(recorded[index])
+        return own_containers(recorded[index])
 
 
-def _own_containers(value: Any, depth: int = 0) -> Any:
+def own_containers(value: Any, depth: int = 0) -> Any:
     """Scripts move a batch's tensors to the device in place, and take entries out of it."""
     if hasattr(type(value), "shape") or depth == _DEEPEST:
         return value
     if type(value) in (list, tuple):
-        return type(value)(_own_containers(item, depth + 1) for item in value)
+        return type(value)(own_containers(item, depth + 1) for item in value)
     if type(value) is dict:
-        return {key: _own_containers(item, depth + 1) for key, item in value.items()}
+        return {key: own_containers(item, depth + 1) for key, item in value.items()}
     return copy.copy(value)

@@ -27,6 +27,8 @@ class StepFinder:
         self._began: float | None = None
         self._position = 0
         self._armed = cycle is not None
+        # In a later launch, until the loop begins: a constructor may call its layers to learn their sizes.
+        self._is_setting_up = cycle is not None
 
     def model_called(self, token: str, learns: bool) -> str:
         """`learns` is False for a call in eval mode or without gradients, as in validation."""
@@ -34,14 +36,15 @@ class StepFinder:
         if cycle is None:
             self._remember(MODEL, token)
             return INSIDE
-        if token not in cycle.members and (cycle.level == MODEL or not learns):
+        if token not in cycle.members and (cycle.level == MODEL or not learns or self._is_setting_up):
             return FOREIGN
-        begins, self._armed = self._armed, False
+        begins, self._armed, self._is_setting_up = self._armed, False, False
         self._advance(cycle, MODEL, token)
         return BOUNDARY if begins else INSIDE
 
     def closed(self, level: int, token: str) -> bool:
         """Notes a backward pass or an update. True when it ends a step that has no model call to begin with."""
+        self._is_setting_up = False
         if self.cycle is None:
             self._remember(level, token)
         elif level > self.cycle.level:

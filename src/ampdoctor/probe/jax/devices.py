@@ -34,6 +34,10 @@ def is_alive(leaf: Any) -> bool:
     return hasattr(type(leaf), "is_ready") and not isinstance(leaf, jax.core.Tracer) and not leaf.is_deleted()
 
 
+def has_tf32(device: Any) -> bool:
+    return (describe(device).capability or (0, 0)) >= (8, 0) if device.platform == "gpu" else False
+
+
 def uses_tf32(device: Any) -> bool:
     return device.platform == "gpu" and jax.config.jax_default_matmul_precision not in ("highest", "float32")
 

@@ -87,6 +87,11 @@ def operator_of(equation: Any, scope: str, dtype: str | None) -> Operator:
     return Operator(name, kind, shapes, dtype, site_of(equation), module_of(scope), is_backward(scope))
 
 
+def allows_tf32(equation: Any) -> bool:
+    precision = str(equation.params.get("precision"))
+    return equation.primitive.name in HEAVY and "HIGHEST" not in precision and ".F32_" not in f".{precision}"
+
+
 def widest(dtypes: list[str | None]) -> str | None:
     """In which a product of such operands is computed."""
     known = {dtype for dtype in dtypes if dtype}

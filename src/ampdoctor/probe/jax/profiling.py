@@ -20,8 +20,8 @@ import jax
 
 from ..core.clocks import now
 from ..core.patching import Function
-from ..queued.recording import Operator, Recording
-from . import equations
+from ..queued.recording import COMPILING, Operator, Recording
+from . import devices, equations
 from .jitting import Call, is_array, is_transformed
 
 _ANCHOR = "ampdoctor::clock"
@@ -41,6 +41,8 @@ class Profiler:
         self._calls: list[tuple[float, Any]] = []
 
     def label(self, equation: Any, scope: str, dtype: str | None) -> str:
+        if dtype == "fp32" and equations.allows_tf32(equation) and devices.has_tf32(jax.devices()[0]):
+            dtype = "tf32"
         self._operators.append(equations.operator_of(equation, scope, dtype))
         return f"ampdoctor{len(self._operators) - 1}"
 
@@ -80,6 +82,7 @@ class Profiler:
         for time, compiled in self._calls:
             calls[texts[id(compiled)][0]].append((time, texts[id(compiled)][1]))
         times = {module: [time for time, _ in each] for module, each in calls.items()}
+        compiling = recording.spans_of(COMPILING)
         for line in streams or [line for _, line in lines]:
             for event in line.events:
                 about = dict(event.stats)
@@ -87,6 +90,8 @@ class Profiler:
                     continue
                 start, module = anchored_at + (event.start_ns - anchor) / 1e9, str(about.get("hlo_module"))
                 latest = bisect_right(times.get(module, []), start) - 1
+                if latest < 0 and any(began <= start <= ended for began, ended in compiling):
+                    continue  # the autotuner's trials
                 queued_at, instructions = calls[module][latest] if latest >= 0 else (start, {})
                 name = str(about.get("hlo_op", event.name))
                 unknown = Operator(re.sub(r"[._]\d+$", "", name))

@@ -23,6 +23,7 @@ from .program import Program
 from .rewriting import Label, Plan, Rewriter, cast
 
 _NO_LOSS_SCALE = "fp16 needs a loss scale, which cannot be added to a jitted step"
+_NO_CUDA_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
 _serial = count()
 
 
@@ -59,11 +60,14 @@ class Variants:
         if plan == Plan() and not self.labels_all:
             return call, call.function.as_written
         rewriter, kept = Rewriter(plan, self.label, None, is_transformed()), call.function.kept
-        if (id(program), rewriter) not in kept:
-            kept[id(program), rewriter] = call.function.jit(
-                self._rewritten(call, program, rewriter), **call.function.options
-            )
-        return call, kept[id(program), rewriter]
+        # In a CUDA graph, the profile would not say which instruction a library's kernel belongs to.
+        is_unrolled = self.labels_all and jax.default_backend() == "gpu" and not is_transformed()
+        key, options = (id(program), rewriter, is_unrolled), dict(call.function.options)
+        if key not in kept:
+            if is_unrolled:
+                options["compiler_options"] = {**(options.get("compiler_options") or {}), **_NO_CUDA_GRAPHS}
+            kept[key] = call.function.jit(self._rewritten(call, program, rewriter), **options)
+        return call, kept[key]
 
     def rewriter(self, program: Program) -> Rewriter:
         return Rewriter(self._plan_for(program))

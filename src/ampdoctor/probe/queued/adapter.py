@@ -159,11 +159,8 @@ class QueuedAdapter(Adapter):
             self.finiteness = wire.Finiteness(False, replace(first, step=self.loop.step_count))
 
     def time_block(self, order: wire.TimeBlock) -> wire.Steps[wire.BlockResult]:
-        if order.round is not None:
-            self.timer.same_batches.begin(order.round, 0)
         yield from pass_steps(order.settle)
         result = yield from self.timer.time_block(order.steps)
-        self.timer.same_batches.end()
         if self._is_replaying and self._loader is None:
             self.note_problem("its batches come from no loader that ampdoctor can reach")
         return replace(result, problem=self.problem, weights_finite=all(map(is_finite, self.telling_weights())))

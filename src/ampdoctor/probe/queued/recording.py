@@ -51,6 +51,10 @@ class Recording:
         finally:
             self.host(name, start)
 
+    def spans_of(self, name: str) -> list[tuple[float, float]]:
+        named = (event for event in self._events if event["name"] == name)
+        return [(self._began + each["ts"] / 1e6, self._began + (each["ts"] + each["dur"]) / 1e6) for each in named]
+
     def line(self, site: Site | None) -> None:
         if site is not None:
             self.host(f"ampdoctor::line {quote(site[0], safe='/', errors='replace')}:{site[1]}")

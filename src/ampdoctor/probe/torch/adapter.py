@@ -168,16 +168,16 @@ class TorchAdapter(Adapter, Listener):
             if not self.measuring.repeat_generate:
                 return output
 
+    def draw_batches_of(self, round_: int) -> None:
+        torch.manual_seed(self.timer.same_batches.begin(round_, own_rank()))
+
     def time_block(self, order: wire.TimeBlock) -> wire.Steps[wire.BlockResult]:
-        if order.round is not None:
-            torch.manual_seed(self.timer.same_batches.begin(order.round, own_rank()))
         yield from pass_steps(order.settle)
         self.device().synchronize()
         scaling, remedies = self.job.precision.scaling, self.runner.active
         scale, skipped, queued = scaling.scale(), scaling.skipped, self._loaders.ready_batches()
         self._queue.begin_block()
         result = yield from self.timer.time_block(order.steps)
-        self.timer.same_batches.end()
         return replace(
             self._queue.with_its_wait(replace(result, queued=(queued, self._loaders.ready_batches()))),
             peak_bytes=result.peak_bytes - self.job.precision.recasting.shadowed_bytes(),
@@ -200,7 +200,8 @@ class TorchAdapter(Adapter, Listener):
         return inspecting.inspect(self._context, order, self.loop.step_count, self._rounding)
 
     def measure_memory(self, order: wire.MeasureMemory) -> wire.Steps[wire.Memory]:
-        return memory.measure(self._context)
+        yield from pass_steps(order.settle)
+        return (yield from memory.measure(self._context))
 
     def fill_in(self, status: wire.Status) -> None:
         super().fill_in(status)

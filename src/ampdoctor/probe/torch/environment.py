@@ -13,6 +13,7 @@ import torch
 
 from .. import wire
 from ..core import variables
+from ..core.device import describe_cpu, usable_cores
 from . import devices, tf32
 
 _PACKAGES = (
@@ -37,7 +38,7 @@ def fingerprint(device: str, index: int | None = None) -> wire.Environment:
         versions["torchao"] = importlib.metadata.version("torchao")
     return wire.Environment(
         devices.describe(device, index),
-        devices.describe("cpu"),
+        devices.describe("cpu") if device == "cpu" else describe_cpu(usable_cores()),
         torch.cuda.is_available(),
         f"{platform.system()} {platform.machine()}",
         {name: version for name, version in versions.items() if version},

@@ -8,6 +8,7 @@ import functools
 import random
 import sys
 import types
+import weakref
 import zlib
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -76,6 +77,8 @@ class Fingerprint:
             return [*self._items(value), getattr(value, "__dict__", None), kind]
         if isinstance(value, (enum.Enum, bytearray)) or (numpy and isinstance(value, (numpy.generic, numpy.dtype))):
             return [repr(value)]
+        if isinstance(value, weakref.ref):
+            return [value()]
         if isinstance(value, type):
             return _class_parts(value)
         package = str(kind.__module__).partition(".")[0]

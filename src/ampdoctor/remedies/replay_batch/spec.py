@@ -12,4 +12,5 @@ SPEC = Spec(
     scope=Scope.SOURCE,
     fidelity=Fidelity.CHANGES,
     frameworks=("torch", "keras", "mxnet"),
+    bypasses_loader=True,
 )

@@ -3,6 +3,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...probe.core.patching import Function, Patches
+from ...probe.core.same_batches import own_containers
 from ...probe.torch.remedy import Remedy
 from ..spec import NoOptions
 
@@ -15,8 +16,6 @@ class Implementation(Remedy[NoOptions]):
         def replay(iterator: Any) -> Any:
             if id(iterator) not in self._batches:
                 self._batches[id(iterator)] = fetch(iterator)
-            batch = self._batches[id(iterator)]
-            # Scripts pop keys from a batch.
-            return batch.copy() if isinstance(batch, (dict, list)) else batch
+            return own_containers(self._batches[id(iterator)])
 
         return replay

@@ -69,6 +69,8 @@ class Twin(Tap):
         def watched(*args: Any, **kwargs: Any) -> Any:
             step = self._step
             self._calls += 1
+            if not self._plan.autotunes:
+                torch.backends.cudnn.benchmark = False
             if self._plan.steady:
                 chance.steady_layers(module)
             if self._is_detailed and self._calls == 1:
