@@ -15,14 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from rows import report
-from shared import AMPDOCTOR, HERE, output_folder
-
-
-def first_of(record, kind):
-    finding = next((each for each in record["findings"] if each["kind"] == kind), None)
-    if finding is None:
-        return "none" if kind in record["examined"] else "not examined"
-    return f"{finding['rule']}, line {finding['where'][0]['line']}, {finding['status']}"
+from shared import AMPDOCTOR, HERE, first_of, output_folder
 
 
 def ledger_of(record):

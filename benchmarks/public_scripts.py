@@ -1,6 +1,6 @@
 """Runs `ampdoctor run` on other people's scripts.
 
-python benchmarks/public_scripts.py SOURCES DATA [--runs 2] [--output FOLDER] [NAME ...]
+python benchmarks/public_scripts.py SOURCES DATA [--scripts in_half] [--runs 2] [--output FOLDER] [NAME ...]
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from rows import report
-from shared import AMPDOCTOR, HERE, output_folder
+from shared import AMPDOCTOR, HERE, first_of, output_folder
 
 
 def diagnose(name, number, script, options):
@@ -23,7 +23,8 @@ def diagnose(name, number, script, options):
     saved, env = options.output / f"{name}.{number}.json", dict(os.environ)
     for variable, value in script.get("env", {}).items():
         env[variable] = os.pathsep.join(filter(None, [filled(value), env.get(variable)]))
-    command = [*AMPDOCTOR, "run", "--json", saved, *filled(script["command"]).split()]
+    budget = ["--budget", options.budget] if options.budget else []
+    command = [*AMPDOCTOR, "run", *budget, "--json", saved, *filled(script["command"]).split()]
     result = subprocess.run(command, cwd=filled(script["folder"]), env=env, capture_output=True, text=True, check=False)
     saved.with_suffix(".txt").write_text(result.stdout + result.stderr)
     record = None if result.returncode else json.loads(saved.read_text())
@@ -48,6 +49,8 @@ def outcome_of(record):
         "Half against fp32": f"{comparison['verdict']}, {comparison['speedup']:.2f}x",
         "First finding": first_rule(record),
         "Its proof": f"{proof['speedup']:.2f}x with {proof['summary']}" if proof else None,
+        "Numbers": first_of(record, "numbers"),
+        "Checks, s": record["checking_s"],
         "Own time, s": round(record["measuring_s"]),
         "Start-ups, s": round(record["start_up_s"]),
     }
@@ -58,11 +61,14 @@ def main():
     parser.add_argument("sources", type=Path)
     parser.add_argument("data", type=Path)
     parser.add_argument("names", nargs="*")
+    parser.add_argument("--scripts", default="scripts", choices=["scripts", "in_half"], help="a list in public/")
+    parser.add_argument("--budget")
     parser.add_argument("--runs", type=int, default=2)
     parser.add_argument("--at-once", type=int, default=1, help="more than 1 disturbs the timings")
     parser.add_argument("--output", type=Path, help="where to keep the records and reports")
     options = parser.parse_intermixed_args()
-    options.output, scripts = output_folder(options.output), tomllib.loads((HERE / "public/scripts.toml").read_text())
+    options.output = output_folder(options.output)
+    scripts = tomllib.loads((HERE / "public" / f"{options.scripts}.toml").read_text())
     with ThreadPoolExecutor(options.at_once) as pool:
         runs = [
             [pool.submit(diagnose, name, number, scripts[name], options) for number in range(options.runs)]

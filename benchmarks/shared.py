@@ -82,6 +82,13 @@ def tune(script, output, *options, env=None):
     return None if result.returncode else json.loads(saved.read_text())
 
 
+def first_of(record, kind):
+    finding = next((each for each in record["findings"] if each["kind"] == kind), None)
+    if finding is None:
+        return "none" if kind in record["examined"] else "not examined"
+    return f"{finding['rule']}, line {finding['where'][0]['line']}, {finding['status']}"
+
+
 def step_ms(record, name):
     return next(variant.get("step_ms", float("nan")) for variant in record["variants"] if variant["name"] == name)
 
