@@ -19,7 +19,8 @@ from sklearn.datasets import load_digits
 SOURCES, DATA = (Path(argument).absolute() for argument in sys.argv[1:3])
 LIGHTNING = SOURCES / "pytorch-lightning/examples"
 # Stands in for the metric that nlp_example.py would download. Only its validation uses it.
-METRIC = """import datasets, evaluate
+METRIC = """import datasets
+import evaluate
 class Glue(evaluate.Metric):
     def _info(self):
         features = datasets.Features(dict.fromkeys(("predictions", "references"), datasets.Value("int64")))
@@ -49,9 +50,9 @@ def digits():
         chosen = np.arange(count) % len(pictures)
         images = struct.pack(">4i", 2051, count, 28, 28) + np.stack(pictures)[chosen].tobytes()
         labels = struct.pack(">2i", 2049, count) + np.uint8(found.target[chosen]).tobytes()
-        for root in (LIGHTNING, LIGHTNING.parent, DATA):
-            write(root / f"Datasets/MNIST/raw/{split}-images-idx3-ubyte", images)
-            write(root / f"Datasets/MNIST/raw/{split}-labels-idx1-ubyte", labels)
+        for root in (LIGHTNING / "Datasets", LIGHTNING.parent / "Datasets", DATA / "data"):
+            write(root / f"MNIST/raw/{split}-images-idx3-ubyte", images)
+            write(root / f"MNIST/raw/{split}-labels-idx1-ubyte", labels)
 
 
 def prose():

@@ -221,3 +221,17 @@ def test_medium_matmul_precision_comes_back_as_it_was():
         assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+class CastsItsInput(nn.Linear):
+    def forward(self, x):
+        x = x.to(torch.bfloat16)
+        with torch.autocast("cpu", torch.bfloat16):
+            return super().forward(x)
+
+
+def test_a_model_that_casts_its_input_for_its_own_autocast_follows_from_the_first_call():
+    with applied("fp32") as said, torch.no_grad():
+        model = CastsItsInput(4, 4)
+        assert [model(torch.ones(2, 4)).dtype for _ in range(2)] == [torch.float32] * 2
+    assert said.getvalue() == ""

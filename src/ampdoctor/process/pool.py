@@ -210,6 +210,8 @@ class ProcessPool:
             process = self._process if self._process and self.serves(configuration) else self._start(configuration)
             process.is_profiled = process.is_profiled or isinstance(order, wire.Profile)
             setting = for_probe(configuration.setting)
+            if configuration.patience_s and not (self.is_warm(configuration) or self.several_nodes):
+                timeout = min(timeout, configuration.patience_s)
             return process.launch.request(order, setting, timeout, stop_on_error=not configuration.is_as_written)
         except Ended as ended:
             raise LaunchLost(self._failure(ended, configuration, order, earlier_crashes)) from None
@@ -321,6 +323,8 @@ class ProcessPool:
         self.release()
         if refusals.prepare_for(ended, self.sandbox):
             return Failure(Blame.NOTHING)
+        if ended.hung and running.patience_s and key not in warm:
+            return Failure(Blame.THIS_SETTING, f"stopped, since a step took over {running.patience_s:.0f} s")
         if isinstance(order, (wire.Inspect, wire.MeasureMemory)) and not ended.is_clean:
             return Failure(Blame.THIS_SETTING, ended.headline)  # the watching itself may be why
         circumstances = Circumstances(

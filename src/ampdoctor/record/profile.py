@@ -78,6 +78,7 @@ class Operator(Struct, omit_defaults=True):
     inner: list[str] = []  # the operators that it dispatched to
     role: Role | None = None
     call: str | None = None  # the function that the user calls, where its name is another
+    is_merged: bool = False  # it also holds the like calls of other modules
 
     def __post_init__(self) -> None:
         # Rules index strides by the shapes' dimensions, and a file may hold some that do not fit.

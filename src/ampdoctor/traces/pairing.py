@@ -46,7 +46,8 @@ def pair_operators(baseline: Profile, half: Profile) -> list[Pair]:
     """Every operator is in exactly one pair, and one side of a pair may be empty."""
     pairs = []
     left, right = baseline.operators, half.operators
-    keys: list[Callable[[Operator], Hashable]] = [_placed, _shaped, _family]
+    is_merged = any(operator.is_merged for operator in (*left, *right))
+    keys: list[Callable[[Operator], Hashable]] = [_shaped, _family] if is_merged else [_placed, _shaped, _family]
     for key in keys:
         groups: dict[Hashable, Pair] = defaultdict(lambda: Pair([], []))
         for operator in left:

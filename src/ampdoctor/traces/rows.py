@@ -143,6 +143,7 @@ def _without_modules(rows: list[Operator]) -> list[Operator]:
             repr((row.name, row.kind, row.origin, row.shapes, row.dtypes, row.file, row.line)), row
         )
         if first is not row:
+            first.is_merged = True
             for field in ("calls", "launches", "ms", "idle_ms", "stall_ms"):
                 setattr(first, field, getattr(first, field) + getattr(row, field))
             first.kernels = {name: ms + row.kernels.get(name, 0.0) for name, ms in first.kernels.items()}

@@ -15,11 +15,12 @@ from ampdoctor.measure.cures import Cures
 from ampdoctor.measure.memory import memory_of
 from ampdoctor.measure.profiles import fitted, profile_ranks
 from ampdoctor.measure.proof import Prover
+from ampdoctor.measure.side_variants import with_side_variants
 from ampdoctor.measure.source import line_that_grows
 from ampdoctor.measure.timer import Timer, TimingInterrupted
 from ampdoctor.measure.timings import Timing
 from ampdoctor.measure.twin.judge import Judge
-from ampdoctor.measure.variants import Variants, equal_variant, variants_for
+from ampdoctor.measure.variants import equal_variant, variants_for
 from ampdoctor.probe import wire
 from ampdoctor.process.events import carry_out
 from ampdoctor.process.gpu import GpuWatch
@@ -167,13 +168,7 @@ def _time_variants(examined: Examination, budget: float) -> Iterator[Examination
         # The verdict comes first: a side variant may take long to warm up, or crash a job on several nodes for good.
         timed = timer.compare(variants.distinct(*main, only=True), variants["fp32"], _VERDICT_SHARE * budget)
         variants = variants.updated(timed.timings)
-        variants = _without_slow_strict(variants, _SIDE_SHARE * budget)
-        if minor := [each for each in variants.distinct() if not (each.blocks or each.error)]:
-            fp32 = [variants["fp32"]] if variants["fp32"].ran else []
-            beside = [each for each in fp32 if any(timer.pool.can_share(each, other) for other in minor)]
-            variants = variants.updated(
-                timer.compare([*beside, *minor], (fp32 or minor)[0], _SIDE_SHARE * budget, minor).timings
-            )
+        variants = with_side_variants(timer, variants, _SIDE_SHARE * budget)
     except TimingInterrupted as interrupted:
         yield replace(examined, variants=variants.updated(interrupted.timed.timings))
         raise
@@ -191,19 +186,11 @@ def _time_variants(examined: Examination, budget: float) -> Iterator[Examination
     yield replace(examined, variants=variants, script=script, stopped_because=timed.stopped_because)
 
 
-def _without_slow_strict(variants: Variants, seconds: float) -> Variants:
-    """Nothing is ever advised from that variant, and it would autotune or compile as long as the others did."""
-    strict = variants["ieee"]
-    is_slow = any((each.warm_up_ms or 0) / 1000 + (each.step_s or 0) > seconds for each in variants.distinct())
-    if strict.blocks or strict.error or not is_slow:
-        return variants
-    return variants.updated([replace(strict, error="not timed, since warming up takes long")])
-
-
 def _measure_memory(examined: Examination) -> Examination:
     began = time.monotonic()
     for index, timing in enumerate(examined.variants.distinct(examined.subject_name, "fp32", *HALF)):
         is_late = index > 1 and timing.name in _SIDE_VARIANTS and time.monotonic() - began > _MEMORY_S
+        is_late = is_late or (index > 1 and (timing.step_s or 0) > _MEMORY_S)
         examined = examined if is_late else _with_memory(examined, timing)
         if index == 0 and timing.name not in examined.variants.memory:
             # The others' figures serve only to explain the subject's.

@@ -1,5 +1,6 @@
 """Which timed blocks count, and how long they are."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -7,9 +8,12 @@ import torch
 from in_process import mlp, running
 
 from ampdoctor.measure import stats
+from ampdoctor.measure.side_variants import with_side_variants
 from ampdoctor.measure.timer import Timer, TimingInterrupted
 from ampdoctor.measure.timings import Timing
+from ampdoctor.measure.variants import Variants
 from ampdoctor.probe import wire
+from ampdoctor.process.ended import Ended
 from ampdoctor.process.pool import Options, ProcessPool
 from ampdoctor.process.target import Target
 from ampdoctor.record.profile import Device
@@ -196,3 +200,20 @@ def test_a_variant_does_not_live_on_batches_that_piled_up_under_a_slower_one(tmp
     timer.time(fp32, 3.0)
     launch.pace_s = later_pace_s
     assert timer.compare([fp32, BF16], fp32, 3.0, [BF16]).timings[1].step_ms == pytest.approx(step_ms, rel=0.05)
+
+
+@pytest.mark.parametrize(("warm_up_ms", "strict_ran"), [(0, True), (5000, False)])
+def test_side_variants_do_not_hold_up_the_report(tmp_path, warm_up_ms, strict_ran):
+    class Emulating(SimulatedLaunch):
+        def request(self, order, setting, timeout, **options):
+            if setting.precision == "fp16" and timeout < 100:
+                raise Ended(None, hung=True)
+            return super().request(order, setting, timeout, **options)
+
+    pool = ProcessPool(Target(["python"], []), tmp_path, Options(), lambda *_: Emulating(0.01))
+    timer = Timer(pool, Device("cuda", ""), Script())
+    fp32 = replace(timer.time(Timing("fp32", Setting("fp32")), 1.0), warm_up_ms=warm_up_ms)
+    others = {name: Timing(name, Setting(name)) for name in ("ieee", "fp16", "bf16")}
+    variants = with_side_variants(timer, Variants({"fp32": fp32, **others}), 3.0)
+    assert variants["fp16"].error.startswith("stopped, since a step took over")
+    assert (variants["bf16"].ran, variants["ieee"].ran, pool.notes) == (True, strict_ran, {})

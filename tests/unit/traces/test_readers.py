@@ -17,6 +17,7 @@ from ampdoctor.record.run import load, save
 from ampdoctor.traces import source
 from ampdoctor.traces.kernels import classify, short_name
 from ampdoctor.traces.ledger import scaled_to
+from ampdoctor.traces.pairing import pair_operators
 from ampdoctor.traces.readers import read_timeline
 from ampdoctor.traces.summary import summarise
 from ampdoctor.traces.timeline import SpanKind, TimelineBuilder, WorkKind
@@ -475,15 +476,26 @@ def test_a_mangled_kernel_name_is_readable(name, shown):
     assert short_name(name) == shown
 
 
-def test_thousands_of_like_layers_become_one_row_with_their_whole_time(tmp_path):
+def like_layers(path, count, operators=("aten::tanh",)):
     events = [
-        {"ph": "X", "cat": kind, "name": name, "pid": 1, "tid": 1, "ts": 10 * number + start, "dur": length}
-        for number in range(5000)
+        {"ph": "X", "cat": kind, "name": name, "pid": 1, "tid": 1, "ts": 20 * number + start, "dur": length}
+        for number in range(count)
         for kind, name, start, length in (
-            ("user_annotation", f"ampdoctor::module {number}", 0, 8),
-            ("cpu_op", "aten::tanh", 1, 4),
+            ("user_annotation", f"ampdoctor::module {number}", 0, 18),
+            *(("cpu_op", operator, 1 + 5 * at, 4) for at, operator in enumerate(operators)),
         )
     ]
-    (tmp_path / "many.json").write_text(json.dumps({"traceEvents": events}))
-    (row,) = summarise(read_timeline(tmp_path / "many.json")).operators
+    path.write_text(json.dumps({"traceEvents": events}))
+    return summarise(read_timeline(path))
+
+
+def test_thousands_of_like_layers_become_one_row_with_their_whole_time(tmp_path):
+    (row,) = like_layers(tmp_path / "many.json", 5000).operators
     assert (row.calls, row.ms) == (5000, pytest.approx(20))
+
+
+def test_such_a_row_is_compared_with_all_of_its_layers(tmp_path):
+    few, many = (like_layers(tmp_path / "t.json", 2500, ["aten::tanh", *more]) for more in ([], ["aten::exp"]))
+    assert (len(few.operators), len(many.operators)) == (2500, 2)
+    (pair,) = [pair for pair in pair_operators(few, many) if pair.baseline]
+    assert pair.baseline_ms == pytest.approx(pair.half_ms)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,13 +24,13 @@ class _Regions(threading.local):
 
 
 class Autocasting:
-    def __init__(self, patches: Patches) -> None:
+    def __init__(self, patches: Patches, in_model: Callable[[], bool]) -> None:
         self.asked: dict[tuple[str, torch.dtype], Site | None] = {}  # every dtype that the script has asked for
         self.last_entered: torch.dtype | None = None
         self.held_for: str | None = None  # a device on which a half variant's autocast stays on between regions
         self.is_added = False  # the latest model call ran under our autocast, and none of the script's
         self.widened = False  # a region with autocast off was given tensors that only our autocast had made half
-        self._precision = "as-written"
+        self._precision, self._in_model = "as-written", in_model
         self._regions = _Regions()
         self._defaults = {device: compat.autocast_default(device) for device in ("cpu", "cuda")}
         self._refused: weakref.WeakSet[Any] = weakref.WeakSet()  # regions that torch switched off for want of CUDA
@@ -111,6 +111,7 @@ class Autocasting:
             if dtype is not DTYPES.get(self._precision):
                 if (device, dtype) not in self.asked:
                     self.asked[device, dtype] = user_site()
+                    self._widen_what_was_cast_for(dtype)
                 if self._precision != "as-written":
                     self._refresh(device)
         return result
@@ -128,6 +129,12 @@ class Autocasting:
         scope = Patches()
         scope.enter_context(Widening(half, self._note_widening))
         return scope
+
+    def _widen_what_was_cast_for(self, half: torch.dtype) -> None:
+        """A wrapper such as Fabric's casts the inputs before its region, and in its first call nobody knew of that."""
+        if self._precision != "as-written" and self._in_model() and self._regions.widening[-1] is None:
+            self._regions.widening[-1] = scope = Patches()
+            scope.enter_context(Widening(half, lambda: None))
 
     def _note_widening(self) -> None:
         self.widened = True

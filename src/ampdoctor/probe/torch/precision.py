@@ -23,7 +23,7 @@ class Precision:
     ) -> None:
         """`give_up` is told why the policy cannot be kept safely."""
         self.policy = Policy()
-        self.autocasting = Autocasting(patches)
+        self.autocasting = Autocasting(patches, in_model)
         self.recasting = Recasting(registry.optimizers, in_model)
         self.scaling = Scaling(patches, self._cannot_scale)
         self.tf32 = tf32.Switch()
