@@ -106,6 +106,21 @@ def test_a_recipe_changes_the_arithmetic_and_nothing_that_the_job_keeps(project,
     assert kept == plain == ["float32", "float32", False]
 
 
+def test_an_odd_size_is_padded_in_both_passes_and_the_weights_keep_their_shape(project):
+    project.write('format = 1\nframework = "jax"\nprecision = "as-written"\n[remedies.pad-linear]\n', name="r.toml")
+    script = project.write("""
+        import jax, jax.numpy as jnp, json
+        x, weight = (jax.random.normal(jax.random.key(0), size, jnp.bfloat16) for size in ((512, 256), (256, 1001)))
+        step = jax.jit(jax.value_and_grad(lambda weight, x: jnp.square((x @ weight).astype("float32")).mean()))
+        loss, gradient = step(weight, x)
+        padded = str(jax.make_jaxpr(step)(weight, x)).count("1024] = dot_general")
+        print(json.dumps([padded, float(loss), float(jnp.abs(gradient.astype("float32")).sum()), *gradient.shape]))
+    """)
+    _, *plain = json.loads(subprocess.check_output([sys.executable, script], env=project.env))
+    padded, *applied = json.loads(project.call("apply", "r.toml", "train.py").out)
+    assert padded and applied == pytest.approx(plain, rel=1e-4)
+
+
 def test_a_command_that_does_not_cover_the_framework_names_one_that_does(project):
     project.write((CASES / "gluon_slow_loader.py").read_text().replace("100_000", "800"))
     options = ("--python", python_with("mxnet"), "train.py")
