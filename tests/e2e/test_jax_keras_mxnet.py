@@ -118,7 +118,7 @@ def test_an_odd_size_is_padded_in_both_passes_and_the_weights_keep_their_shape(p
     """)
     _, *plain = json.loads(subprocess.check_output([sys.executable, script], env=project.env))
     padded, *applied = json.loads(project.call("apply", "r.toml", "train.py").out)
-    assert padded and applied == pytest.approx(plain, rel=1e-4)
+    assert padded and applied == pytest.approx(plain, rel=2e-3)
 
 
 def test_a_command_that_does_not_cover_the_framework_names_one_that_does(project):

@@ -1,5 +1,6 @@
 """Which timed blocks count, and how long they are."""
 
+import random
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -217,3 +218,10 @@ def test_side_variants_do_not_hold_up_the_report(tmp_path, warm_up_ms, strict_ra
     variants = with_side_variants(timer, Variants({"fp32": fp32, **others}), 3.0)
     assert variants["fp16"].error.startswith("stopped, since a step took over")
     assert (variants["bf16"].ran, variants["ieee"].ran, pool.notes) == (True, strict_ran, {})
+
+
+def test_batches_that_are_given_again_do_not_pass_for_shapes_that_recur():
+    model = mlp()
+    with running(lambda: model(torch.ones(random.randint(1, 5000), 32)), "ieee") as order:
+        *_, last = (order(wire.TimeBlock(1, 1, number)) for number in range(5) for _ in range(2))
+    assert last.shapes.once == last.shapes.distinct == 10

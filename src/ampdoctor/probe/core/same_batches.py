@@ -9,21 +9,25 @@ from collections.abc import Hashable
 from typing import Any
 
 _DEEPEST = 3
+# So many steps at the start of an order may have got their batches during the one before.
+_FETCHED_AHEAD = 2
 
 
 class SameBatches:
     """A loader still does its work, so that its cost stays in the step. Only what it hands over is replaced."""
 
     def __init__(self) -> None:
-        self.is_repeating = False
+        self._is_repeating = False
+        self._first_shapes: list[Hashable] = []  # of this order
+        self._left_over: list[Hashable] = []  # those of the order before, if it repeated its batches
         self._round: int | None = None
         self._recorded: dict[Hashable, list[Any]] = {}  # by loader
         self._handed: dict[Hashable, int] | None = None  # None between blocks
 
     def begin(self, round_: int, rank: int) -> int:
         """Also seeds a script that draws its own batches. Gives the seed, for the framework's generator."""
-        self.is_repeating, self._handed = round_ == self._round, {}
-        if not self.is_repeating:
+        self._is_repeating, self._handed = round_ == self._round, {}
+        if not self._is_repeating:
             self._round, self._recorded = round_, {}
         seed = round_ * 1024 + rank
         random.seed(seed)
@@ -32,7 +36,14 @@ class SameBatches:
         return seed
 
     def end(self) -> None:
-        self.is_repeating, self._handed = False, None
+        self._left_over, self._first_shapes = self._first_shapes if self._is_repeating else [], []
+        self._is_repeating, self._handed = False, None
+
+    def has_repeated(self, shapes: Hashable) -> bool:
+        """Whether a step's shapes may have come again by ampdoctor's doing, and not by the script's."""
+        is_early = len(self._first_shapes) < _FETCHED_AHEAD
+        self._first_shapes += [shapes] * is_early
+        return self._is_repeating or (is_early and shapes in self._left_over)
 
     def instead_of(self, batch: Any, loader: Hashable) -> Any:
         if self._handed is None:

@@ -56,7 +56,7 @@ class BlockTimer:
     def note_shapes(self, shapes: tuple[tuple[int, ...], ...]) -> None:
         self.wants_shapes = False
         self._input_values += sum(map(math.prod, shapes))
-        self._shapes[shapes] += not self.same_batches.is_repeating or shapes not in self._shapes
+        self._shapes[shapes] += not self.same_batches.has_repeated(shapes) or shapes not in self._shapes
         if shapes not in self._warm_shapes:
             self._cold_shapes += bool(self._warm_shapes)
             self._warm_shapes.add(shapes)

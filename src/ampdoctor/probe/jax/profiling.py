@@ -14,13 +14,13 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from ..core.clocks import now
 from ..core.patching import Function
-from ..queued.recording import COMPILING, Operator, Recording
+from ..queued.recording import Operator, Recording
 from . import devices, equations
 from .jitting import Call, is_array, is_transformed
 
@@ -28,10 +28,16 @@ _ANCHOR = "ampdoctor::clock"
 _LABEL = re.compile(r'op_name="[^"]*ampdoctor(\d+)')
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.\-]+) = .*?\s([a-z][\w\-]*)\(")
 _COMPUTATION = re.compile(r"(?:ENTRY )?%?([\w.\-]+) \(.*\{$")
+_LIBRARY_PRODUCT = re.compile(r'custom_call_target="__(cublas|cudnn\$conv)')
 _CALLED = re.compile(r"calls=%?([\w.\-]+)")
 _CONTAINERS = ("while", "call", "conditional")  # the instructions inside them are listed too
 _MOVES_ONLY = {"parameter", "convert", "bitcast", "copy", "tuple"}
 _HEAVY = ("attention", "convolution", "matmul")
+
+
+class _Queued(NamedTuple):
+    at: float
+    instructions: dict[str, Operator | None]
 
 
 class Profiler:
@@ -74,30 +80,19 @@ class Profiler:
         anchor = next(event.start_ns for _, line in lines for event in line.events if event.name == _ANCHOR)
         # A GPU's other lines repeat the same time by operator and by scope.
         streams = [line for plane, line in lines if plane.startswith("/device:") and line.name.startswith("Stream")]
-        texts = {
-            id(compiled): self._read(compiled.as_text())
-            for compiled in {id(each): each for _, each in self._calls}.values()
-        }
-        calls: dict[str, list[tuple[float, dict[str, Operator | None]]]] = defaultdict(list)
+        programs = {id(each): each for _, each in self._calls}
+        texts = {key: self._read(compiled.as_text()) for key, compiled in programs.items()}
+        calls: dict[str, list[_Queued]] = defaultdict(list)
         for time, compiled in self._calls:
-            calls[texts[id(compiled)][0]].append((time, texts[id(compiled)][1]))
-        times = {module: [time for time, _ in each] for module, each in calls.items()}
-        compiling = recording.spans_of(COMPILING)
-        for line in streams or [line for _, line in lines]:
-            for event in line.events:
-                about = dict(event.stats)
-                if not streams and "hlo_op" not in about:
-                    continue
-                start, module = anchored_at + (event.start_ns - anchor) / 1e9, str(about.get("hlo_module"))
-                latest = bisect_right(times.get(module, []), start) - 1
-                if latest < 0 and any(began <= start <= ended for began, ended in compiling):
-                    continue  # the autotuner's trials
-                queued_at, instructions = calls[module][latest] if latest >= 0 else (start, {})
-                name = str(about.get("hlo_op", event.name))
-                unknown = Operator(re.sub(r"[._]\d+$", "", name))
-                operator = instructions.get(name, instructions.get(re.sub(r"_(\d+)$", r".\1", event.name), unknown))
-                if operator is not None and operator.name not in _CONTAINERS:
-                    recording.work(event.name, operator, start, start + event.duration_ns / 1e9, queued_at)
+            calls[texts[id(compiled)][0]].append(_Queued(time, texts[id(compiled)][1]))
+        runs: dict[tuple[str, str, str], list[tuple[float, float]]] = defaultdict(list)
+        for event in (event for line in streams or [line for _, line in lines] for event in line.events):
+            about = dict(event.stats)
+            if streams or "hlo_op" in about:
+                key = str(about.get("hlo_module")), str(about.get("hlo_op", event.name)), event.name
+                runs[key].append((anchored_at + (event.start_ns - anchor) / 1e9, event.duration_ns / 1e9))
+        for (module, name, kernel), times in runs.items():
+            _add_runs(recording, name, kernel, sorted(times), calls[module])
 
     def _labelled(self, number: int, code: str) -> Operator:
         """A product that has swallowed the transposition after it bears that one's label."""
@@ -113,12 +108,30 @@ class Profiler:
             if heading := _COMPUTATION.match(line):
                 computation = heading[1]
             elif instruction := _INSTRUCTION.match(line):
-                name, code = instruction.groups()
+                name, code = instruction[1], "dot" if _LIBRARY_PRODUCT.search(line) else instruction[2]
                 own = [self._labelled(int(number), code) for number in _LABEL.findall(line)]
                 parts = [part for called in _CALLED.findall(line) for part in bodies[called]] or [(code, own)]
                 bodies[computation] += parts
                 found[name] = None if code in _CONTAINERS else _operator_for(name, own, parts)
         return re.split(r"[ ,]", text, maxsplit=2)[1], found
+
+
+def _add_runs(
+    recording: Recording, name: str, kernel: str, runs: list[tuple[float, float]], calls: list[_Queued]
+) -> None:
+    """The host may be several calls ahead, so the runs of one kernel are shared out among the calls in order."""
+    times = [call.at for call in calls]
+    is_one_program = all(call.instructions is calls[0].instructions for call in calls)
+    for number, (start, seconds) in enumerate(runs):
+        latest = bisect_right(times, start) - 1
+        if latest < 0 and any(began <= start <= ended for began, ended in recording.compiling):
+            continue  # the autotuner's trials
+        index = min(latest, number * len(calls) // len(runs)) if is_one_program else latest
+        queued_at, instructions = calls[index] if index >= 0 else _Queued(start, {})
+        unknown = Operator(re.sub(r"[._]\d+$", "", name))
+        operator = instructions.get(name, instructions.get(re.sub(r"_(\d+)$", r".\1", kernel), unknown))
+        if operator is not None and operator.name not in _CONTAINERS:
+            recording.work(kernel, operator, start, start + seconds, queued_at)
 
 
 def _operator_for(name: str, own: list[Operator], parts: list[tuple[str, list[Operator]]]) -> Operator:

@@ -36,12 +36,15 @@ class Recording:
 
     def __init__(self, framework: str) -> None:
         self._framework, self._began = framework, now()
+        self.compiling: list[tuple[float, float]] = []
         self._events: list[dict[str, Any]] = []
         self._operators: dict[Operator, int] = {}
 
     def host(self, name: str, start: float | None = None, end: float | None = None) -> None:
         end = now() if end is None else end
         self._add("host", name, end if start is None else start, end, {})
+        if name == COMPILING and start is not None:
+            self.compiling.append((start, end))
 
     @contextmanager
     def span(self, name: str) -> Iterator[None]:
@@ -50,10 +53,6 @@ class Recording:
             yield
         finally:
             self.host(name, start)
-
-    def spans_of(self, name: str) -> list[tuple[float, float]]:
-        named = (event for event in self._events if event["name"] == name)
-        return [(self._began + each["ts"] / 1e6, self._began + (each["ts"] + each["dur"]) / 1e6) for each in named]
 
     def line(self, site: Site | None) -> None:
         if site is not None:

@@ -3,8 +3,9 @@
 The fast half-precision kernels load 16 bytes at a time. With an odd size cuBLAS falls back to an `_align1` kernel of
 an older generation. That still uses Tensor Cores, so a yes-or-no check misses it, and it is about 5 times slower.
 
-**Evidence.** The kernel's name gives an alignment below 8, or a misaligned operator takes three times what its
-arithmetic needs. The cost is its time less what an aligned kernel would take on this device.
+**Evidence.** The kernel's name gives an alignment below 8, or a misaligned matmul takes twice what its
+arithmetic needs, or a convolution three times. The cost is its time less what an aligned kernel would take on
+this device.
 
 **Remedy.** Round the size up to a multiple of 64. ampdoctor can pad linear layers on the fly, with the same weights.
 
@@ -23,7 +24,7 @@ from ampdoctor.traces.operators import convolution_shapes, matmul_sizes
 # Fewer channels are the image's own, which the user cannot choose.
 _FEWEST_CHANNELS = 9
 # Where the kernel's name does not tell, an operator is slow at this multiple of what its arithmetic needs.
-_TIMES_FLOOR = 3
+_TIMES_FLOOR = {"matmul": 2, "convolution": 3}
 # Alignment gains up to this much.
 _LARGEST_GAIN = 6
 
@@ -36,7 +37,9 @@ def check(evidence: Evidence) -> Claim | None:
         named = sum(ms for kernel, ms in operator.kernels.items() if (classify(kernel).alignment or 8) < 8)
         unnamed = not any(classify(kernel).alignment for kernel in operator.kernels)
         slow = operator.kind == "convolution" or not any("nvjet" in kernel for kernel in operator.kernels)
-        inferred = bool(odd) and unnamed and slow and floor is not None and operator.ms > _TIMES_FLOOR * floor
+        inferred = (
+            bool(odd) and unnamed and slow and floor is not None and operator.ms > _TIMES_FLOOR[operator.kind] * floor
+        )
         if operator.dtype not in HALF or not (named > operator.ms / 2 or inferred):
             continue
         if operator.kind == "convolution" and operator.shapes and not odd:
