@@ -123,3 +123,14 @@ def test_half_precision_that_never_took_effect_comes_before_a_small_cost_though_
     evidence = Evidence(profile, script=script, subject=Variant("as-written"), variants={"bf16": Variant("bf16", 99)})
     findings = {finding.rule: finding for finding in apply_rules(evidence)}
     assert (next(iter(findings)), [place.line for place in findings["not-applied"].where]) == (first, [7, 10])
+
+
+@pytest.mark.parametrize("ran", [True, False])
+def test_a_half_type_that_could_not_be_timed_is_not_advised(ran):
+    slow, quick = (
+        Profile("", False, ms, ms, {}, [Operator("conv", "convolution", dtype=dtype, shapes=[[8] * 4], calls=1, ms=ms)])
+        for dtype, ms in (("bf16", 10), ("fp32", 2))
+    )
+    variants = {name: Variant(name) for name in ("fp32", "bf16", *["fp16"] * ran)}
+    evidence = Evidence(slow, quick, script=Script(), subject=variants["bf16"], variants=variants)
+    assert ("fp16" in fallback_kernel.check(evidence).finding.advice) == ran

@@ -188,7 +188,9 @@ def _cause(evidence: Evidence, operators: list[Operator], path: str | None) -> t
         return f", not cuDNN, because {variable}=1", words.unset(variable), [Trial(Change(env={variable: None}))]
 
     trials, options = [], []
-    if supports(evidence.device, evidence.other_half) is not False and _may_gain(operators, evidence.in_other_half):
+    has_failed = evidence.is_live and evidence.other_half not in evidence.variants
+    is_usable = supports(evidence.device, evidence.other_half) is not False and not has_failed
+    if is_usable and _may_gain(operators, evidence.in_other_half):
         options.append(f"use {evidence.other_half}: {words.switch_to(evidence.other_half)}")
         trials.append(Trial(Change(precision=evidence.other_half), advice=sentence(options[0])))
     modules = layers_of(operators)

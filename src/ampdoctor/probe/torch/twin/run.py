@@ -17,7 +17,7 @@ from ..runner import SettingRunner
 from ..taps import Tap
 from ..tensors import DTYPE_NAMES, tensors_in
 from . import chance
-from .sketch import as_json, local, sample, sketch
+from .sketch import as_json, local, sample, sketch, thinned
 from .state import lasting_tensors
 
 _SEED = 0
@@ -171,4 +171,4 @@ def _values(value: Any) -> list[torch.Tensor]:
 
 
 def _sketches(value: Any) -> list[list[float | None]]:
-    return [as_json(sketch(values)) for values in _values(value)]
+    return [as_json(sketch(thinned(values))) for values in _values(value)]

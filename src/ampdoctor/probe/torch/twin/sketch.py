@@ -42,6 +42,11 @@ def sketch(values: torch.Tensor) -> torch.Tensor:
     return total
 
 
+def thinned(values: torch.Tensor) -> torch.Tensor:
+    """For a batch, which each step brings anew. An odd stride meets every row and column of a picture."""
+    return values.reshape(-1)[:: (values.numel() // _CHUNK) | 1]
+
+
 def sample(values: torch.Tensor) -> torch.Tensor:
     count = values.numel()
     positions = torch.randint(count, (min(count, _SAMPLED),), generator=torch.Generator().manual_seed(0), device="cpu")
