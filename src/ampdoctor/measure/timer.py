@@ -26,7 +26,7 @@ _FEWEST_BRIEF_GPU_STEPS = 8
 # A launch that a leak cuts short must still hold this many blocks.
 _BLOCKS_BEFORE_MEMORY_ENDS = 40
 # A GPU's step that waits this much for workers runs at their pace. On a CPU it would compete with them.
-_PACED_SHARE = 0.3
+_PACED_SHARE = 0.2
 
 
 @dataclass(frozen=True)
