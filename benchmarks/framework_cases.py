@@ -1,8 +1,8 @@
-"""Runs `ampdoctor run` on the JAX, Keras and MXNet cases, and compares each first finding with its answer.
+"""Runs `ampdoctor run` on the JAX, Keras, MXNet and apex cases, and compares each first finding with its answer.
 
 python benchmarks/framework_cases.py [--budget S] [--output FOLDER] [NAME or NAME:BACKEND ...]
 
-TensorFlow and MXNet come from the environments that `make test` builds.
+TensorFlow and MXNet come from the environments that `make test` builds. For apex, see apex_for_cpu.py.
 """
 
 import argparse

@@ -80,6 +80,8 @@ class Torch(Words):
 
     def switch_to(self, precision: str) -> str:
         script, call = self.script, self.precision_keywords(precision)
+        if script and script.opt_level:
+            return f"{self._autocast_in(precision)} in place of amp.initialize"
         origins = script.origins.get("precision", []) if script else []
         preferred = next(iter(call.keywords.values())).strip('"') if call and len(call.keywords) == 1 else None
         chosen = {origin.kind: text for origin in reversed(origins) if (text := choosing(origin, precision, preferred))}

@@ -94,7 +94,8 @@ class Prover:
         for edit in trial.change.edits if judged.proof else ():
             check = self.check_edit(subject.setting, edit)
             if not check.passed:
-                return replace(finding, untested_because=f"{remedy}: it is faster, but in the twin run {check.reason}")
+                pace = "faster" if tried.step_ms < reference.step_ms else "about as fast"
+                return replace(finding, untested_because=f"{remedy}: it is {pace}, but in the twin run {check.reason}")
             judged = replace(
                 judged, proof=judged.proof and replace(judged.proof, check=check), advice=edit.by_hand or judged.advice
             )

@@ -6,7 +6,7 @@ from ampdoctor.measure.timer import Timer
 from ampdoctor.measure.variants import Variants
 
 # An emulated dtype can take minutes for a step. One gets these seconds, and so many of the others' warm-ups and steps.
-_PATIENCE_S, _WARM_UPS, _STEPS = 10.0, 3, 20
+_PATIENCE_S, _WARM_UPS, _STEPS = 10.0, 3, 8
 
 
 def with_side_variants(timer: Timer, variants: Variants, seconds: float) -> Variants:

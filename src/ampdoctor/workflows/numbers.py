@@ -73,7 +73,6 @@ def compare_with_fp32(examined: Examination, judge: Judge) -> Examination:
         "a job on several nodes cannot be started again": pool.several_nodes,
         "the script changes precision as it goes": len(script.phases) > 1,
         "its half precision cannot be switched off": script.fixed_half,
-        "apex's loss scale skips updates that a twin run cannot see": script.apex,
     }
     if reason := next((reason for reason, holds in obstacles.items() if holds), None):
         return replace(examined, numbers=structs.replace(numbers, not_examined_because=reason))

@@ -1,5 +1,6 @@
 """Diagnoses a running script: observe, time, profile, examine its memory and values, judge, prove."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -45,7 +46,8 @@ _VERDICT_SHARE, _SIDE_SHARE = 0.4, 0.1
 _PROFILING_SHARE, _SIDE_VARIANTS = 0.6, ("ieee", "tf32")
 _MEMORY_S = 2.0  # after this they get no memory ledger either
 _SMALLEST_GROWTH_MB = 0.01
-_LONGEST_REPLAY_S, _SHORT_REPLAY_STEPS = 15.0, 60
+_REPLAY_S, _DEFAULT_REPLAY_S, _SHORT_REPLAY_STEPS = 15.0, 45.0, 60
+_TIMERS_UNCHECKED = "The script's own timers were not all checked. That takes a --budget of over {:,} s."
 
 
 def diagnose(pool: ProcessPool) -> Record | None:
@@ -244,11 +246,17 @@ def _read_stopwatches(examined: Examination) -> Examination:
     steps = stopwatches.steps_to_replay(longest, script.phases, calls, examined.device.kind != "cpu" or script.queued)
     if script.queued and script.job_steps and stopwatches.is_still_running(longest, script.phases):
         steps = script.job_steps + 1
-    step_s = max(timing.step_s or 0.0 for timing in (examined.subject, examined.variants["fp32"]))
-    is_affordable = steps * step_s < _LONGEST_REPLAY_S or (steps <= _SHORT_REPLAY_STEPS and pool.options.budget is None)
+    phases = (AS_WRITTEN, "fp32") if len(script.phases) > 1 else (AS_WRITTEN,)
+    seconds, notes = steps * max(examined.variants[name].step_s or 0.0 for name in phases), examined.notes
+    budget = pool.options.budget
+    is_affordable = seconds < max(_REPLAY_S, budget or _DEFAULT_REPLAY_S) or (
+        steps <= _SHORT_REPLAY_STEPS and not budget
+    )
     if steps and is_affordable and not pool.several_nodes:
         pool.options.progress("Watching the script's own timers")
         pool.replay(steps)
+    elif steps and not pool.several_nodes:
+        notes = notes | {"timers": _TIMERS_UNCHECKED.format(math.ceil(seconds))}
     watched = max(pool.history.readings, key=lambda readings: sum(each.watched for each in readings))
     found = stopwatches.stopwatches_of(watched, longest, script.phases, calls)
-    return replace(examined, script=structs.replace(script, stopwatches=found))
+    return replace(examined, script=structs.replace(script, stopwatches=found), notes=notes)

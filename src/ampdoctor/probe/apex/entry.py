@@ -7,7 +7,10 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from .. import wire
@@ -19,11 +22,13 @@ from ..core.patching import Function, Patches
 
 
 class Apex(Library):
-    def __init__(self, setting: wire.Setting) -> None:
-        self._setting = setting
+    def __init__(self, setting: wire.Setting, surroundings: Surroundings) -> None:
+        self._setting, self._surroundings = setting, surroundings
+        self._scaler: Any = None  # of the latest loss
         self._level: str | None = None
         self._site: wire.Site | None = None
         Patches().wrap(sys.modules["apex.amp"], "initialize", self._initialize)
+        Patches().wrap(sys.modules["apex.amp"], "scale_loss", self._scale_loss)
 
     @property
     def in_use(self) -> bool:
@@ -36,6 +41,29 @@ class Apex(Library):
     def describe(self, script: wire.Script, device: str) -> wire.Script:
         casts_at = [self._site] if self._site else []
         return replace(script, apex=True, opt_level=self._level, scaler=script.trains, casts_at=casts_at)
+
+    def loss_scale(self) -> float | None:
+        return None if self._scaler is None else float(self._scaler.loss_scale())
+
+    @contextmanager
+    def _scale_loss(
+        self, scale_loss: Function, loss: Any, optimizers: Any, loss_id: int = 0, *args: Any, **kwargs: Any
+    ) -> Iterator[Any]:
+        with scale_loss(loss, optimizers, loss_id, *args, **kwargs) as scaled:
+            if self.in_use and self._setting.precision == "as-written":
+                self._scaler = sys.modules["apex.amp"]._amp_state.loss_scalers[loss_id]
+            yield scaled
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            # After an overflow apex replaces `step` for one call, so no update would end this step.
+            is_skipped = getattr(getattr(optimizer, "_amp_stash", None), "already_patched", False)
+            if is_skipped and not isinstance(optimizer.step, partial):
+                optimizer.step = partial(self._skip, optimizer, optimizer.step)
+
+    def _skip(self, optimizer: Any, skip: Function, *args: Any, **kwargs: Any) -> None:
+        skip(*args, **kwargs)
+        for adapter in self._surroundings.adapters:
+            if adapter.framework == "torch":
+                adapter.update_skipped(optimizer)
 
     def _initialize(self, initialize: Function, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(initialize).bind(*args, **kwargs)
@@ -51,4 +79,4 @@ class Apex(Library):
 
 
 def attach_library(measuring: wire.Measuring, surroundings: Surroundings) -> Library:
-    return Apex(measuring.setting or wire.Setting())
+    return Apex(measuring.setting or wire.Setting(), surroundings)

@@ -158,6 +158,10 @@ class Adapter(wire.Probe, ABC):
         if self.loop.finder.outgrown and self._channel is not None:
             self._channel.send(wire.Outgrown(self.loop.finder.outgrown))
 
+    def update_skipped(self, optimizer: Any) -> None:
+        """By a library's loss scale. It ends a step as an update does."""
+        raise NotImplementedError
+
     def model_failed(self, error: Exception) -> None:
         if self._channel is not None:
             self._channel.send(wire.Raised(summary_of(error)))

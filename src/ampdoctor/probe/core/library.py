@@ -28,6 +28,10 @@ class Library(ABC):
     @abstractmethod
     def describe(self, script: wire.Script, device: str) -> wire.Script: ...
 
+    def loss_scale(self) -> float | None:
+        """Its own, where the adapter cannot see it."""
+        return None
+
     def versions(self) -> dict[str, str]:
         return {}
 

@@ -40,6 +40,7 @@ class TorchAdapter(Adapter, Listener):
         self.job = job = self.runner.job
         super().__init__("torch", measuring, surroundings, CudaMarkers(job, surroundings.clocks))
         job.any_module = measuring.any_module
+        job.precision.scaling.librarys_scale = lambda: library.loss_scale() if (library := self.library) else None
         self._loaders, self._origins = Loaders(job), Origins(job)
         self._is_dry_run = self._takes_gradients = False
         self._prompts: int | None = None
@@ -149,6 +150,10 @@ class TorchAdapter(Adapter, Listener):
             self._optimizer_kinds[number] = type(inner).__name__, sum(weight.numel() for weight in weights_of(inner))
         self._count_optimizers()
         self.closed(self.loop.update_done(number, self._optimizer_kinds[number]))
+
+    def update_skipped(self, optimizer: Any) -> None:
+        self.job.precision.scaling.skipped += 1
+        self.after_update(optimizer)
 
     def around_loader(self, fetch: Function, iterator: Any) -> Any:
         self.timer.loader_passes += self._loaders.note_fetch(iterator)

@@ -23,6 +23,7 @@ class Scaling:
         """`give_up` is told why fp16 cannot go on safely."""
         self.skipped = 0
         self.is_needed = False  # the latest model call ran in fp16, with weights in fp32
+        self.librarys_scale: Callable[[], float | None] = lambda: None
         self._policy, self._give_up = Policy(), give_up
         self._scripts: weakref.WeakSet[Any] = weakref.WeakSet()
         self._added = AddedScale(torch.autograd.grad, self._overflowed)
@@ -47,8 +48,8 @@ class Scaling:
         return [scaler for scaler in self._scripts if scaler.is_enabled()]
 
     def scale(self) -> float | None:
-        """The scale of the script's own GradScaler. Reading it synchronises."""
-        return next((float(scaler.get_scale()) for scaler in self.scalers), None)
+        """The scale of the script's own GradScaler, or of apex. Reading it synchronises."""
+        return next((float(scaler.get_scale()) for scaler in self.scalers), None) or self.librarys_scale()
 
     def backward(
         self,

@@ -1,0 +1,18 @@
+"""Copies apex out of a checkout, without its checks for CUDA tensors, so that its cases run on a CPU.
+
+    python benchmarks/apex_for_cpu.py CHECKOUT FOLDER
+
+Take NVIDIA/apex at e13873de, the last commit with amp, and put FOLDER on PYTHONPATH.
+"""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+source, target = (Path(argument, "apex") for argument in sys.argv[1:3])
+shutil.copytree(source, target, ignore=shutil.ignore_patterns("transformer", "csrc", "test"))
+for path in target.rglob("*.py"):
+    text = re.sub(r"torch\.cuda\.(?=\w+Tensor)", "torch.", path.read_text())
+    path.write_text(re.sub(r"\.is_cuda\b", ".is_cpu", text))
+(target / "transformer.py").touch()  # that package needs apex's CUDA extensions
