@@ -83,6 +83,19 @@ def test_its_cure_is_proven(project, name, framework):
     assert diagnosed(project, name, framework, ("--budget", "1"))["status"] == "proven"
 
 
+def test_half_weights_are_traced_to_the_line_that_made_them(project):
+    project.write("""
+        import jax, jax.numpy as jnp
+        weight = jnp.ones((8, 8), jnp.bfloat16)
+        x = jnp.ones((4, 8), jnp.bfloat16)
+        step = jax.jit(lambda weight, x: weight - 1e-5 * jax.grad(lambda weight: (x @ weight).sum())(weight))
+        while True:
+            weight = step(weight, x)
+    """)
+    [(file, line)] = project.call("run", *QUICK, "train.py").record["script"]["casts_at"]
+    assert "weight = jnp.ones" in (project.folder / file).read_text().splitlines()[line - 1]
+
+
 def test_the_gain_of_compiling_once_is_measured(project):
     assert diagnosed(project, "jax_static_rate", "jax", ())["bound"] > 5
 

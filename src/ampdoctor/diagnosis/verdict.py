@@ -94,7 +94,8 @@ def _comparison(record: Record, step_ms: float, comparison: Comparison | None) -
     if comparison.verdict == "same":
         return f"{name} is no faster than fp32 here."
     if comparison.verdict != "undecided":
-        share = claims.outside_share(record.script, step_ms)
+        written = record.variant(AS_WRITTEN)
+        share = claims.outside_share(record.script, (written and written.step_ms) or step_ms)
         where = f", in the step; {share:.0%} of the job's time lies outside it" if share else ""
         verb = "is" if record.subject == AS_WRITTEN else "would be"
         return f"{name} {verb} {relation(comparison)} than fp32 here{where}."

@@ -91,7 +91,8 @@ def _variant_table(record: Record) -> Table:
         )
         spread = "wide" if _spread(variant) > 0.5 else spread
         versus = relation(variant.versus_fp32) if variant.versus_fp32 else ""
-        memory = "" if variant.peak_memory_mb is None else f"{variant.peak_memory_mb:,.0f} MB"
+        peak_mb = variant.peak_memory_mb
+        memory = "" if peak_mb is None else "under 1 MB" if peak_mb < 1 else f"{peak_mb:,.0f} MB"
         rows.append([label, step_text(variant), spread, versus, memory, ", ".join(remarks)])
     fp32 = record.variant("fp32")
     proof = next((each.proof for each in record.findings if each.proof and each.kind == "speed"), None)

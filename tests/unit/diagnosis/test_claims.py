@@ -43,3 +43,11 @@ def test_a_proven_cure_comes_before_an_undecided_comparison_and_an_edit_needs_it
 def test_a_gain_of_the_step_is_given_for_the_job_too():
     text = claims.for_the_job(Script(outside_ms=300.0, job_steps=144_000), 100.0, 50.0)
     assert "gains about 1.14x, since 75% of its time" in text and "2.0 hours over its 144,000 steps" in text
+
+
+def test_the_share_outside_the_step_is_that_of_the_job_as_written():
+    record = load(DATA / "records/conv_bf16.json")
+    record.subject, record.findings = "fp32", []
+    record.variant("as-written").step_ms, record.variant("fp32").step_ms = 10.0, 30.0
+    record.variant("fp32").versus_fp32, record.script = Comparison("slower", 0.3, (0.2, 0.4)), Script(outside_ms=10.0)
+    assert "50% of the job's time" in live_verdict(record)

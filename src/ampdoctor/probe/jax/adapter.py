@@ -19,11 +19,12 @@ from ..core.clocks import now
 from ..core.frames import is_called_by_user
 from ..core.patching import Function, Patches
 from ..queued.adapter import QueuedAdapter
-from ..queued.arrays import dtype_name
+from ..queued.arrays import HALF, dtype_name
 from ..queued.recording import COMPILING, READ, WAIT, Recording
 from ..queued.twin import Variable
 from . import devices, jitting, values
 from .devices import is_alive
+from .equations import users_line
 from .jitting import Call, is_transformed
 from .profiling import Profiler
 from .program import Program, program_of
@@ -50,6 +51,7 @@ class JaxAdapter(QueuedAdapter):
         self._jax_device: Any = None
         self._latest: Any = None  # results, or the arguments that they have become
         self._learned: tuple[Program, Any] | None = None  # the latest training call and its result
+        self._halved_at: list[wire.Site] | None = None  # known from the first training call on
         self._owes_backward = self._finds_first = False
         self._inspecting: wire.Inspect | None = None
         self._inspection: wire.Inspection | None = None
@@ -104,6 +106,7 @@ class JaxAdapter(QueuedAdapter):
             parameters=programs[0][1].parameters if programs else 0,
             trains=any(program.learns for _, program in programs),
             compiled=True,
+            casts_at=self._halved_at or [],
             promoted_at=[site for site, _ in promotions.most_common(_PROMOTIONS_NAMED)],
         )
 
@@ -132,6 +135,8 @@ class JaxAdapter(QueuedAdapter):
     def _handle(self, call: Call) -> Any:
         program = program_of(call)
         number = self._numbers.setdefault(call.function.origin, len(self._numbers))
+        if program.learns and self._halved_at is None:
+            self._halved_at = _makers_of_half_weights(call, program)
         if program.learns and self._owes_backward:
             # Told only now, so that the calls which apply a gradient belong to its step.
             self.closed(self.loop.backward_done())
@@ -243,3 +248,10 @@ class JaxAdapter(QueuedAdapter):
     def _note_duration(self, event: str, seconds: float, **_: Any) -> None:
         if self.recording is not None and event.startswith("/jax/core/compile/"):
             self.recording.host(COMPILING, now() - seconds)
+
+
+def _makers_of_half_weights(call: Call, program: Program) -> list[wire.Site]:
+    """An array knows the line that made it, which after the first update is the step's."""
+    weights = [leaf for index, leaf in enumerate(call.leaves) if index in program.weights and is_alive(leaf)]
+    sites = (users_line(each.traceback) for each in weights if dtype_name(each.dtype) in HALF)
+    return list(dict.fromkeys(filter(None, sites)))

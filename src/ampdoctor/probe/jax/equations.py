@@ -41,7 +41,10 @@ def dtype_of(atom: Any) -> str | None:
 
 
 def site_of(equation: Any) -> Site | None:
-    traceback = equation.source_info.traceback
+    return users_line(equation.source_info.traceback)
+
+
+def users_line(traceback: Any) -> Site | None:
     frames = (frame for frame in (traceback.frames if traceback else ()) if is_users(frame.file_name))
     return next(((os.path.abspath(frame.file_name), frame.line_num) for frame in frames), None)
 
