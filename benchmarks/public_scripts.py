@@ -24,7 +24,8 @@ def diagnose(name, number, script, options):
     for variable, value in script.get("env", {}).items():
         env[variable] = os.pathsep.join(filter(None, [filled(value), env.get(variable)]))
     budget = ["--budget", options.budget] if options.budget else []
-    command = [*AMPDOCTOR, "run", *budget, "--json", saved, *filled(script["command"]).split()]
+    python = ["--python", HERE.parent / ".venv" / script["environment"]] if "environment" in script else []
+    command = [*AMPDOCTOR, "run", *budget, *python, "--json", saved, *filled(script["command"]).split()]
     result = subprocess.run(command, cwd=filled(script["folder"]), env=env, capture_output=True, text=True, check=False)
     saved.with_suffix(".txt").write_text(result.stdout + result.stderr)
     record = None if result.returncode else json.loads(saved.read_text())
@@ -61,7 +62,7 @@ def main():
     parser.add_argument("sources", type=Path)
     parser.add_argument("data", type=Path)
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--scripts", default="scripts", choices=["scripts", "in_half"], help="a list in public/")
+    parser.add_argument("--scripts", default="scripts", help="the name of a list in public/")
     parser.add_argument("--budget")
     parser.add_argument("--runs", type=int, default=2)
     parser.add_argument("--at-once", type=int, default=1, help="more than 1 disturbs the timings")
