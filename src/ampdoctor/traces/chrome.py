@@ -1,6 +1,5 @@
 """Streams the events of a Chrome trace a few megabytes at a time, repairing what profilers write wrongly."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -17,6 +16,7 @@ MAX_EVENT_BYTES = 64 << 20
 MAX_NESTING = 200
 _MAX_DAMAGED_EVENTS = 20_000
 _EMPTY = Raw(b"")
+_FIRST_BRACKET = re.compile(rb"(?:\xef\xbb\xbf)?\s*([{\[])")
 _EVENTS_START = re.compile(rb'"traceEvents"\s*:\s*\[|\A(?:\xef\xbb\xbf)?\s*\[')
 _SEAM = re.compile(rb'\}\s*,\s*(?=\{\s*"(?:ph|name|args|cat|pid|tid|ts|dur|id|bp)"\s*:)')
 _EVENTS_END = re.compile(rb"(?:\A|\})\s*,?\s*(\])\s*(?:\Z|\}\s*\Z|,\s*\")")
@@ -62,8 +62,8 @@ _decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
 
 
 def is_chrome_trace(head: bytes) -> bool:
-    start = head.removeprefix(codecs.BOM_UTF8).lstrip()[:1]
-    return (start == b"{" and b'"traceEvents"' in head) or (start == b"[" and b'"ph"' in head)
+    start = _FIRST_BRACKET.match(head)
+    return start is not None and (b'"traceEvents"' if start[1] == b"{" else b'"ph"') in head
 
 
 class ChromeTrace:

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from enum import IntEnum
 from urllib.parse import unquote
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ampdoctor.record.profile import Place
 from ampdoctor.traces.operators import kind_of
 from ampdoctor.traces.signature import FLOATING, decode
-from ampdoctor.traces.timeline import Known, SpanKind, Timeline
+from ampdoctor.traces.timeline import Ints, Known, SpanKind, Spans, Timeline
 
 # Ranges and marks that the probe writes.
 MODULE_PREFIX = "ampdoctor::module "
@@ -55,8 +58,9 @@ class Context:
         # Several forward operators can share a sequence number; the last of them made the backward node.
         numbered = [int(index) for index in (spans.sequence >= 0).nonzero()[0]]
         self._forward = {int(spans.sequence[index]): index for index in numbered if self.node[index] < 0}
-        is_line = {number for number, name in enumerate(names) if name.startswith(LINE_PREFIX)}
-        marks = sorted((float(spans.start[i]), name) for i, name in enumerate(self._name) if name in is_line)
+        is_line = [number for number, name in enumerate(names) if name.startswith(LINE_PREFIX)]
+        marked = np.isin(spans.name, is_line)
+        marks = sorted(zip(spans.start[marked].tolist(), spans.name[marked].tolist(), strict=True))
         self.line_starts = [start for start, _ in marks]
         places = {name: _line_mark(names[name]) for name in is_line}
         self.lines = [places[name] for _, name in marks]
@@ -99,20 +103,15 @@ def context_of(timeline: Timeline) -> Context:
     spans = timeline.spans
     roles = [_role(name) for name in timeline.names]
     is_math = [name == _MATH_ATTENTION for name in timeline.names]
-    count = len(spans)
     # One spare slot at the end is what a parent of -1 reads.
-    owner, node, module, frame = ([-1] * (count + 1) for _ in range(4))
-    sealed, in_optimizer = [False] * (count + 1), [False] * (count + 1)
+    owner, sealed = [-1] * (len(spans) + 1), [False] * (len(spans) + 1)
     casts, wrappers = set(), set()
     names, signatures = spans.name.tolist(), spans.signature.tolist()
     is_operator = (spans.kind == SpanKind.OPERATOR).tolist()
-    plain, owning = _Role.PLAIN_OPERATOR, _Role.OWNING_OPERATOR
+    plain, owning, copy, backward = _Role.PLAIN_OPERATOR, _Role.OWNING_OPERATOR, _Role.COPY, _Role.BACKWARD
     for index, parent in enumerate(spans.parent.tolist()):
-        owner[index], node[index], module[index] = owner[parent], node[parent], module[parent]
-        frame[index], sealed[index], in_optimizer[index] = frame[parent], sealed[parent], in_optimizer[parent]
+        owner[index], sealed[index] = owner[parent], sealed[parent]
         role = roles[names[index]]
-        if not role:
-            continue
         if role is plain or role is owning:
             # The same name nested is autocast's second dispatch, which has the dtypes that really ran.
             can_own = is_operator[index] or role is owning
@@ -120,24 +119,29 @@ def context_of(timeline: Timeline) -> Context:
                 if sealed[index]:
                     wrappers.add(owner[index])
                 owner[index], sealed[index] = index, role is owning
-        elif role is _Role.COPY:
+        elif role is copy:
             in_math = sealed[index] and is_math[names[owner[index]]]
             is_cast = not in_math and _converts(decode(timeline.signatures[signatures[index]]).dtypes)
             if is_cast:
                 casts.add(index)
             if is_cast or not sealed[index]:
                 owner[index] = index
-        elif role is _Role.BACKWARD:
-            if node[index] < 0:
-                node[index] = index
+        elif role is backward:
             owner[index] = index
-        elif role is _Role.MODULE:
-            module[index] = index
-        elif role is _Role.FRAME:
-            frame[index] = index
-        elif role is _Role.OPTIMIZER:
-            in_optimizer[index] = True
+    of_span = np.array(roles, dtype=np.int64)[spans.name]
+    is_node = of_span == backward
+    node = _nearest(spans, is_node & (_nearest(spans, is_node)[spans.parent] < 0)).tolist()
+    module, frame = (_nearest(spans, of_span == role).tolist() for role in (_Role.MODULE, _Role.FRAME))
+    in_optimizer = (_nearest(spans, of_span == _Role.OPTIMIZER) >= 0).tolist()
     return Context(timeline, owner, node, module, frame, in_optimizer, casts, wrappers)
+
+
+def _nearest(spans: Spans, is_marked: NDArray[np.bool_]) -> Ints:
+    """For each span, the innermost marked one that it is or lies in. Each round doubles the distance searched."""
+    found = np.append(np.where(is_marked, np.arange(len(spans)), spans.parent), -1)
+    while ((further := found[found]) != found).any():
+        found = further
+    return found
 
 
 def _role(name: str) -> _Role:

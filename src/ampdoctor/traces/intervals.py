@@ -25,7 +25,7 @@ class Intervals:
         return Intervals(starts, np.clip(np.concatenate((self.start, [end])), start, end))
 
     def without(self, other: "Intervals") -> "Intervals":
-        if not len(self.start):
+        if not (len(self.start) and len(other.start)):
             return self
         first, last = float(self.start[0]), float(self.end[-1])
         free = self.gaps(first, last)

@@ -46,11 +46,17 @@ def _table() -> _Table:
 
 
 @cache
+def _in_lower_case(pattern: str) -> re.Pattern[str]:
+    """Searching with IGNORECASE takes several times as long."""
+    return re.compile(re.sub(r"(?<!\\)[A-Z]", lambda letter: letter[0].lower(), pattern))
+
+
+@cache
 def classify(name: str) -> Kernel:
     table = _table()
-    name = name[:_LONGEST_NAME]
-    row = next((row for row in table.kernels if re.search(row.pattern, name, re.I)), _KernelRow("", ""))
-    dtype = next((row.dtype for row in table.dtypes if re.search(row.pattern, name, re.I)), None)
+    name = name[:_LONGEST_NAME].lower()
+    row = next((row for row in table.kernels if _in_lower_case(row.pattern).search(name)), _KernelRow("", ""))
+    dtype = next((row.dtype for row in table.dtypes if _in_lower_case(row.pattern).search(name)), None)
     alignment = _ALIGNMENT.search(name)
     return Kernel(row.kind or None, dtype, row.tensor_core, int(alignment[1]) if alignment else None, row.fallback)
 

@@ -110,7 +110,7 @@ def _device_work(context: Context, window: Window, rows: OperatorRows) -> Waits:
     busy[exchange] = np.maximum(shares - hidden, 0.0)
 
     owners = np.array(context.owner)[work.launch[chosen]]
-    heavy = [owner for owner in np.unique(owners).tolist() if owner >= 0 and kind_of(context.name(owner)) in HEAVY]
+    heavy = [owner for owner in sorted(set(owners.tolist())) if owner >= 0 and kind_of(context.name(owner)) in HEAVY]
     waits = Waits()
     if timeline.has_clock:
         waits = explain_idle(context, window, Intervals(start, end).gaps(window.start, window.end), heavy)

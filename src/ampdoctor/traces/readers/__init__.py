@@ -34,7 +34,7 @@ def read_timelines(path: Path) -> list[Timeline]:
     """A post may hold the tables of several runs."""
     source = Source(path)
     head = source.head()
-    if not head.strip():
+    if not head or head.isspace():
         problem = "is a damaged gzip file" if source.broken_archive else "is empty"
         raise BadInput(f"{path} {problem}. Export or copy the profile again.")
     if head.startswith(nsys_sqlite.SQLITE_MAGIC):

@@ -5,6 +5,7 @@ from typing import Any
 
 from ampdoctor.record.profile import Device
 from ampdoctor.traces.chrome import Args, ChromeTrace, Event
+from ampdoctor.traces.operators import kind_of
 from ampdoctor.traces.signature import RawSignature
 from ampdoctor.traces.timeline import SpanKind, Timeline, TimelineBuilder, WorkKind
 
@@ -50,7 +51,9 @@ def read(events: Iterable[Event], trace: ChromeTrace) -> Timeline:
         thread = (event.pid, event.tid)
         if kind is operator:
             shapes = bytes(args.shapes or args.old_shapes)
-            inputs = (shapes, bytes(args.dtypes), bytes(args.strides), bytes(args.arguments), args.stack)
+            # Other operators' arguments, such as a view's offset, tell nothing and would only split their rows.
+            arguments = bytes(args.arguments) if kind_of(event.name) else b""
+            inputs = (shapes, bytes(args.dtypes), bytes(args.strides), arguments, args.stack)
             # A plain tuple finds an equal signature, and is much cheaper to make.
             signature = signatures.get(inputs) or signatures[RawSignature(*inputs)]  # type: ignore[call-overload]
             sequence = -1 if args.sequence is None or args.sequence < 0 else args.sequence & _LARGEST_ID
