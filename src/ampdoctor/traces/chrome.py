@@ -29,6 +29,16 @@ _BARE_ITEM = re.compile(r"(?<=[\[,])(\s*)-?(?:inf|nan|Infinity|NaN)(?=\s*[,\]])"
 
 
 class Args(Struct, gc=False):
+    """PyTorch's come first and in the order in which it writes them, which is the quickest to decode."""
+
+    sequence: int | None = field(default=None, name="Sequence number")
+    arguments: Raw = field(default=_EMPTY, name="Concrete Inputs")
+    dtypes: Raw = field(default=_EMPTY, name="Input type")
+    strides: Raw = field(default=_EMPTY, name="Input Strides")
+    shapes: Raw = field(default=_EMPTY, name="Input Dims")
+    old_shapes: Raw = field(default=_EMPTY, name="Input dims")
+    stack: str = field(default="", name="Call stack")
+    device: Any = None
     correlation: int | None = None
     correlation_id: int | str | None = None
     name: Any = None
@@ -36,15 +46,7 @@ class Args(Struct, gc=False):
     hlo_op: str | None = None
     annotation: str | None = None
     memcpy_details: Raw = _EMPTY
-    device: Any = None
     queued: float | None = None
-    sequence: int | None = field(default=None, name="Sequence number")
-    shapes: Raw = field(default=_EMPTY, name="Input Dims")
-    old_shapes: Raw = field(default=_EMPTY, name="Input dims")
-    dtypes: Raw = field(default=_EMPTY, name="Input type")
-    strides: Raw = field(default=_EMPTY, name="Input Strides")
-    arguments: Raw = field(default=_EMPTY, name="Concrete Inputs")
-    stack: str = field(default="", name="Call stack")
 
 
 class Event(Struct, gc=False):
