@@ -1,4 +1,4 @@
-"""Streams the events of a Chrome trace a few megabytes at a time, repairing what profilers write wrongly."""
+"""Streams the events of a Chrome trace a piece at a time, repairing what profilers write wrongly."""
 
 import json
 import re
@@ -174,7 +174,7 @@ class ChromeTrace:
 
 
 def _last_seam(text: bytes) -> re.Match[bytes] | None:
-    for reach in (1 << 14, len(text)):
+    for reach in (1 << 12, len(text)):
         seams = list(_SEAM.finditer(text, max(0, len(text) - reach)))
         if seams:
             return seams[-1]

@@ -14,8 +14,8 @@ MAX_UNPACKED_BYTES = 32 << 30
 MAX_TEXT_BYTES = 256 << 20
 # Real traces shrink 10 to 40 times. Checked as the file unpacks, so that a bomb is refused within a second.
 MAX_COMPRESSION_RATIO = 500
-_CHUNK_BYTES = 512 << 10  # it stays in the processor's cache from unpacking to decoding
-HEAD_CHUNKS = 8  # in which a format must show itself
+_CHUNK_BYTES = 128 << 10  # it stays in the processor's cache, and its memory is used again for the next
+HEAD_CHUNKS = 32  # in which a format must show itself
 _UNCHECKED_BYTES = 64 << 20
 
 
