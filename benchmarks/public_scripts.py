@@ -35,7 +35,7 @@ def diagnose(name, number, script, options):
 
 def comparison_of(record):
     subject = next(variant for variant in record["variants"] if variant["name"] == record["subject"])
-    return subject.get("versus_fp32") or {"verdict": "undecided", "speedup": float("nan")}
+    return subject.get("versus_fp32") or {"verdict": "undecided", "speedup": None}
 
 
 def first_rule(record):
@@ -46,8 +46,9 @@ def outcome_of(record):
     if record is None:
         return {"Half against fp32": "failed"}
     comparison, proof = comparison_of(record), record["findings"] and record["findings"][0]["proof"]
+    speedup = comparison["speedup"]
     return {
-        "Half against fp32": f"{comparison['verdict']}, {comparison['speedup']:.2f}x",
+        "Half against fp32": f"{comparison['verdict']}, {speedup:.2f}x" if speedup else "not measured",
         "First finding": first_rule(record),
         "Its proof": f"{proof['speedup']:.2f}x with {proof['summary']}" if proof else None,
         "Numbers": first_of(record, "numbers"),

@@ -113,6 +113,7 @@ def test_a_dtype_that_little_of_the_work_reaches_is_blamed_only_if_far_slower(ha
     findings = apply_rules(Evidence(half, step("fp32", 0.7), None, machine, script, subject, variants))
     assert [finding.rule for finding in findings] == rules
     assert "no fast bf16" in findings[-1].advice
+    assert not findings[-1].trials, "a trial that is known to gain nothing would put a plain fact in doubt"
 
 
 @pytest.mark.parametrize(("wait_ms", "first"), [(0.5, "not-applied"), (20, "input-bound")])
@@ -134,3 +135,13 @@ def test_a_half_type_that_could_not_be_timed_is_not_advised(ran):
     variants = {name: Variant(name) for name in ("fp32", "bf16", *["fp16"] * ran)}
     evidence = Evidence(slow, quick, script=Script(), subject=variants["bf16"], variants=variants)
     assert ("fp16" in fallback_kernel.check(evidence).finding.advice) == ran
+
+
+def test_an_emulated_dtype_whose_products_are_no_slower_is_blamed_for_its_casts():
+    def step(dtype, *casts):
+        operators = [Operator("dot_general", "matmul", dtype=dtype, shapes=[[8, 64], [64, 64]], calls=1, ms=5), *casts]
+        return Profile("", False, total_ms(operators), total_ms(operators), {}, operators)
+
+    half = step("bf16", Operator("convert_element_type", "cast", calls=1, ms=2))
+    [finding] = apply_rules(Evidence(half, step("fp32"), None, Environment(device=Device("cpu", "", features=[]))))
+    assert finding.evidence[-1] == "Casts to and from bf16 add 2.00 ms."

@@ -56,6 +56,8 @@ def check(evidence: Evidence) -> Claim | None:
     else:
         summary = f"This {name} has no fast {dtype} arithmetic, which needs {needs}."
     facts = [f"Matmuls and convolutions take {ms(half_ms)} in {dtype}, and {ms(fp32_ms)} in fp32."] if paired else []
+    if paired and total_ms(casts) > max(0.0, half_ms - fp32_ms):
+        facts.append(f"Casts to and from {dtype} add {ms(total_ms(casts))}.")
     advice = f"Use {better} on this machine: {evidence.words.switch_to(better)}."
     if better == "fp32" and evidence.script and not evidence.script.half:
         advice = "Leave the script in fp32 on this machine."

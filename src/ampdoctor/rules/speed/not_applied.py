@@ -79,9 +79,9 @@ def check(evidence: Evidence) -> Claim | None:
         operators=full + _no_worse_than_expected(evidence, target),
         where=sorted(places, key=lambda place: (place.line is None, (place.file, place.line) == start)),
         evidence=[f"Those operators take {ms(total_ms(full))} of each step."],
-        trials=[Trial(Change(precision=target))],
     )
     # Where half precision would gain nothing, this is still why turning it on changed nothing.
+    claim.finding.trials = [Trial(Change(precision=target))] if evidence.matters(cost) else []
     claim.finding.usual_cost_ms = 0.0 if evidence.matters(cost) else usual_cost
     return claim
 
