@@ -107,6 +107,8 @@ class Project:
         self.folder.mkdir()
         self.prefix = []  # what starts ampdoctor
         self.env = os.environ | {"AMPDOCTOR_HOME": str(self.home), "OMP_NUM_THREADS": "1"}
+        # Huge pages spare each start of a script many page faults, which are slow in a virtual machine.
+        self.env["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
         self.env |= {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
 
     def write(self, *parts, name="train.py"):

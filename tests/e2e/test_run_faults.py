@@ -71,7 +71,7 @@ def test_the_script_sees_what_it_would_under_plain_python(project, form):
 
 @pytest.mark.parametrize(
     ("fault", "error"),
-    [("os.kill(os.getpid(), 9)", "signal 9"), pytest.param("time.sleep(999)", "hung")],
+    [("os.kill(os.getpid(), 9)", "signal 9"), ("time.sleep(999)", "stopped, since a step took over")],
 )
 @recent
 def test_a_variant_that_dies_or_hangs(project, fault, error):
@@ -82,7 +82,6 @@ def test_a_variant_that_dies_or_hangs(project, fault, error):
         model[0].register_forward_hook(lambda *args: {fault} if args[2].dtype == torch.float16 else None)
         while True: train()
         """,
-        options=["--timeout", "12", *QUICK],
     )
     assert error in result.variant("fp16")["error"]
     assert result.variant("bf16")["step_ms"] > 0

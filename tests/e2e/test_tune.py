@@ -36,23 +36,6 @@ def test_tune_writes_a_recipe_and_a_patch_that_applies(project):
     assert script.read_text() == before.replace("torch.bfloat16)", "torch.bfloat16, enabled=False)")
 
 
-def test_tune_proves_the_finding_whose_remedy_it_keeps(project):
-    project.write(
-        MODEL,
-        """
-        import time
-        def read(samples):
-            time.sleep(0.03)
-            return x
-        for batch in torch.utils.data.DataLoader(range(10**6), collate_fn=read):
-            model(batch).sum().backward()
-        """,
-    )
-    result = project.call("tune", "--budget", "24", "train.py")
-    assert result.finding("input-bound")["proof"]["speedup"] > 2
-    assert result.record["recipe"]["speedup"] > 2
-
-
 def test_nothing_beats_a_script_that_only_sleeps(project):
     project.write(MODEL, "import time\nwhile True:\n    model(x)\n    time.sleep(0.05)")
     result = project.call("tune", "--budget", "6", "train.py")

@@ -12,9 +12,9 @@ def test_the_tutorials_commands_end_in_a_merged_patch(project):
     setup = "git init -q; git config user.name test; git config user.email test@example.com"
     commands = [setup, *re.findall(r"```sh\n(.*?)```", page, re.S), "git show HEAD:train.py"]
     env = project.env | {"PATH": f"{sys.prefix}/bin:{project.env['PATH']}"}
-    _, diagnosis, _, _, merged = (
+    _, diagnosis, tuning, _, merged = (
         subprocess.check_output(["sh", "-ec", command], cwd=project.folder, env=env, text=True) for command in commands
     )
-    assert re.search(r"1\. input-bound .* proven", diagnosis)
+    assert all(re.search(r"1\. input-bound .* proven", report) for report in (diagnosis, tuning))
     assert "num_workers=" in merged
     assert "loader-workers" in (project.folder / "ampdoctor.toml").read_text()
