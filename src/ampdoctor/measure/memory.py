@@ -5,7 +5,7 @@ from functools import reduce
 from itertools import combinations
 
 from ampdoctor.changes import describe
-from ampdoctor.measure.schedule import MEMORY_ROUND, STEPS_FETCHED_AHEAD
+from ampdoctor.measure.schedule import MEMORY_ROUND
 from ampdoctor.measure.timer import Timer
 from ampdoctor.measure.timings import Timing
 from ampdoctor.probe import wire
@@ -19,7 +19,7 @@ _TIMING_S = 1.5
 def memory_of(timer: Timer, timing: Timing) -> MemoryUse | None:
     """Of the rank that needs most."""
     timer.pool.options.progress(f"Measuring the memory of {timing.name}")
-    order = wire.MeasureMemory(STEPS_FETCHED_AHEAD, MEMORY_ROUND) if timer.batches_vary else wire.MeasureMemory()
+    order = wire.MeasureMemory(wire.STEPS_FETCHED_AHEAD, MEMORY_ROUND) if timer.batches_vary else wire.MeasureMemory()
     uses = [reply.use for reply in timer.ask(timing, order).replies if reply.use]
     return saved_as(max(uses, key=lambda use: use.peak_mb), MemoryUse) if uses else None
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 
 from ampdoctor.errors import BadInput
-from ampdoctor.measure.schedule import PROFILED_ROUND, SLOW_STEP_S, STEPS_FETCHED_AHEAD
+from ampdoctor.measure.schedule import PROFILED_ROUND, SLOW_STEP_S
 from ampdoctor.measure.timer import Answer, Timer
 from ampdoctor.measure.timings import Timing
 from ampdoctor.probe import wire
@@ -33,7 +33,7 @@ def profile_ranks(timer: Timer, timing: Timing, on_gpu: bool, briefly: bool) -> 
         steps = _STEPS_WITH_NEW_SHAPES
     order = wire.Profile(steps, int(step_s < SLOW_STEP_S))
     if timer.batches_vary:
-        order = wire.Profile(steps, STEPS_FETCHED_AHEAD, PROFILED_ROUND)
+        order = wire.Profile(steps, wire.STEPS_FETCHED_AHEAD, PROFILED_ROUND)
     if pool.lifetime is not None and pool.lifetime < order.length + _STEPS_TO_START:
         order = wire.Profile(1)
     pool.options.progress(f"Profiling {timing.name}")

@@ -16,8 +16,6 @@ SLOW_STEP_S = 0.3
 FEWEST_ROUNDS = 3
 # Where batches vary, every setting is profiled on those of one round, and has its memory followed on those of another.
 PROFILED_ROUND, MEMORY_ROUND = 1_000_000, 1_000_001
-# A step's batch is fetched before it begins, and many scripts fetch one more ahead.
-STEPS_FETCHED_AHEAD = 2
 _USUAL_ROUNDS = 5
 _MOST_ROUNDS = 400
 _CLOSE_RATIO = 1.5

@@ -13,6 +13,9 @@ from typing import Any, ClassVar, Generic, Literal, Optional, Protocol, TypeVar,
 
 # Both sides come from one installation, unless it is upgraded under a running job or differs between nodes.
 VERSION = 1
+# A step's batch is fetched before it begins, and many scripts fetch one more ahead. So this many steps at the start of
+# an order may have got their batches during the one before.
+STEPS_FETCHED_AHEAD = 2
 
 Reply = TypeVar("Reply")
 Steps = Generator[None, None, Reply]  # each `yield` lets the script run one step

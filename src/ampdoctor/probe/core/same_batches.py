@@ -8,9 +8,9 @@ import sys
 from collections.abc import Hashable
 from typing import Any
 
+from ..wire import STEPS_FETCHED_AHEAD
+
 _DEEPEST = 3
-# So many steps at the start of an order may have got their batches during the one before.
-_FETCHED_AHEAD = 2
 
 
 class SameBatches:
@@ -41,7 +41,7 @@ class SameBatches:
 
     def has_repeated(self, shapes: Hashable) -> bool:
         """Whether a step's shapes may have come again by ampdoctor's doing, and not by the script's."""
-        is_early = len(self._first_shapes) < _FETCHED_AHEAD
+        is_early = len(self._first_shapes) < STEPS_FETCHED_AHEAD
         self._first_shapes += [shapes] * is_early
         return self._is_repeating or (is_early and shapes in self._left_over)
 
