@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -16,5 +17,8 @@ def test_the_tutorials_commands_end_in_a_merged_patch(project):
         subprocess.check_output(["sh", "-ec", command], cwd=project.folder, env=env, text=True) for command in commands
     )
     assert all(re.search(r"1\. input-bound .* proven", report) for report in (diagnosis, tuning))
+    tuned = json.loads(max(project.home.glob("runs/*/record.json")).read_text())
+    assert tuned["findings"][0]["proof"]["speedup"] > 2
+    assert tuned["recipe"]["speedup"] > 2
     assert "num_workers=" in merged
     assert "loader-workers" in (project.folder / "ampdoctor.toml").read_text()
