@@ -71,7 +71,7 @@ def test_the_script_sees_what_it_would_under_plain_python(project, form):
 
 @pytest.mark.parametrize(
     ("fault", "error"),
-    [("os.kill(os.getpid(), 9)", "signal 9"), ("time.sleep(999)", "stopped, since a step took over")],
+    [("os.kill(os.getpid(), 9)", "signal 9"), ("any(iter(int, 1))", "stopped, since a step took over")],
 )
 @recent
 def test_a_variant_that_dies_or_hangs(project, fault, error):
@@ -127,7 +127,7 @@ def test_a_script_that_fails_midway_in_any_precision_keeps_what_was_measured(pro
         GRADIENTS,
         f"""
         import os, time
-        for _ in range(45):
+        for _ in range(33):
             train(); time.sleep(0.01)
         {fault}
         """,

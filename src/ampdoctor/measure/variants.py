@@ -65,11 +65,14 @@ class Variants:
             if errors[timing] is not None:
                 variants.append(Variant(name, error=errors[timing], unsupported=name in self.unsupported))
                 continue
+            peak_mb = max(block.peak_memory_mb for block in blocks) or None
+            if on_cpu and self.memory:  # the whole process's memory cannot stand beside that of tensors
+                peak_mb = memory.peak_mb if memory else None
             variant = Variant(
                 name,
                 timing.step_ms,
                 stats.interval_ms(blocks) or (timing.step_ms, timing.step_ms),
-                memory.peak_mb if memory and on_cpu else max(block.peak_memory_mb for block in blocks) or None,
+                peak_mb,
                 versus_fp32=None if timing is fp32 or errors[fp32] else stats.compare(fp32.blocks, blocks),
                 ran_in=profile.main_dtype() if profile else None,
                 finite=timing.finite,

@@ -94,7 +94,8 @@ def _prepare_measuring(plan: wire.MeasuringPlan) -> None:
 
     start_up.hurry()
     measuring = plan.measuring
-    surroundings = Surroundings(plan.folder, Clocks(), plan.socket, StatusFile(plan.folder), _attached)
+    status = StatusFile(plan.folder, measuring.follows_memory)
+    surroundings = Surroundings(plan.folder, Clocks(), plan.socket, status, _attached)
     surroundings.clocks.install()
     guard.install(plan.guarding, plan.folder)
     variables.watch(plan.unset)

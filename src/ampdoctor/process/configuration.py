@@ -15,7 +15,7 @@ class Configuration:
     name: str
     setting: Setting
     is_as_written: bool = False
-    patience_s: float | None = None  # it is given up if a step of its warm-up takes longer
+    patience_s: float | None = None  # it is given up if its first step takes longer
     alone: bool = False  # it needs a process to itself, from the first step
 
     @property

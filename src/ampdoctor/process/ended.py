@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from ampdoctor.probe import wire
 
 _LONGEST_HEADLINE = 300
+# The last two come from C++ and from cuBLAS or cuDNN, where tensors have left nothing for an operator's own needs.
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "oom when allocating", "bad_alloc", "status_alloc_failed")
 
 
 @dataclass
@@ -18,6 +20,7 @@ class Ended(Exception):
     statuses: list[wire.Status] = field(default_factory=list)  # one for each Python process, busiest first
     output: str = ""
     causes: str = ""  # the errors behind `error`, a line each
+    was_busy: bool = False  # as it hung
 
     @property
     def status(self) -> wire.Status:
@@ -47,6 +50,4 @@ class Ended(Exception):
 
     @property
     def is_out_of_memory(self) -> bool:
-        return any(
-            words in self.reason.lower() for words in ("out of memory", "can't allocate memory", "oom when allocating")
-        )
+        return any(words in self.reason.lower() for words in _OUT_OF_MEMORY)

@@ -28,6 +28,7 @@ class Circumstances:
     earlier_crashes: int = 0
     is_doubted_step: bool = False  # an earlier launch failed at it too, and another setting was suspected
     refusal: str | None = None  # what the sandbox has to say about the error
+    patience_s: float | None = None  # the step got no longer
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Failure:
 def classify(ended: Ended, given: Circumstances) -> Failure:
     if ended.is_clean:
         return Failure(Blame.NOTHING, last_step=given.reached)
+    if ended.hung and given.patience_s:
+        # An emulated dtype keeps the processor busy. A script that stands still may do so there in any precision.
+        is_certain = ended.was_busy or given.was_first or given.earlier_crashes
+        blame = Blame.THIS_SETTING if is_certain else Blame.ANOTHER_SETTING
+        return Failure(blame, f"stopped, since a step took over {given.patience_s:.0f} s")
     detail = f"{ended.headline}. {given.refusal}" if given.refusal else ended.headline
     is_plain_timing = given.was_timing and not given.has_remedies
     is_late = given.was_warm and not given.earlier_crashes and (is_plain_timing or not ended.hung)

@@ -31,6 +31,7 @@ _Reply = TypeVar("_Reply")
 
 _LOG_TAIL_LINES = 25
 _EXITING_S = 40.0
+_LAST_LOOK_S, _BUSY_SHARE = 0.3, 0.1
 SCRATCH_FULL = "No space left on device for the job's writes"
 
 
@@ -236,12 +237,14 @@ class Launch:
 
     def _hung(self) -> Ended:
         assert self._process is not None
-        for process in tidy.job_processes(self._process.pid):
+        processes = tidy.job_processes(self._process.pid)
+        for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(signal.SIGURG)
-        time.sleep(0.3)
+        used_s = tidy.processor_seconds(processes)
+        time.sleep(_LAST_LOOK_S)
         ended = self._ended(None)
-        ended.hung = True
+        ended.hung, ended.was_busy = True, tidy.processor_seconds(processes) - used_s > _BUSY_SHARE * _LAST_LOOK_S
         with contextlib.suppress(OSError):
             stack = (self.folder / "stacks.txt").read_text(errors="replace").splitlines()
             ended.output = "\n".join([line for line in stack if f"{os.sep}probe{os.sep}" not in line][:_LOG_TAIL_LINES])

@@ -210,8 +210,7 @@ class ProcessPool:
             process = self._process if self._process and self.serves(configuration) else self._start(configuration)
             process.is_profiled = process.is_profiled or isinstance(order, wire.Profile)
             setting = for_probe(configuration.setting)
-            if configuration.patience_s and not (self.is_warm(configuration) or self.several_nodes):
-                timeout = min(timeout, configuration.patience_s)
+            timeout = min(timeout, self._patience_s(configuration, order) or timeout)
             return process.launch.request(order, setting, timeout, stop_on_error=not configuration.is_as_written)
         except Ended as ended:
             raise LaunchLost(self._failure(ended, configuration, order, earlier_crashes)) from None
@@ -250,7 +249,8 @@ class ProcessPool:
             self._start(_WRITTEN).launch.request(wire.Observe(_STEPS_TO_FAIL), None, self.options.timeout)
             return None
         except Ended as ended:
-            return ended if ended.is_out_of_memory else None
+            # The last bytes may go to Python this time.
+            return ended if ended.is_out_of_memory or ended.headline.startswith("MemoryError") else None
         finally:
             self._plan = plan
             self.release()
@@ -295,6 +295,10 @@ class ProcessPool:
         self.several_nodes = process.launch.several_nodes
         return process
 
+    def _patience_s(self, configuration: Configuration, order: object) -> float | None:
+        """Only for the first step, since a later one that is slow has met the script's validation or saving."""
+        return configuration.patience_s if isinstance(order, wire.CheckFinite) and not self.several_nodes else None
+
     def _needs_restart(self, configuration: Configuration) -> bool:
         return self._restarts and configuration.setting.precision not in (AS_WRITTEN, self.own_precision)
 
@@ -323,8 +327,6 @@ class ProcessPool:
         self.release()
         if refusals.prepare_for(ended, self.sandbox):
             return Failure(Blame.NOTHING)
-        if ended.hung and running.patience_s and key not in warm:
-            return Failure(Blame.THIS_SETTING, f"stopped, since a step took over {running.patience_s:.0f} s")
         if isinstance(order, (wire.Inspect, wire.MeasureMemory)) and not ended.is_clean:
             return Failure(Blame.THIS_SETTING, ended.headline)  # the watching itself may be why
         circumstances = Circumstances(
@@ -336,6 +338,7 @@ class ProcessPool:
             earlier_crashes=earlier_crashes,
             is_doubted_step=reached == self._doubted_step,
             refusal=refusals.explain(ended, self.sandbox),
+            patience_s=self._patience_s(running, order),
         )
         failure = failures.classify(ended, circumstances)
         self._doubted_step = reached if failure.blame is Blame.ANOTHER_SETTING else None

@@ -19,6 +19,15 @@ def job_processes(supervisor: int) -> list[psutil.Process]:
     return []
 
 
+def processor_seconds(processes: list[psutil.Process]) -> float:
+    seconds = 0.0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            times = process.cpu_times()
+            seconds += times.user + times.system
+    return seconds
+
+
 def files_being_written(processes: list[psutil.Process]) -> set[str]:
     return {path for process in processes for path in open_files.files_being_written(process.pid)}
 

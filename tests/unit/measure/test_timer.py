@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from in_process import mlp, running
+from msgspec import structs
 
 from ampdoctor.measure import stats
 from ampdoctor.measure.side_variants import with_side_variants
@@ -17,6 +18,7 @@ from ampdoctor.probe import wire
 from ampdoctor.process.ended import Ended
 from ampdoctor.process.pool import Options, ProcessPool
 from ampdoctor.process.target import Target
+from ampdoctor.record.memory import MemoryUse
 from ampdoctor.record.profile import Device
 from ampdoctor.record.script import Loader, Script
 from ampdoctor.record.setting import Setting, use
@@ -208,7 +210,7 @@ def test_side_variants_do_not_hold_up_the_report(tmp_path, warm_up_ms, strict_ra
     class Emulating(SimulatedLaunch):
         def request(self, order, setting, timeout, **options):
             if setting.precision == "fp16" and timeout < 100:
-                raise Ended(None, hung=True)
+                raise Ended(None, hung=True, was_busy=True)
             return super().request(order, setting, timeout, **options)
 
     pool = ProcessPool(Target(["python"], []), tmp_path, Options(), lambda *_: Emulating(0.01))
@@ -220,8 +222,33 @@ def test_side_variants_do_not_hold_up_the_report(tmp_path, warm_up_ms, strict_ra
     assert (variants["bf16"].ran, variants["ieee"].ran, pool.notes) == (True, strict_ran, {})
 
 
+@pytest.mark.parametrize("step", [1, 2, 3])
+def test_a_side_variant_is_not_blamed_for_a_wait_that_the_script_has_at_that_step(tmp_path, step):
+    class Saving(SimulatedLaunch):
+        def request(self, order, setting, timeout, **options):
+            if self.progress.step < saves_at <= self.progress.step + order.length and timeout < 100:
+                raise Ended(None, hung=True)
+            return super().request(order, setting, timeout, **options)
+
+    pool, saves_at = ProcessPool(Target(["python"], []), tmp_path, Options(), lambda *_: Saving(0.01)), 0
+    timer = Timer(pool, Device("cuda", ""), Script())
+    fp32 = timer.time(Timing("fp32", Setting("fp32")), 1.0)
+    saves_at = pool.step + step
+    others = {name: Timing(name, Setting(name)) for name in ("ieee", "fp16", "bf16")}
+    assert all(each.ran for each in with_side_variants(timer, Variants({"fp32": fp32, **others}), 3.0).distinct())
+
+
 def test_batches_that_are_given_again_do_not_pass_for_shapes_that_recur():
     model = mlp()
     with running(lambda: model(torch.ones(random.randint(1, 5000), 32)), "ieee") as order:
         *_, last = (order(wire.TimeBlock(1, 1, number)) for number in range(5) for _ in range(2))
     assert last.shapes.once == last.shapes.distinct == 10
+
+
+@pytest.mark.parametrize(("on_cpu", "peaks"), [(True, [3.0, None]), (False, [270.0, 270.0])])
+def test_the_peaks_of_a_report_are_all_of_one_kind(tmp_path, on_cpu, peaks):
+    timed = simulated(tmp_path, [0.01]).time(BF16, 1.0)
+    blocks = [structs.replace(block, peak_memory_mb=270.0) for block in timed.blocks]
+    timings = {name: replace(timed, name=name, blocks=blocks) for name in ("fp32", "bf16")}
+    variants = Variants(timings, memory={"fp32": MemoryUse(3.0, {}, [], [])})
+    assert [each.peak_memory_mb for each in variants.for_record(on_cpu)] == peaks

@@ -23,6 +23,9 @@ CRASH, HANG, FULL = Ended(1, "ValueError: no"), Ended(None, hung=True), Ended(1,
         (CRASH, {"earlier_crashes": 1, "is_doubted_step": True}, Blame.THE_STEP, 100),
         (HANG, {"was_warm": True, "was_timing": True}, Blame.THE_STEP, 100),
         (HANG, {"was_warm": True, "was_timing": True, "has_remedies": True}, Blame.THIS_SETTING, None),
+        (HANG, {"was_first": False, "patience_s": 10}, Blame.ANOTHER_SETTING, None),
+        (HANG, {"was_first": False, "patience_s": 10, "earlier_crashes": 1}, Blame.THIS_SETTING, None),
+        (Ended(None, hung=True, was_busy=True), {"was_first": False, "patience_s": 10}, Blame.THIS_SETTING, None),
     ],
 )
 def test_who_is_to_blame(ended, given, blame, last_step):
@@ -33,3 +36,16 @@ def test_who_is_to_blame(ended, given, blame, last_step):
 def test_the_detail_names_the_error_and_the_sandboxs_part():
     assert classify(CRASH, Circumstances(1, refusal="Pass --network.")).detail == "ValueError: no. Pass --network."
     assert classify(FULL, Circumstances(1)).detail == "out of memory"
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "MemoryError: std::bad_alloc",
+        "RuntimeError: std::bad_alloc",
+        "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "RuntimeError: cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+    ],
+)
+def test_memory_may_run_out_inside_a_library(error):
+    assert classify(Ended(1, error), Circumstances(1)).detail == "out of memory"

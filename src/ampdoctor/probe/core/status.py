@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import mmap
 import os
 import signal
 import sys
@@ -19,11 +20,14 @@ from .open_files import files_being_written
 
 # File times advance in steps of up to this.
 _CLOCK_TICK_S = 0.01
+_RESERVE, _RESERVE_FOR_LEDGER = 4 << 20, 64 << 20
 
 
 class StatusFile:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, follows_memory: bool) -> None:
         self._folder = folder
+        # Address space for the last status of a script that has used up its own. Never written, it takes no RAM.
+        self._reserve = mmap.mmap(-1, _RESERVE_FOR_LEDGER if follows_memory else _RESERVE, mmap.MAP_PRIVATE)
         self._open = open  # the one from before the file guard
         self._status = Status(sys.executable)
         self._fill_in: Callable[[Status], None] = lambda _: None
@@ -55,6 +59,7 @@ class StatusFile:
                 log.write(b"".join(os.fsencode(path) + b"\0" for path in files_being_written("self")))
 
     def _note_exception(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        self._reserve.close()
         status = self._status
         status.error, status.causes, status.failed_at = summary_of(error), _causes(error), os.times().elapsed
         self.write()

@@ -46,7 +46,7 @@ class TorchAdapter(Adapter, Listener):
         self._prompts: int | None = None
         self._finite: inspecting.FiniteWatch | None = None
         self._rounding: Rounding | None = None
-        self._ledger: memory.LedgerToTheEnd | None = None
+        self._ledger: memory.Ledger | None = None
         job.patches.wrap(torch, "save", self._save)
         self._context = StepContext(self.runner, self.timer, self.user_timers, surroundings.folder)
         self._queue = InputQueue(self._context)
@@ -54,7 +54,7 @@ class TorchAdapter(Adapter, Listener):
         hooks.install(self.runner, whole_generate=not measuring.any_module, late=surroundings.status is None)
         self._twin = Twin(self.runner, measuring.twin) if measuring.twin else None
         if measuring.follows_memory and compat.can_follow_storages():
-            self._ledger = job.patches.enter_context(memory.LedgerToTheEnd(job))
+            self._ledger = job.patches.enter_context(memory.Ledger(job))
         self.start()
 
     def device(self) -> Device:
@@ -214,7 +214,8 @@ class TorchAdapter(Adapter, Listener):
         if status.overflow is None and self._rounding and (found := self._rounding.overflow) and not found.backward:
             status.overflow = replace(found, step=self.loop.step_count)
         if self._ledger is not None and status.error and status.memory is None:
-            status.memory, status.observed = self._ledger.use_at_failure(), self.observation()
+            self._ledger.take_stock()
+            status.memory, status.observed = self._ledger.use(), self.observation()
 
     def find_holders(self, order: wire.FindHolders) -> wire.Steps[wire.Holders]:
         return holders.find(order)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import math
-import mmap
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -23,7 +22,6 @@ from .places import OperatorWatch
 
 _MB = 2**20
 _PLACES_KEPT, _POINTS = 12, 200
-_RESERVE = 64 * _MB
 _ACTIVATIONS = (memory_rows.FP32_ACTIVATIONS, memory_rows.HALF_ACTIVATIONS)
 
 
@@ -164,19 +162,6 @@ class Ledger(OperatorWatch):
                 self._add(tensor, row, wire.Place())
             if block := self._alive.get(id(tensor.untyped_storage())):
                 block.row = row
-
-
-class LedgerToTheEnd(Ledger):
-    """For a script that runs out of memory. It keeps address space back, or none might be left to add things up."""
-
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self._reserve = mmap.mmap(-1, _RESERVE)  # never written, so it takes no RAM
-
-    def use_at_failure(self) -> wire.MemoryUse:
-        self._reserve.close()
-        self.take_stock()
-        return self.use()
 
 
 def _stored(value: Any) -> list[torch.Tensor]:
