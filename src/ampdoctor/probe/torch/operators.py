@@ -54,16 +54,17 @@ class Operators:
     def compilable(self) -> Operators:
         return Operators(each for each in self._replacements if each.compiles)
 
-    def in_graph(self, traced: torch.fx.GraphModule) -> Function:
+    def in_graph(self, traced: torch.fx.GraphModule) -> torch.fx.GraphModule:
         """A traced graph holds the original functions, whatever is patched later."""
         graph = copy.deepcopy(traced.graph)
         for (owner, name), (original, wrapper) in self._wrappers.items():
+            replaced = _named(original, wrapper)
             for node in graph.nodes:
                 is_method = node.op == "call_method" and owner is torch.Tensor and node.target == name
                 if is_method or (node.op == "call_function" and node.target is original):
-                    node.op, node.target = "call_function", _named(original, wrapper)
+                    node.op, node.target = "call_function", replaced
         # Always a new module, since Dynamo refuses to compile code that was generated while it traced.
-        return torch.fx.GraphModule(traced, graph).forward
+        return torch.fx.GraphModule(traced, graph)
 
 
 def _has_own_class(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -73,7 +73,7 @@ class Tracer:
             from .tracing.splitting import under_policy
 
             graph = under_policy(piece.graph, job.precision.policy.compute)
-            plain = _finishing(self._active, self._active.operators.in_graph(graph))
+            plain = _finishing(self._active, self._active.operators.in_graph(graph).forward)
             runner = Runner(plain, self._active.operators.compilable().in_graph(graph))
             for remedy in self._active.remedies:
                 runner = remedy.runner(runner)

@@ -6,21 +6,29 @@ from typing import Literal
 from ..spec import BeforeLoop, Edit, Fidelity, Scope, Spec, Start, Workload
 
 _SMALLEST_HEAVY_SHARE = 0.25
+# About twice what a transformer of 12 layers launches. Beyond it, compiling the whole model takes minutes.
+_MANY_OPERATORS = 2000
 
 
 @dataclass(frozen=True)
 class Options:
     mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
+    regional: bool = False
 
     @property
     def has_graphs(self) -> bool:
         return self.mode in ("reduce-overhead", "max-autotune")
 
 
+def _suggest(workload: Workload) -> Options | None:
+    return Options(regional=workload.operators > _MANY_OPERATORS) if workload.has_model else None
+
+
 def _refine(workload: Workload) -> list[Options]:
     """Autotuning takes several times as long, and only finds other kernels for the heavy operators."""
     may_gain = workload.on_gpu and workload.fixed_shapes and workload.heavy_share > _SMALLEST_HEAVY_SHARE
-    return [Options("max-autotune-no-cudagraphs")] if may_gain else []
+    regional = workload.operators > _MANY_OPERATORS
+    return [Options("max-autotune-no-cudagraphs", regional)] * may_gain + [Options()] * regional
 
 
 def _edit(options: Options, workload: Workload) -> list[Edit]:
@@ -34,7 +42,9 @@ def _edit(options: Options, workload: Workload) -> list[Edit]:
 SPEC = Spec(
     title="torch.compile",
     does="Compiles the graphs that Dynamo finds in the model. The model object, and so its checkpoints, stay as they "
-    "are. A mode with CUDA graphs gets those of `cuda-graphs`.",
+    "are. A mode with CUDA graphs gets those of `cuda-graphs`. With `regional`, repeated blocks share their "
+    "compiled code, so that a deep model compiles sooner. `tune` tries that first on a deep model, and then the whole "
+    "model if its budget allows. A patch always compiles the whole model.",
     applies="Much of the step is small or memory-bound kernels that can be fused.",
     numbers="Fused kernels keep intermediate values in fp32. Random numbers are drawn as without it.",
     steps_aside="Where the script compiles by itself, uses FSDP or activation checkpointing, or keeps changing a value "
@@ -42,7 +52,7 @@ SPEC = Spec(
     options=Options,
     scope=Scope.MODEL,
     fidelity=Fidelity.ROUNDS,
-    suggest=lambda workload: Options() if workload.has_model else None,
+    suggest=_suggest,
     refine=_refine,
     promise=lambda workload: 0.6 * (1 - workload.heavy_share - workload.optimizer_share),
     edit=_edit,

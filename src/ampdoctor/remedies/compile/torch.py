@@ -1,6 +1,8 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from ...probe.torch.job import Job
 from ...probe.torch.remedy import Obstacles, Remedy
 from ...probe.torch.tracing import dynamo
 from ...probe.torch.tracing.runs import Direct, Refused, Run, Runner
+from .regions import by_regions
 from .spec import Options
 
 
@@ -31,14 +34,16 @@ class Implementation(Remedy[Options]):
             self._is_configured = True
 
     def runner(self, inner: Runner) -> Runner:
-        mode = "max-autotune-no-cudagraphs" if self.options.mode.startswith("max-autotune") else "default"
-        return _Compiled(dynamo.compile_own(inner.compilable, mode=mode))
+        return _Compiled(inner.compilable, self.options)
 
 
 class _Compiled(Runner):
-    def __init__(self, compiled: Function) -> None:
-        super().__init__(self._call, self._call)
-        self._compiled = compiled
+    def __init__(self, graph: torch.fx.GraphModule, options: Options) -> None:
+        super().__init__(self._call, graph)
+        mode = "max-autotune-no-cudagraphs" if options.mode.startswith("max-autotune") else "default"
+        self._compile = partial(dynamo.compile_own, mode=mode)
+        in_regions = by_regions(graph, self._region) if options.regional else None
+        self._compiled = in_regions or self._compile(graph.forward)
         self._failure: str | None = None
 
     def start(self, inputs: Sequence[Any]) -> Run:
@@ -46,9 +51,24 @@ class _Compiled(Runner):
 
     def _call(self, *inputs: Any) -> Any:
         if self._failure is None:
-            try:
-                with dynamo.raising_errors():
-                    return self._compiled(*inputs)
-            except dynamo.compiler_errors() as error:
-                self._failure = f"the compiler failed: {headline_of(error)}"
+            with self._noting_failure(), dynamo.raising_errors():
+                return self._compiled(*inputs)
         raise Refused(self._failure)
+
+    def _region(self, plain: Function) -> Function:
+        compiled = self._compile(plain)
+
+        def run(*inputs: Any) -> Any:
+            if self._failure is None:
+                with self._noting_failure():
+                    return compiled(*inputs)
+            return plain(*inputs)  # earlier regions may have changed buffers, so the call cannot begin again
+
+        return run
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except dynamo.compiler_errors() as error:
+            self._failure = f"the compiler failed: {headline_of(error)}"

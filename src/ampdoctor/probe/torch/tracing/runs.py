@@ -28,7 +28,7 @@ class Run:
 class Runner:
     """The base runs nothing itself. Remedies put theirs around it."""
 
-    def __init__(self, function: Function, compilable: Function) -> None:
+    def __init__(self, function: Function, compilable: torch.fx.GraphModule) -> None:
         self.function = function  # takes the graph's inputs, and gives a sequence
         self.compilable = compilable  # the same, with only those replaced operators that a compiler may trace
 
