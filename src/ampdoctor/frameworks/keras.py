@@ -36,4 +36,7 @@ class Keras(Words):
         return "Launch less: compile(..., jit_compile=True, steps_per_execution=32), or a larger batch."
 
     def add_workers(self, workers: int, on_gpu: bool) -> str:
-        return f"Load batches ahead: PyDataset(workers={workers}), or .prefetch() on a tf.data.Dataset."
+        return (
+            f"Load batches ahead: give the data as a keras.utils.PyDataset with workers={workers}, or as a "
+            "tf.data.Dataset that ends in .prefetch()."
+        )

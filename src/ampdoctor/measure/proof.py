@@ -1,5 +1,6 @@
 """Tries each finding's cheap remedy, and marks the finding proven, refuted or untested."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -153,11 +154,13 @@ def _judged(
         return replace(finding, untested_because=f"{remedy}: it did not cure this")
     if comparison.interval is None or comparison.interval[1] > _NOISY_RATIO * WORTHWHILE:
         return replace(finding, untested_because=f"{remedy}: the timings were too noisy to tell")
+    most = comparison.interval[1]
+    gained = "gained under 5%" if most <= WORTHWHILE else f"gained at most {math.ceil(100 * (most - 1))}%"
     if trial.decisive:
-        return replace(finding, status="refuted", untested_because=f"{remedy} gained under 5%")
+        return replace(finding, status="refuted", untested_because=f"{remedy} {gained}")
     if better_is_untried or (trial.is_partial and finding.untested_because):
         return finding
-    return replace(finding, doubted=not trial.is_partial, untested_because=f"{remedy}: it gained under 5%")
+    return replace(finding, doubted=not trial.is_partial, untested_because=f"{remedy}: it {gained}")
 
 
 def _proven_cost(finding: Finding, trial: Trial, saving: float) -> float:

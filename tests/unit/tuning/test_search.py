@@ -244,10 +244,12 @@ def test_a_remedy_that_changes_results_is_tried_only_if_allowed(allowed):
     assert (use("fp8-linear", smallest=4096) in moves_for(record, "bf16", allowed)) == bool(allowed)
 
 
-def tuned_on_wide_layers(price):
+def tuned_on_wide_layers(price, launches=0):
     """Most of the step is in layers of three widths. `price` is given the options of each remedy."""
     layers = [Operator("aten::mm", "matmul", ms=3, shapes=[[8192, size], [size, 8192]]) for size in (1024, 2048, 4096)]
-    profile = Profile("", True, 10, 10, {}, [*layers, Operator("aten::_log_softmax", "softmax", ms=1)])
+    profile = Profile(
+        "", True, 10, 10, {}, [*layers, Operator("aten::_log_softmax", "softmax", ms=1, launches=launches)]
+    )
     record = Record(command="run", subject="bf16", environment=Environment(device=GPU, versions={"torchao": "1"}))
     record.script = Script(models=["GPT"], trains=True, autocast=[("cuda", "bf16", None)])
     record.variants = [Variant("bf16", profile=profile)]
@@ -270,6 +272,17 @@ def test_options_are_refined_for_as_long_as_that_gains():
     kept = {use.name: use.options for use in best.timing.setting.remedies}
     assert kept == {"compile": {"mode": "max-autotune-no-cudagraphs"}, "fp8-linear": {}}
     assert [each.speedup for each in best.ingredients] == pytest.approx([1 / 0.7, 1 / 0.72])
+
+
+@pytest.mark.parametrize(
+    ("launches", "whole", "options"), [(900, 0.8, {}), (4000, 0.8, {"regional": True}), (4000, 0.7, {})]
+)
+def test_a_deep_model_is_compiled_by_regions_unless_the_whole_is_faster(launches, whole, options):
+    def price(remedies):
+        return 1 if "compile" not in remedies else 0.8 if remedies["compile"].get("regional") else whole
+
+    (kept,) = tuned_on_wide_layers(price, launches).timing.setting.remedies
+    assert (kept.name, kept.options) == ("compile", options)
 
 
 @pytest.mark.parametrize(("compiled", "kept"), [(0.8, {"compile", "fp8-linear", "fused-loss"}), (1.2, set())])
@@ -332,6 +345,15 @@ def test_a_faster_edit_is_proven_only_by_its_twin_run_and_then_becomes_the_advic
 def test_a_replayed_batch_bounds_the_gain_and_proves_no_advice():
     finding = with_gain(Trial(use("replay-batch"), is_bound=True))
     assert (finding.status, finding.proof, finding.bound) == ("untested", None, pytest.approx(2, rel=0.01))
+
+
+@pytest.mark.parametrize(("tried_ms", "said"), [(10, "gained under 5%"), (9.68, "gained at most 8%")])
+def test_a_cause_that_is_ruled_out_is_given_the_most_that_it_can_cost(tried_ms, said):
+    trial, subject = Trial(use("channels-last"), decisive=True), timed(Setting("bf16"), -1, 10, 10.01, 10, 10.01)
+    tried = timed(subject.setting.changed(trial.change), -1, tried_ms, 10, tried_ms, 2 * tried_ms - 10)
+    finding = Finding("memory-layout", 5, [], None, "", "", trials=[trial])
+    found = proven(finding, FormulaTimer(None), subject, [subject, tried], 5)
+    assert (found.status, found.untested_because) == ("refuted", f"channels_last {said}")
 
 
 def test_a_setting_is_never_ruled_out_by_a_comparison_with_itself():
