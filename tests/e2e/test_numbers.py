@@ -122,7 +122,7 @@ def test_watch_names_the_operator_saves_the_step_and_leaves_the_job_as_it_is(pro
 
 def test_watch_follows_a_collapsing_scale_into_the_backward_pass_on_each_rank(project):
     project.write("""
-        import torch
+        import time, torch
         torch.distributed.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
         optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", 16)
@@ -134,6 +134,7 @@ def test_watch_follows_a_collapsing_scale_into_the_backward_pass_on_each_rank(pr
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
+        time.sleep(0.5)  # gloo's threads abort a process that exits while they free their last tensors
     """)
     err = project.call("watch", "--", "torchrun", "--standalone", "--nproc-per-node", 2, "train.py").err
     assert err.count("the loss scale has collapsed") == err.count("in the backward pass, at ") == 2, err
