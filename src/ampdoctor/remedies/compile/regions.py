@@ -67,8 +67,8 @@ def _computation(nodes: Sequence[Node]) -> Hashable:
     """Equal for stretches that do the same to inputs of the same kind, whatever their names."""
     numbers: dict[Node, int] = {}
 
-    def number(node: Node) -> tuple[type, int]:
-        return Node, numbers.setdefault(node, len(numbers))
+    def number(node: Node) -> tuple[str, int]:
+        return "<node>", numbers.setdefault(node, len(numbers))
 
     steps = [
         (
