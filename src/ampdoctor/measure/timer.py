@@ -86,6 +86,11 @@ class Timer:
     def batches_vary(self) -> bool:
         return self._stepper.shapes.vary
 
+    @property
+    def usual_length(self) -> int | None:
+        """Of sequences that vary."""
+        return (self.batches_vary and self._stepper.shapes.counts.usual_length) or None
+
     def compare(
         self,
         timings: Sequence[Timing],

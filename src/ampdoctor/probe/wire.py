@@ -220,6 +220,7 @@ class ShapeCounts:
     distinct: int = 0
     once: int = 0
     twice: int = 0
+    usual_length: int = 0  # nine in ten of the first inputs that are matrices have rows of at most this length
 
 
 @dataclass(frozen=True)

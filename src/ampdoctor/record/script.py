@@ -114,6 +114,7 @@ class Script(Struct, omit_defaults=True):
     prompts: int | None = None  # in each call, where the step is `generate`
     tokens: float | None = None  # that such a step makes
     outside_ms: float | None = None  # for each step, in validation, rollouts and saving
+    usual_length: int | None = None  # that nine batches in ten fit, where sequences vary
     origins: dict[str, list[Origin]] = {}  # of its precision, workers and batch_size
     casts_at: list[Site] = []  # where it casts a model to half precision
     promoted_at: list[Site] = []  # where half values become fp32, and stay so up to a product

@@ -64,6 +64,7 @@ class Workload:
     packages: Sequence[str] = ()
     cudnn_benchmark: bool | None = None
     fixed_shapes: bool = True
+    usual_length: int = 0  # that most batches fit, where sequences vary
     operators: float = 0.0  # in a step; on a GPU, its kernels
     image_ranks: Sequence[int] = ()  # the dimensions of its 2-D and 3-D convolutions' inputs
     # Shares of the time for which the device is busy, and that time's share of the step.

@@ -43,6 +43,7 @@ def workload_of(record: Record, profile: Profile | None) -> Workload:
         packages=list(environment.versions) if environment else [],
         cudnn_benchmark=environment.settings.get("cudnn_benchmark") if environment else None,
         fixed_shapes=not shapes_vary([block for each in record.variants if not each.same_as for block in each.blocks]),
+        usual_length=script.usual_length or 0,
         operators=sum(op.launches if profile and profile.on_gpu else op.calls for op in operators),
         image_ranks=sorted({len(shapes[0]) for op in images if (shapes := convolution_shapes(op))}),
         image_share=sum(op.ms for op in images) / busy_ms,

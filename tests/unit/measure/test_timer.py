@@ -252,3 +252,9 @@ def test_the_peaks_of_a_report_are_all_of_one_kind(tmp_path, on_cpu, peaks):
     timings = {name: replace(timed, name=name, blocks=blocks) for name in ("fp32", "bf16")}
     variants = Variants(timings, memory={"fp32": MemoryUse(3.0, {}, [], [])})
     assert [each.peak_memory_mb for each in variants.for_record(on_cpu)] == peaks
+
+
+def test_the_usual_length_is_one_that_nine_batches_in_ten_fit():
+    model, lengths = torch.nn.Embedding(4, 4), iter([500, *range(1, 20), *[1] * 9])
+    with running(lambda: model(torch.ones(2, next(lengths), dtype=torch.long)), "ieee") as order:
+        assert order(wire.TimeBlock(19)).shapes.usual_length == 18

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from ampdoctor.changes import describe
 from ampdoctor.measure.proof import Prover
 from ampdoctor.measure.timer import Timed, Timer
 from ampdoctor.measure.timings import Timing
@@ -298,6 +299,15 @@ def test_a_remedy_whose_preconditions_fail_is_not_tried():
     scripts = [Script(), Script(obstacles={"loader-workers": "it has state"})]
     tried = [moves_for(Record(command="run", script=script, findings=[finding]), "bf16") for script in scripts]
     assert tried == [[use("loader-workers")], []]
+
+
+@pytest.mark.parametrize(("busy_ms", "tried"), [(5, [use("pad-sequences", length=224)]), (50, [])])
+def test_varying_sequences_are_padded_only_where_the_gpu_has_time_to_spare(busy_ms, tried):
+    profile = Profile("", True, 50, busy_ms, {}, [Operator("mm", "matmul", launches=1000)])
+    variant = Variant("bf16", profile=profile, blocks=[Block(0, 0, 20, 50, new_shapes=15)])
+    record = Record(command="run", subject="bf16", script=Script(usual_length=200), variants=[variant])
+    record.environment = Environment(versions={"transformers": "5"})
+    assert [move for move in moves_for(record, "bf16") if "CUDA graphs" in describe(move)] == tried
 
 
 def test_graphs_are_tried_where_only_the_leading_precision_waits_for_launches():

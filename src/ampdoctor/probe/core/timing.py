@@ -16,6 +16,7 @@ from .same_batches import SameBatches
 _MOST_SHAPES = 10_000
 # The usual batch and the last one, of training and of validation.
 _FEW_SHAPES = 4
+_USUAL_SHARE = 0.9
 
 
 class BlockTimer:
@@ -30,7 +31,7 @@ class BlockTimer:
         self._timing = False
         self.same_batches = SameBatches()
         self.tokens = self._cold_shapes = self._input_values = 0
-        self._shapes: Counter[Hashable] = Counter()
+        self._shapes: Counter[tuple[tuple[int, ...], ...]] = Counter()
         self._warm_shapes: set[Hashable] = set()  # under the current setting
         self._shapes_by_setting: dict[str, set[Hashable]] = {}
 
@@ -113,10 +114,20 @@ class BlockTimer:
             disturbed,
             self._paused_s,
             self._cold_shapes,
-            wire.ShapeCounts(sum(counts), len(counts), counts.count(1), counts.count(2)),
+            wire.ShapeCounts(sum(counts), len(counts), counts.count(1), counts.count(2), self._usual_length()),
             self.tokens,
             self._input_values,
         )
+
+    def _usual_length(self) -> int:
+        lengths: Counter[int] = Counter()
+        for shapes, count in self._shapes.items():
+            lengths.update({shape[1]: count for shape in [shape for shape in shapes if len(shape) == 2][:1]})
+        left = _USUAL_SHARE * sum(lengths.values())
+        for length in sorted(lengths):
+            if (left := left - lengths[length]) <= 0:
+                return length
+        return 0
 
     def _resume(self) -> None:
         if self._paused_at is not None:

@@ -338,6 +338,18 @@ def has_module_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def all_parts(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """Through `_modules`, several times as fast as `modules()`. A part that is shared comes more than once."""
+    parts = [module]
+    for part in parts:
+        parts.extend(child for child in part._modules.values() if child is not None)
+    return parts
+
+
 def without_operator_watch() -> contextlib.AbstractContextManager[Any]:
     scope: contextlib.AbstractContextManager[Any] = _torch.utils._python_dispatch._disable_current_modes()
     return scope

@@ -51,7 +51,7 @@ class Tracer:
     def traced(self, model: Model, module: torch.nn.Module) -> Function | None:
         """None where this call should run as it is."""
         job = self._job
-        if not any(remedy.traces for remedy in self._active.remedies):
+        if job.is_odd_call or not any(remedy.traces for remedy in self._active.remedies):
             return None
         history = self._histories.get(module)
         if history is None:
