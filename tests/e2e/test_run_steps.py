@@ -278,3 +278,13 @@ def test_a_script_that_casts_its_inputs_to_the_weights_dtype_survives_each_switc
     result = project.run(MODEL, loop)
     assert all(result.variant(name).get("step_ms") for name in ("as-written", "fp32", "fp16"))
     assert "crash" not in [note["topic"] for note in result.record["notes"]]
+
+
+def test_a_model_that_is_served_from_several_threads_gets_no_figures(project):
+    loop = """
+        from concurrent.futures import ThreadPoolExecutor
+        from itertools import cycle
+        for thread in cycle([ThreadPoolExecutor(1), ThreadPoolExecutor(1)]):
+            thread.submit(model, x).result()
+    """
+    assert "max_workers=1" in project.run(MODEL, loop, code=2).err

@@ -170,7 +170,7 @@ class Launch:
                 case wire.Outgrown(level):
                     raise Outgrown(level)
                 case wire.Unmeasurable(reason):
-                    raise Ended(None, reason)
+                    raise BadInput(reason)
                 case wire.Raised(error):
                     if stop_on_error:
                         raise Ended(None, error)

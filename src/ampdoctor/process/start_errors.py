@@ -7,7 +7,10 @@ from ampdoctor.errors import AmpdoctorError, BadInput, OutOfMemory, ScriptFailed
 from ampdoctor.process.ended import Ended
 from ampdoctor.process.target import Target, has_module
 
-_MARK = "If its loop calls no model and no jitted function, call ampdoctor.step() at the top of each iteration."
+_MARK = (
+    "If its loop calls no model and no jitted function, or calls its model only under torch.func, call "
+    "ampdoctor.step() at the top of each iteration."
+)
 _COVERED = (
     "PyTorch, JAX, Keras, TensorFlow or MXNet. For another framework, record a profile with Nsight Systems and give "
     "that to `ampdoctor trace`."

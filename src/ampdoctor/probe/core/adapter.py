@@ -166,6 +166,10 @@ class Adapter(wire.Probe, ABC):
         if self._channel is not None:
             self._channel.send(wire.Raised(summary_of(error)))
 
+    def refuse(self, reason: str) -> None:
+        if self._channel is not None:
+            self._channel.send(wire.Unmeasurable(reason))
+
     def note_work(self, kind: str) -> None:
         if self.surroundings.status is not None:
             start_up.finish()

@@ -16,6 +16,7 @@ from .clocks import now
 
 # Steps can be a third slower after a sleep of even 1 ms, so the short wait between two blocks is spent awake.
 _AWAKE_S = 0.05
+_NO_STORE = "This build does not expose the store through which its ranks talk. Run the script as a single rank."
 
 
 def end_job() -> NoReturn:
@@ -87,7 +88,7 @@ class RankChannel(Channel):
         if self._speaks:
             super().__init__(path)
             if ranks.store is None:
-                self.send(wire.Unmeasurable("This build does not expose the store through which its ranks talk."))
+                self.send(wire.Unmeasurable(_NO_STORE))
             elif ranks.own:
                 self.send(wire.Follows())
 

@@ -33,6 +33,13 @@ from .twin.run import Twin
 from .values import inspecting, memory
 from .values.rounding import Rounding
 
+_MOST_CALLS_ELSEWHERE, _FEWEST_CALLS = 0.05, 50
+_SEVERAL_THREADS = (
+    "The model is called from several threads, and ampdoctor can switch and time only one, so its figures would be "
+    "wrong. Call the model from one thread, such as an executor with max_workers=1, or give one request's work to "
+    "ampdoctor.diagnose()."
+)
+
 
 class TorchAdapter(Adapter, Listener):
     def __init__(self, measuring: wire.Measuring, surroundings: Surroundings) -> None:
@@ -44,6 +51,7 @@ class TorchAdapter(Adapter, Listener):
         self._loaders, self._origins = Loaders(job), Origins(job)
         self._is_dry_run = self._takes_gradients = False
         self._prompts: int | None = None
+        self._calls_elsewhere = 0
         self._finite: inspecting.FiniteWatch | None = None
         self._rounding: Rounding | None = None
         self._ledger: memory.Ledger | None = None
@@ -109,9 +117,20 @@ class TorchAdapter(Adapter, Listener):
         if self._is_dry_run:
             return
         self._count_optimizers()
+        if self._calls_elsewhere:
+            self._check_threads()
         self.model_begins(model.number, (model.name, model.size), module.training, torch.is_grad_enabled())
         if self.timer.wants_shapes:
             self.timer.note_shapes(_shapes_of(*inputs))
+
+    def called_elsewhere(self, module: torch.nn.Module) -> None:
+        self._calls_elsewhere += any(model.reference() is module for model in self.job.registry.models())
+
+    def _check_threads(self) -> None:
+        """A trainer's step is its own thread's, whatever actors or evaluators do beside it."""
+        is_shared = self._calls_elsewhere > _MOST_CALLS_ELSEWHERE * max(_FEWEST_CALLS, self.user_timers.calls)
+        if is_shared and not (self.job.trains or self.job.registry.optimizers()):
+            self.refuse(_SEVERAL_THREADS)
 
     def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
         tap = self._context.tap

@@ -43,6 +43,9 @@ class Listener:
     def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
         return call
 
+    def called_elsewhere(self, module: torch.nn.Module) -> None:
+        """In another thread or in a loader's worker, where the setting is not in force."""
+
     def after_model(self, precision: CallPrecision) -> None: ...
 
     def stepped_aside(self, name: str, reason: str) -> None:
@@ -128,7 +131,10 @@ class SettingRunner:
 
     def call_model(self, module: torch.nn.Module, call: Function, args: Any, kwargs: Any, whole: bool = True) -> Any:
         """`whole` is False for a method such as `generate`, which remedies must not replace."""
-        if self._is_paused or self.is_elsewhere():
+        if self._is_paused:
+            return call(*args, **kwargs)
+        if self.is_elsewhere():
+            self.listener.called_elsewhere(module)
             return call(*args, **kwargs)
         if compat.is_exporting():
             with self.paused():
