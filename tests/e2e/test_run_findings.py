@@ -88,7 +88,9 @@ def test_a_store_that_filled_during_a_pause_does_not_hide_the_wait_for_it(projec
 
 
 def test_slow_logging_is_called_neither_input_nor_small_operators(project):
-    result = project.run(GRADIENTS, "import time\nwhile True:\n    train()\n    time.sleep(0.01)\n")
+    # The line that waits runs operators too.
+    loop = "import time\nwhile True:\n    train()\n    [x.sum() for _ in range(50)], time.sleep(0.01)\n"
+    result = project.run(GRADIENTS, loop)
     assert not {"input-bound", "launch-bound"} & set(result.rules)
     assert "train.py:14" in next(note["text"] for note in result.record["notes"] if note["topic"] == "unexplained")
 

@@ -30,6 +30,7 @@ _CAUSES = {
 _STALL_US = 2000.0
 _SLOW_HOST_OPERATOR_US = 300.0
 _LINES_KEPT = 5
+_STANDING_SHARE = 0.8  # a busy machine makes long gaps too, though fewer
 
 
 @dataclass
@@ -115,9 +116,22 @@ def _host_lines(splitter: _Splitter) -> list[Wait]:
     began = splitter.spans.start[work.launch if len(work.launch) else named(context.timeline, "aten::")]
     launches = np.diff(np.searchsorted(np.sort(began), edges))
     launching = {place for place, count in zip(places, launches.tolist(), strict=True) if count}
-    for wait in waits if launching else ():
+    if not len(work):
+        launching -= _lines_that_stand_still(splitter.idle, places, edges)
+    for wait in waits if launches.any() else ():
         wait.cause = None if wait.place in launching else Cause.PYTHON
     return waits
+
+
+def _lines_that_stand_still(idle: Intervals, places: list[Place], edges: Floats) -> set[Place]:
+    """Most of their time between operators is in gaps that no dispatch takes, as in a call that logs a tensor."""
+    is_long = idle.end - idle.start > _STALL_US
+    long_us = Intervals(idle.start[is_long], idle.end[is_long]).within(edges[:-1], edges[1:])
+    excess_us = long_us - _STANDING_SHARE * idle.within(edges[:-1], edges[1:])
+    totals: dict[Place, float] = defaultdict(float)
+    for place, each_us in zip(places, excess_us.tolist(), strict=True):
+        totals[place] += each_us
+    return {place for place, total_us in totals.items() if total_us > 0}
 
 
 def loading(context: Context, window: Window) -> Intervals:
