@@ -63,3 +63,12 @@ def test_repeating_a_call_leaves_the_model_as_one_call_does():
     (found, repeated), (_, plain) = after(True), after(False)
     torch.testing.assert_close(repeated, plain, rtol=0, atol=0)
     assert found.island is None and 0 < max(error for _, error in found.errors) < 0.05
+
+
+def test_a_default_dtype_counts_as_the_cast_of_the_weights():
+    def step():
+        torch.set_default_dtype(torch.bfloat16)
+        torch.set_default_dtype(torch.float32)
+
+    with running(step, "as-written") as order:
+        assert order(wire.Observe(0)).script.casts_at == [(__file__, step.__code__.co_firstlineno + 1)]

@@ -145,3 +145,10 @@ def test_an_emulated_dtype_whose_products_are_no_slower_is_blamed_for_its_casts(
     half = step("bf16", Operator("convert_element_type", "cast", calls=1, ms=2))
     [finding] = apply_rules(Evidence(half, step("fp32"), None, Environment(device=Device("cpu", "", features=[]))))
     assert finding.evidence[-1] == "Casts to and from bf16 add 2.00 ms."
+
+
+@pytest.mark.parametrize(("models", "blamed"), [(["Net"], True), ([], False)])
+def test_the_work_of_a_marked_loop_without_a_model_is_not_called_its_input(models, blamed):
+    profile = Profile("", False, 10, 5, {INPUT: 5}, [], inputs=[Wait(Place("train.py", 3), 5, 1, Cause.PREPARING)])
+    claim = input_bound.check(Evidence(profile, script=Script(models=models, manual_steps=True)))
+    assert (claim is not None) == blamed

@@ -23,6 +23,7 @@ class Origins:
         self._job = job
         for name in ("half", "bfloat16", "to"):
             job.patches.wrap(torch.nn.Module, name, self._cast)
+        job.patches.wrap(torch, "set_default_dtype", self._set_default)
         for kind in (*_LAYERS, torch.optim.Optimizer):
             job.patches.wrap(kind, "__init__", self._made)
 
@@ -41,6 +42,11 @@ class Origins:
         ):
             self.casts_at[site] = None
         return result
+
+    def _set_default(self, set_default: Function, dtype: torch.dtype) -> None:
+        set_default(dtype)
+        if dtype in HALF and (site := user_site()):
+            self.casts_at[site] = None
 
     def _made(self, construct: Function, made: Any, *args: Any, **kwargs: Any) -> None:
         construct(made, *args, **kwargs)

@@ -69,6 +69,8 @@ def check(evidence: Evidence) -> Claim | None:
                 trials.append(Trial(use("loader-workers", workers=workers), advice=ahead and f"{advice} Or: {ahead}"))
         trials.append(Trial(use("replay-batch"), decisive=True, is_bound=True))
         where = (place_of(loader.site) if loader else []) or where
+    elif script and script.manual_steps and not script.models:
+        return None  # with no model in sight, nothing tells its input from its work
     else:
         what = "the host to prepare or upload its input"
         advice = words.prepare_ahead
