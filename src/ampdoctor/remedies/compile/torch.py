@@ -13,7 +13,6 @@ from ...probe.torch.job import Job
 from ...probe.torch.remedy import Obstacles, Remedy
 from ...probe.torch.tracing import dynamo
 from ...probe.torch.tracing.runs import Direct, Refused, Run, Runner
-from .regions import by_regions
 from .spec import Options
 
 
@@ -39,6 +38,8 @@ class Implementation(Remedy[Options]):
 
 class _Compiled(Runner):
     def __init__(self, graph: torch.fx.GraphModule, options: Options) -> None:
+        from .regions import by_regions  # torch's passes are slow to import, and every run loads this file
+
         super().__init__(self._call, graph)
         mode = "max-autotune-no-cudagraphs" if options.mode.startswith("max-autotune") else "default"
         self._compile = partial(dynamo.compile_own, mode=mode)
