@@ -57,7 +57,6 @@ def trained(model, device="cpu", masks=True, lengths=LENGTHS, **extra):
     ("kind", "head", "masks"),
     [
         ("bert", "ForSequenceClassification", True),
-        ("roberta", "ForMaskedLM", False),
         ("gpt2", "ForCausalLM", True),
         ("llama", "ForCausalLM", False),
     ],

@@ -122,6 +122,17 @@ def equal_variant(script: Script) -> str | None:
     return around or "fp32" if script.scaler == needs_scaler else None
 
 
+def kept_dtype(timing: Timing, profile: Profile) -> str | None:
+    """In training, the code after a model with cast weights keeps the script's dtype, and may be much of the step."""
+    if timing.is_as_written or timing.setting.precision == AS_WRITTEN or profile.time_in("rnn"):
+        return None
+    for dtype in (dtype for dtype in HALF if dtype != timing.name):
+        kept_ms = sum(op.ms for op in profile.operators if op.dtype == dtype and op.kind not in (*HEAVY, "cast"))
+        if kept_ms > _MOST_KEPT * profile.step_ms:
+            return dtype
+    return None
+
+
 def _failure(timing: Timing, profile: Profile | None) -> str | None:
     """A variant whose operators ran in another dtype than its name says must not be reported under that name."""
     if not timing.blocks or (timing.error and not timing.is_as_written):
@@ -129,11 +140,8 @@ def _failure(timing: Timing, profile: Profile | None) -> str | None:
     times = profile.heavy_time_by_dtype() if profile else {}
     if timing.is_as_written or timing.setting.precision == AS_WRITTEN or profile is None:
         return None
-    # In training, the code after a model with cast weights keeps the script's dtype.
-    for dtype in (dtype for dtype in HALF if dtype != timing.name):
-        kept_ms = sum(op.ms for op in profile.operators if op.dtype == dtype and op.kind not in (*HEAVY, "cast"))
-        if kept_ms > _MOST_KEPT * profile.step_ms and not profile.time_in("rnn"):
-            return f"{_NOT_SWITCHED} {dtype}"
+    if dtype := kept_dtype(timing, profile):
+        return f"{_NOT_SWITCHED} {dtype}"
     if not sum(times.values()):
         return None
     half_share = sum(times.get(dtype, 0.0) for dtype in HALF) / sum(times.values())

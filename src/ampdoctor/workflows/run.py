@@ -21,7 +21,7 @@ from ampdoctor.measure.source import line_that_grows
 from ampdoctor.measure.timer import Timer, TimingInterrupted
 from ampdoctor.measure.timings import Timing
 from ampdoctor.measure.twin.judge import Judge
-from ampdoctor.measure.variants import equal_variant, variants_for
+from ampdoctor.measure.variants import equal_variant, kept_dtype, variants_for
 from ampdoctor.probe import wire
 from ampdoctor.process.events import carry_out
 from ampdoctor.process.gpu import GpuWatch
@@ -46,6 +46,7 @@ _VERDICT_SHARE, _SIDE_SHARE = 0.4, 0.1
 _PROFILING_SHARE, _SIDE_VARIANTS = 0.6, ("ieee", "tf32")
 _MEMORY_S = 2.0  # after this they get no memory ledger either
 _SMALLEST_GROWTH_MB = 0.01
+_MOST_PROFILES = 2
 _REPLAY_S, _DEFAULT_REPLAY_S, _SHORT_REPLAY_STEPS = 15.0, 45.0, 60
 _TIMERS_UNCHECKED = "The script's own timers were not all checked. That takes a --budget of over {:,} s."
 
@@ -133,10 +134,14 @@ def profile(examined: Examination, timing: Timing, index: int) -> Examination:
     """`index` is its place among the variants: the first is the subject, and the second its baseline."""
     if not timing.blocks or (timing.error and not timing.is_as_written):
         return examined
-    ranks, problem = profile_ranks(examined.timer, timing, examined.device.kind in ("cuda", "rocm"), index > 1)
-    if problem:
-        return replace(examined, notes={"unprofiled": problem} | examined.notes)
-    ranks = [fitted(each, timing, rank) for rank, each in enumerate(ranks)]
+    # One hiccup inside a short operator must not cost a variant its place, so such a profile is taken again.
+    for _ in range(_MOST_PROFILES):
+        ranks, problem = profile_ranks(examined.timer, timing, examined.device.kind in ("cuda", "rocm"), index > 1)
+        if problem:
+            return replace(examined, notes={"unprofiled": problem} | examined.notes)
+        ranks = [fitted(each, timing, rank) for rank, each in enumerate(ranks)]
+        if not kept_dtype(timing, ranks[straggler(ranks)]):
+            break
     variants = replace(examined.variants, profiles={**examined.variants.profiles, timing.name: ranks[straggler(ranks)]})
     if len(ranks) > 1 and index == 0:
         examined = replace(examined, ranks=[Rank(rank, each.step_ms, each.ledger) for rank, each in enumerate(ranks)])
