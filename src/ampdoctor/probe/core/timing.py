@@ -122,7 +122,8 @@ class BlockTimer:
     def _usual_length(self) -> int:
         lengths: Counter[int] = Counter()
         for shapes, count in self._shapes.items():
-            lengths.update({shape[1]: count for shape in [shape for shape in shapes if len(shape) == 2][:1]})
+            if matrix := next((shape for shape in shapes if len(shape) == 2), None):
+                lengths[matrix[1]] += count
         left = _USUAL_SHARE * sum(lengths.values())
         for length in sorted(lengths):
             if (left := left - lengths[length]) <= 0:

@@ -23,10 +23,11 @@ _CLASSES = {
 _SHARED_PARTS = ("transformers.activations", "transformers.pytorch_utils", "peft.tuners.lora.layer", "peft.utils.other")
 # Each of these treats every token alone.
 _TORCH_PARTS = ("Dropout", "Embedding", "Identity", "LayerNorm", "Linear", "ModuleDict", "ModuleList", "ParameterDict")
+_ACTIVATIONS = ("GELU", "ReLU", "SiLU", "Tanh")
 _FIXED_POSITIONS = ("default", "linear", "llama3", "yarn")
 _SHOWS_LENGTHS = ("output_attentions", "output_hidden_states", "chunk_size_feed_forward")
-BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids")
-_ARGUMENTS = (*BY_TOKEN, "labels", "num_items_in_batch", "return_dict", "use_cache")
+_BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids")
+_ARGUMENTS = (*_BY_TOKEN, "labels", "num_items_in_batch", "return_dict", "use_cache")
 
 
 def library_model(model: torch.nn.Module) -> Any:
@@ -76,16 +77,15 @@ def _is_the_librarys_own(model: torch.nn.Module, inner: torch.nn.Module) -> bool
 
 def _has_own_forward(model: torch.nn.Module) -> bool:
     """Accelerate puts its autocast around it."""
+    if "forward" not in vars(model):
+        return True
     forward = getattr(model.forward, "__func__", model.forward)
-    is_accelerates = "_original_forward" in vars(model) and inspect.unwrap(forward) is inspect.unwrap(
-        type(model).forward
-    )
-    return "forward" not in vars(model) or is_accelerates
+    return "_original_forward" in vars(model) and inspect.unwrap(forward) is inspect.unwrap(type(model).forward)
 
 
 def _is_known(kind: Any, homes: tuple[str, ...]) -> bool:
     if kind.__module__.startswith("torch.nn."):
-        return kind.__name__ in _TORCH_PARTS or kind.__name__ in ("GELU", "ReLU", "SiLU", "Tanh")
+        return kind.__name__ in (*_TORCH_PARTS, *_ACTIVATIONS)
     return kind.__module__ in homes and kind.forward.__module__.startswith(("transformers.", "peft.", "torch."))
 
 
@@ -95,7 +95,7 @@ def call_obstacle(args: Any, kwargs: dict[str, Any]) -> str | None:
         return f"the model is given {unknown[0]}"
     if given.get("return_dict") is False:
         return "the model is asked for a tuple"
-    tensors: list[Any] = [given.get("input_ids"), *(given[name] for name in BY_TOKEN if name in given)]
+    tensors: list[Any] = [given.get("input_ids"), *(given[name] for name in _BY_TOKEN if name in given)]
     if not all(type(each) is torch.Tensor and each.dim() == 2 and each.shape == tensors[0].shape for each in tensors):
         return "the model is given other than a row of tokens, and of its mask, for each sequence"
     return None

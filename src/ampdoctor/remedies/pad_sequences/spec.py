@@ -14,14 +14,11 @@ class Options:
     length: int = 128
 
 
-def _padded(length: float) -> Options:
-    return Options(_MULTIPLE * math.ceil(length / _MULTIPLE))
-
-
 def _suggest(workload: Workload) -> Options | None:
     varies = workload.usual_length and not (workload.fixed_shapes or workload.generates)
     may_gain = workload.on_gpu and workload.launch_share > _SMALLEST_LAUNCH_SHARE
-    return _padded(workload.usual_length) if varies and may_gain and "transformers" in workload.packages else None
+    length = _MULTIPLE * math.ceil(workload.usual_length / _MULTIPLE)
+    return Options(length) if varies and may_gain and "transformers" in workload.packages else None
 
 
 SPEC = Spec(

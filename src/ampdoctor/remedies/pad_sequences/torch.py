@@ -56,7 +56,7 @@ def _labels_sequences(model: Any) -> bool:
 
 
 def _padded(model: Any, kwargs: dict[str, Any], padding: int) -> dict[str, Any]:
-    # RoBERTa counts every other token as a position.
+    # RoBERTa gives a position to any token that is not its padding token.
     fillers = {"input_ids": getattr(model.config, "pad_token_id", None) or 0, "attention_mask": 0, "token_type_ids": 0}
     if not 0 <= fillers["input_ids"] < model.config.vocab_size:
         fillers["input_ids"] = 0
