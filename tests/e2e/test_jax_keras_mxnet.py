@@ -32,6 +32,26 @@ JAX_JOB = """
         weights, loss = step(weights, random.standard_normal((16, 32), "float32"))
     print(json.dumps([float(loss), str(loss.dtype), str(weights.dtype), b"ampdoctor" in pickle.dumps(weights)]))
 """
+# One step in each form that is no plain call of `jax.jit`, on two devices.
+OTHER_FORMS = """
+    import json, jax, jax.numpy as jnp, numpy as np
+    from jax.sharding import Mesh, PartitionSpec as P
+    jax.config.update("jax_num_cpu_devices", 2)
+    def step(weight, x, axis=None):
+        loss, gradient = jax.value_and_grad(lambda weight: jnp.square(x @ weight - x).mean())(weight)
+        loss, gradient = jax.lax.pmean((loss, gradient), axis) if axis else (loss, gradient)
+        return weight - 0.1 * gradient, loss
+    weight, x = np.random.default_rng(0).standard_normal((2, 32, 32), "float32") / 3
+    shards = jax.shard_map(
+        lambda *given: step(*given, "d"), mesh=Mesh(jax.devices(), "d"), in_specs=(P(), P("d")), out_specs=P()
+    )
+    forms = {
+        "ahead": (jax.jit(step).lower(weight, x).compile(), weight, x),
+        "traced": (jax.jit(step).trace(weight, x).lower().compile(), weight, x),
+        "shards": (jax.jit(shards), weight, x),
+        "pmap": (jax.pmap(step, "d", static_broadcasted_argnums=2), np.stack([weight] * 2), x.reshape(2, 16, 32), "d"),
+    }
+"""
 KERAS_JOB = """
     import json, keras, numpy as np
     keras.utils.set_random_seed(0)
@@ -117,6 +137,21 @@ def test_a_recipe_changes_the_arithmetic_and_nothing_that_the_job_keeps(project,
     loss, *kept = json.loads(applied.out)
     assert 1e-6 < abs(loss / plain_loss - 1) < 0.02, applied.err
     assert kept == plain == ["float32", "float32", False]
+
+
+def test_a_recipe_reaches_a_step_that_is_mapped_over_devices_or_compiled_ahead(project):
+    project.write('format = 1\nframework = "jax"\nprecision = "bf16"\n', name="r.toml")
+    ending = "print(json.dumps([float(run(*given)[1].mean()) for run, *given in forms.values()]))"
+    plain = json.loads(subprocess.check_output([sys.executable, project.write(OTHER_FORMS, ending)], env=project.env))
+    applied = project.call("apply", "r.toml", "train.py")
+    changes = [abs(loss / before - 1) for loss, before in zip(json.loads(applied.out), plain, strict=True)]
+    assert all(1e-6 < change < 0.02 for change in changes), (changes, applied.err)
+
+
+def test_a_step_under_pmap_is_timed_in_each_precision(project):
+    result = project.run(OTHER_FORMS, 'run, weight, *rest = forms["pmap"]\nwhile True: weight, _ = run(weight, *rest)')
+    assert result.record["script"]["trains"]
+    assert [result.variant(name).get("ran_in") for name in ("fp32", "bf16")] == ["fp32", "bf16"]
 
 
 def test_an_odd_size_is_padded_in_both_passes_and_the_weights_keep_their_shape(project):

@@ -67,8 +67,7 @@ def program_of(call: Call) -> Program:
 
 def _read(call: Call) -> Program:
     leaves, program = call.leaves, Program()
-    traced = call.function.as_written.trace(*call.args, **call.kwargs)
-    jaxpr, constants = equations.opened(traced.jaxpr)
+    jaxpr, constants = equations.opened(call.function.jaxpr(call))
     walk = _Walk(program)
     results = walk.through(jaxpr, [_Value(1 << number, 1 << number) for number in range(len(jaxpr.invars))], "", 1)
     # Static arguments are among the leaves and not among the jaxpr's inputs, whose arrays come in the same order.

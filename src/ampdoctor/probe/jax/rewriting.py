@@ -66,6 +66,8 @@ class Rewriter:
         name, parameters = equation.primitive.name, dict(equation.params)
         if self._can_inline(equation):
             return self.evaluate(next(filter(is_jaxpr, parameters.values())), inputs, scope)
+        if name == "shard_map" and hasattr(jax, "shard_map"):
+            return self._over_shards(parameters, scope, inputs)
         bind: Function = lambda *values, **given: _bind(equation.primitive, values, given)  # noqa: E731
         given = inputs
         if name in _CONTROL:
@@ -92,6 +94,18 @@ class Rewriter:
         if self.watcher:
             self.watcher(equation, scope, given, results)
         return results
+
+    def _over_shards(self, parameters: dict[str, Any], scope: str, inputs: list[Any]) -> Sequence[Any]:
+        inner = Rewriter(self.plan, self.label, None, self.keeps_derivatives)
+        mapped = jax.shard_map(
+            lambda *shards: tuple(inner.evaluate(parameters["jaxpr"], shards, scope)),
+            mesh=parameters["mesh"],
+            in_specs=tuple(parameters["in_specs"]),
+            out_specs=tuple(parameters["out_specs"]),
+            axis_names=next(value for key, value in parameters.items() if key.endswith("manual_axes")),
+            check_vma=parameters["check_vma"],
+        )
+        return list(mapped(*inputs))
 
     def _can_inline(self, equation: Any) -> bool:
         name, parameters = equation.primitive.name, equation.params

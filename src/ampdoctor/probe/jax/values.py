@@ -24,6 +24,7 @@ _GROWING = (*equations.HEAVY, "mul", "div", "exp", "reduce_sum", "integer_pow", 
 _ARITHMETIC = (*_GROWING, equations.CAST, "add", "add_any", "sub", "log", "rsqrt", "sqrt", "pow", "scan", "while")
 _MOST_RANGES, _NOTABLE_FLUSH = 200, 0.1
 _SMALLEST_FP16 = 2.0**-25
+_NEEDED_TO_TRACE = ("static_", "axis_", "in_axes", "devices")  # of the options of jit and pmap
 
 
 class _Watcher:
@@ -57,7 +58,7 @@ def _largest(values: Any) -> Any:
 def inspect(call: Call, program: Program, rewriter: Rewriter, step: int, deep: bool) -> wire.Inspection:
     """Its overflow is the first value that is not finite, which a sound step may have too."""
     watcher, function = _Watcher(deep), call.function
-    options = {key: value for key, value in function.options.items() if key.startswith("static_")}
+    options = {key: value for key, value in function.options.items() if key.startswith(_NEEDED_TO_TRACE)}
 
     def figures(*args: Any, **kwargs: Any) -> Any:
         closed, _ = trace(Call(function, args, kwargs), program, rewriter.plan)
@@ -67,7 +68,8 @@ def inspect(call: Call, program: Program, rewriter: Rewriter, step: int, deep: b
     figures.__wrapped__ = function.function  # type: ignore[attr-defined]  # JAX reads the arguments' names there
     key = ("inspecting", id(program), rewriter.plan, deep)
     jitted, first = function.kept.setdefault(key, (function.jit(figures, **options), watcher))
-    rows = call.run(jitted).tolist()
+    found = call.run(jitted)
+    rows = (found.max(0) if function.is_mapped else found).tolist()
     seen = list(zip(first.seen, rows))
     ranges = [
         wire.Range(place, dtype, largest)

@@ -62,6 +62,7 @@ class Variants:
         rewriter, kept = Rewriter(plan, self.label, None, is_transformed()), call.function.kept
         # In a CUDA graph, the profile would not say which instruction a library's kernel belongs to.
         is_unrolled = self.labels_all and jax.default_backend() == "gpu" and not is_transformed()
+        is_unrolled = is_unrolled and not call.function.is_mapped  # which takes no options for the compiler
         key, options = (id(program), rewriter, is_unrolled), dict(call.function.options)
         if key not in kept:
             if is_unrolled:
@@ -108,13 +109,14 @@ class Variants:
 
     def _rewritten(self, first: Call, program: Program, rewriter: Rewriter) -> Function:
         function = first.function
+        state_shapes = program.state_shapes | {shape[1:] for shape in program.state_shapes if function.is_mapped} - {()}
 
         @functools.wraps(function.function, updated=())
         def rewritten(*args: Any, **kwargs: Any) -> Any:
             closed, result = trace(Call(function, args, kwargs), program, rewriter.plan)
             began = now()
             try:
-                closed = jax.make_jaxpr(lambda: _results(closed, program, rewriter))()
+                closed = jax.make_jaxpr(lambda: _results(closed, state_shapes, rewriter))()
             except Exception as error:  # an operator that takes no other dtype
                 self._on_problem(f"{function.name} cannot be rewritten ({headline_of(error)})")
             results = jaxpr_as_fun(closed)()
@@ -144,9 +146,9 @@ def trace(call: Call, program: Program, plan: Plan) -> tuple[Any, Any]:
     return closed, jax.tree_util.tree_structure(result)
 
 
-def _results(closed: Any, program: Program, rewriter: Rewriter) -> list[Any]:
+def _results(closed: Any, state_shapes: set[tuple[int, ...]], rewriter: Rewriter) -> list[Any]:
     """State may stay in the plan's dtype. All else goes back to the script as it expects it."""
-    stays = set() if rewriter.plan.keeps_state else program.state_shapes
+    stays = set() if rewriter.plan.keeps_state else state_shapes
     results = zip(rewriter.evaluate(closed, []), closed.out_avals)
     return [
         value if getattr(aval, "shape", ()) in stays else cast(value, getattr(aval, "dtype", None))
