@@ -17,7 +17,7 @@ from ampdoctor.remedies.pad_linear import torch as pad_linear
 
 
 @contextlib.contextmanager
-def applied(precision="as-written", remedies=(), device="cpu"):
+def applied(precision="as-written", remedies=(), device="cpu", thread=None):
     """`remedies` are names, or options by name. With no precision there is no recipe. Gives what ampdoctor says."""
     options = remedies if isinstance(remedies, dict) else {name: {} for name in remedies}
     with contextlib.ExitStack() as stack:
@@ -33,7 +33,7 @@ def applied(precision="as-written", remedies=(), device="cpu"):
         if precision:
             torch._dynamo.reset()  # or the traces of earlier tests would count against this job
             uses = [wire.RemedyUse(name, each) for name, each in options.items()]
-            apply_recipe(wire.RecipePlan(wire.Setting(precision, uses, in_recipe=True)))
+            apply_recipe(wire.RecipePlan(wire.Setting(precision, uses, in_recipe=True), thread=thread))
         yield said
 
 

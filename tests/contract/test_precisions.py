@@ -1,6 +1,7 @@
 """A recipe's precision: the script sees true gradients, and keeps its weights, its hooks and its fp32 regions."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -235,3 +236,12 @@ def test_a_model_that_casts_its_input_for_its_own_autocast_follows_from_the_firs
         model = CastsItsInput(4, 4)
         assert [model(torch.ones(2, 4)).dtype for _ in range(2)] == [torch.float32] * 2
     assert said.getvalue() == ""
+
+
+@pytest.mark.parametrize(("thread", "expected"), [("MainThread", [False, True]), ("other_0", [True, False])])
+def test_only_the_recipes_thread_changes_precision(thread, expected):
+    model, x = mlp(), torch.randn(4, 32)
+    plain = model(x)
+    with applied("bf16", thread=thread), ThreadPoolExecutor(1, "other") as pool:
+        rounds = [[pool.submit(model, x).result(), model(x)] for _ in range(2)]
+    assert [[not output.equal(plain) for output in outputs] for outputs in rounds] == [expected] * 2

@@ -288,3 +288,50 @@ def test_a_model_that_is_served_from_several_threads_gets_no_figures(project):
             thread.submit(model, x).result()
     """
     assert "max_workers=1" in project.run(MODEL, loop, code=2).err
+
+
+def test_a_model_that_is_warmed_up_in_one_thread_and_served_in_another_is_told_so(project):
+    loop = "import threading\nmodel(x)\nthreading.Thread(target=lambda: [model(x) for _ in range(20)]).start()"
+    assert "warm-up included" in project.run(MODEL, loop, code=2).err
+
+
+@pytest.mark.parametrize(
+    ("loop", "thread"),
+    [
+        (
+            """
+            def encode():
+                while True: batches.put(encoder(x).detach())
+            threading.Thread(target=encode, daemon=True).start()
+            while True: batches.get(), train()
+            """,
+            "MainThread",
+        ),
+        (
+            """
+            def fit():
+                while True: train()
+            encoder(x)
+            threading.Thread(target=fit, name="trainer").start()
+            """,
+            "trainer",
+        ),
+    ],
+)
+def test_the_step_is_that_of_the_thread_that_trains(project, loop, thread):
+    encoder = "import queue, threading\nencoder, batches = nn.Linear(32, 32), queue.Queue(2)\n"
+    script = project.run(GRADIENTS, encoder, loop).record["script"]
+    assert (script["models"], script["trains"], script["thread"]) == (["Sequential"], True, thread)
+
+
+@recent
+def test_a_model_under_a_function_transform_is_switched_and_its_memory_followed(project):
+    loop = """
+        while True:
+            with torch.autocast("cpu", torch.bfloat16):
+                slopes = torch.vmap(torch.func.jacrev(model))(x)
+            slopes.square().mean().backward()
+    """
+    result = project.run(MODEL, loop)
+    assert_switched(result, "fp32", "bf16")
+    assert result.variant("fp32")["memory"]["peak_mb"] < 10

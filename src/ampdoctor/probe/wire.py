@@ -16,6 +16,11 @@ VERSION = 1
 # A step's batch is fetched before it begins, and many scripts fetch one more ahead. So this many steps at the start of
 # an order may have got their batches during the one before.
 STEPS_FETCHED_AHEAD = 2
+SEVERAL_THREADS = (
+    "The model is called from several threads, and ampdoctor can switch and time only one, so its figures would be "
+    "wrong. Make every call from one thread, warm-up included, such as an executor with max_workers=1. Or give one "
+    "request's work to ampdoctor.diagnose()."
+)
 
 Reply = TypeVar("Reply")
 Steps = Generator[None, None, Reply]  # each `yield` lets the script run one step
@@ -79,6 +84,7 @@ class Measuring:
     follows_memory: bool = False  # from the script's start, since it runs out
     framework: Optional[str] = None  # the one whose step it is, where an earlier process has found that
     by_library: bool = False  # the precision is set by a library on top of it
+    thread: Optional[str] = None  # the one that trains, where another calls a model before it
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,7 @@ class RecipePlan:
     device_name: str = ""
     unapplied_mark: Optional[str] = None  # a file to remove once the recipe is in force
     framework: str = "torch"
+    thread: Optional[str] = None
 
 
 @dataclass(frozen=True)
@@ -193,6 +200,7 @@ class Script:
     job_steps: Optional[int] = None
     queue: Optional[Site] = None
     takes_gradients: bool = False
+    thread: Optional[str] = None
     prompts: Optional[int] = None
     casts_at: list[Site] = field(default_factory=list)
     promoted_at: list[Site] = field(default_factory=list)
@@ -657,6 +665,7 @@ class Outgrown:
     """What was taken for the step has turned out to be only a prelude to training."""
 
     level: int
+    thread: Optional[str] = None  # the one that trains, if it is another
 
 
 @dataclass(frozen=True)
@@ -691,6 +700,7 @@ class Status:
     python: str = ""
     framework: Optional[str] = None  # once the script has imported one
     calls: int = 0
+    calls_elsewhere: int = 0  # of the same models, in other threads
     generates: bool = False
     cycle: Optional[Cycle] = None  # the best guess
     progress: Progress = field(default_factory=Progress)

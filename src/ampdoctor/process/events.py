@@ -28,7 +28,7 @@ def carry_out(stages: Callable[[], Iterable[_Value]], *pools: ProcessPool) -> Ou
             return Outcome(latest, interrupted=True)
         except Outgrown as outgrown:
             for pool in pools:
-                pool.start_over(outgrown.level)
+                pool.start_over(outgrown.level, outgrown.thread)
         except Follower:
             pools[0].follow()
             return None

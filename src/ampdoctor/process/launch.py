@@ -38,8 +38,8 @@ SCRATCH_FULL = "No space left on device for the job's writes"
 class Outgrown(Exception):
     """What was taken for the step has turned out to be only a prelude to training."""
 
-    def __init__(self, level: int) -> None:
-        self.level = level
+    def __init__(self, level: int, thread: str | None = None) -> None:
+        self.level, self.thread = level, thread
 
 
 class Follower(Exception):
@@ -167,8 +167,8 @@ class Launch:
                     return []
                 case wire.Follows():
                     raise Follower
-                case wire.Outgrown(level):
-                    raise Outgrown(level)
+                case wire.Outgrown(level, thread):
+                    raise Outgrown(level, thread)
                 case wire.Unmeasurable(reason):
                     raise BadInput(reason)
                 case wire.Raised(error):

@@ -255,10 +255,11 @@ class ProcessPool:
             self._plan = plan
             self.release()
 
-    def start_over(self, lowest_level: int) -> None:
+    def start_over(self, lowest_level: int, thread: str | None) -> None:
         """Forgets the step, which was only a prelude."""
         self.release()
         self._plan = replace(self._plan, cycle=None, lowest_level=lowest_level, framework=None, by_library=False)
+        self._plan = replace(self._plan, thread=thread or self._plan.thread)
         self._restarts = False
         self._own_end, self._history = None, History(self._history.steps_seen)
 
@@ -370,7 +371,7 @@ class ProcessPool:
             self._own_end = status.progress.step
         elif status.generates and not (self._plan.repeat_generate or self._plan.any_module):
             self._plan, self._own_end = replace(self._plan, repeat_generate=True, cycle=None), None
-        elif status.framework and not (self._plan.any_module or status.cycle):
+        elif status.framework and not (self._plan.any_module or status.cycle or status.calls_elsewhere):
             self._plan = replace(self._plan, any_module=True)
         else:
             raise self._explain(ended)

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from ampdoctor.errors import AmpdoctorError, BadInput, OutOfMemory, ScriptFailed
+from ampdoctor.probe import wire
 from ampdoctor.process.ended import Ended
 from ampdoctor.process.target import Target, has_module
 
@@ -56,6 +57,8 @@ def explain(ended: Ended, target: Target, log: Path, timeout: float) -> Ampdocto
     if ended.status.framework is None:
         return BadInput(f"No step was found: the script ended without importing {_COVERED} Its output is in {log}.")
     calls = ended.status.calls
+    if ended.status.calls_elsewhere > calls:
+        return BadInput(wire.SEVERAL_THREADS)
     if calls:
         return BadInput(
             f"No step was found: the script ended after {calls} model call(s). "

@@ -98,6 +98,7 @@ class Script(Struct, omit_defaults=True):
     loader: Loader | None = None
     queue: Site | None = None  # where the loop takes its batches from one
     takes_gradients: bool = False  # with `autograd.grad`
+    thread: str | None = None  # the one that trains, where another calls a model before it
     framework: str | None = None  # or the trainer; None for a plain PyTorch loop
     queued: bool = False  # its work runs beside the script, on the CPU too
     queue_grows: bool = False

@@ -14,6 +14,7 @@ from ampdoctor.errors import BadInput
 from ampdoctor.probe import wire
 from ampdoctor.record.environment import Environment
 from ampdoctor.record.results import Tuning
+from ampdoctor.record.script import Script
 from ampdoctor.record.setting import Precision, RemedyUse, Setting
 from ampdoctor.remedies import catalog
 from ampdoctor.remedies.spec import Scope
@@ -35,6 +36,7 @@ class Recipe(Struct, forbid_unknown_fields=True, omit_defaults=True):
     format: int
     precision: Precision
     framework: Literal["torch", "jax", "keras"] = "torch"
+    thread: str | None = None
     allow: list[str] = []
     unset: list[str] = []
     env: dict[str, str] = {}
@@ -69,16 +71,17 @@ class Recipe(Struct, forbid_unknown_fields=True, omit_defaults=True):
         remedies = [wire.RemedyUse(*use) for use in self.remedies.items() if use[0] not in self.left_out()]
         unset, device = [name for name in self.unset if name not in self.env], self.tuned_on or TunedOn()
         setting = wire.Setting(self.precision, remedies, in_recipe=True)
-        return wire.RecipePlan(setting, unset, device.kind, device.name, unapplied_mark, self.framework)
+        return wire.RecipePlan(setting, unset, device.kind, device.name, unapplied_mark, self.framework, self.thread)
 
 
-def recipe_text(tuning: Tuning, environment: Environment, framework: str = "torch") -> bytes:
+def recipe_text(tuning: Tuning, environment: Environment, script: Script) -> bytes:
     setting, device = tuning.setting, environment.device
     kind, name = ("", "") if device is None else (device.kind, device.name)
     fields = {
         "format": FORMAT,
         "precision": setting.precision,
-        "framework": framework,
+        "framework": script.family,
+        "thread": script.thread,
         "allow": tuning.allowed,
         "unset": [name for name, value in setting.env.items() if value is None],
         "env": {name: value for name, value in setting.env.items() if value is not None},

@@ -216,7 +216,7 @@ def _write_recipe(record: Record, tuning: Tuning, paths: list[Path]) -> None:
     assert record.environment is not None and record.script is not None
     for path in paths:
         try:
-            write_file(path, recipe_text(tuning, record.environment, record.script.family))
+            write_file(path, recipe_text(tuning, record.environment, record.script))
             tuning.path = str(path)
         except BadInput as error:
             record.notes.append(Note("unwritten", str(error)))

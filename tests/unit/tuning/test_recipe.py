@@ -2,7 +2,11 @@ import pytest
 from conftest import DATA
 
 from ampdoctor.errors import BadInput
-from ampdoctor.tuning.recipe import read_recipe
+from ampdoctor.record.environment import Environment
+from ampdoctor.record.results import Tuning
+from ampdoctor.record.script import Script
+from ampdoctor.record.setting import Setting
+from ampdoctor.tuning.recipe import read_recipe, recipe_text
 
 HEAD = 'format = 1\nprecision = "bf16"\n'
 
@@ -56,3 +60,10 @@ def test_bad_recipes(tmp_path, text, message):
     (tmp_path / "r.toml").write_text(text)
     with pytest.raises(BadInput, match=message):
         read_recipe(tmp_path / "r.toml")
+
+
+@pytest.mark.parametrize("thread", [None, "trainer"])
+def test_a_recipe_names_the_thread_that_was_measured(tmp_path, thread):
+    text = recipe_text(Tuning(2.0, None, Setting("bf16"), 1.0, 2.0), Environment(), Script(thread=thread))
+    (tmp_path / "r.toml").write_bytes(text)
+    assert read_recipe(tmp_path / "r.toml").for_probe().thread == thread

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -58,6 +59,7 @@ class Adapter(wire.Probe, ABC):
         self.generates = False  # a step is a call of transformers' `generate`
         self._first_position: tuple[int, int] | None = None
         self._channel: Channel | None = None
+        self._connecting = threading.Lock()
         self._orders: Iterator[None] | None = None
         surroundings.adapters.append(self)
         if surroundings.status is not None:
@@ -137,11 +139,9 @@ class Adapter(wire.Probe, ABC):
         self.loop.next_step()
         began = now()
         if self._orders is None:
-            assert self.surroundings.socket is not None
             self.site, self._first_position = user_site(), length.position(self.loader_position)
             self.note_work("calls")
-            self._channel = connect(self.surroundings.socket, self.surroundings.folder, self.ranks())
-            self._orders = self._follow(self._channel)
+            self._orders = self._follow(self._connected())
         next(self._orders)
         self.user_timers.paused += now() - began
 
@@ -157,6 +157,17 @@ class Adapter(wire.Probe, ABC):
             self.boundary_outside_model()
         if self.loop.finder.outgrown and self._channel is not None:
             self._channel.send(wire.Outgrown(self.loop.finder.outgrown))
+
+    def start_over(self, outgrown: wire.Outgrown) -> None:
+        """From any thread, and before the first step too."""
+        if self.surroundings.socket is not None and self.surroundings.leader in (None, self):
+            self._connected().send(outgrown)
+
+    def _connected(self) -> Channel:
+        assert self.surroundings.socket is not None
+        with self._connecting:
+            self._channel = self._channel or connect(self.surroundings.socket, self.surroundings.folder, self.ranks())
+        return self._channel
 
     def update_skipped(self, optimizer: Any) -> None:
         """By a library's loss scale. It ends a step as an update does."""

@@ -7,6 +7,7 @@ import contextlib
 import os
 import signal
 import socket
+import threading
 import zlib
 from dataclasses import dataclass, replace
 from typing import NoReturn, Protocol
@@ -34,10 +35,12 @@ class Channel:
         except OSError:
             end_job()
         self._lines = self._socket.makefile("rb")
+        self._sending = threading.Lock()
 
     def send(self, event: wire.Event) -> None:
         try:
-            self._socket.sendall(codec.encode(event))
+            with self._sending:
+                self._socket.sendall(codec.encode(event))
         except OSError:
             end_job()
 

@@ -17,6 +17,7 @@ from ..core.channel import Ranks
 from ..core.device import Device
 from ..core.loop import CallPrecision, Kind
 from ..core.patching import Function
+from ..core.steps import BACKWARD
 from . import compat, environment, generation, holders, hooks, profiling, script
 from .devices import device_of
 from .loaders import Loaders
@@ -29,21 +30,17 @@ from .remedy import implementation
 from .runner import Listener, SettingRunner
 from .taps import StepContext, module_paths
 from .tensors import tensors_in, weights_of
+from .threads import thread_name
 from .twin.run import Twin
 from .values import inspecting, memory
 from .values.rounding import Rounding
 
 _MOST_CALLS_ELSEWHERE, _FEWEST_CALLS = 0.05, 50
-_SEVERAL_THREADS = (
-    "The model is called from several threads, and ampdoctor can switch and time only one, so its figures would be "
-    "wrong. Call the model from one thread, such as an executor with max_workers=1, or give one request's work to "
-    "ampdoctor.diagnose()."
-)
 
 
 class TorchAdapter(Adapter, Listener):
     def __init__(self, measuring: wire.Measuring, surroundings: Surroundings) -> None:
-        self.runner = SettingRunner(self, measuring=True)
+        self.runner = SettingRunner(self, measuring=True, thread=measuring.thread)
         self.job = job = self.runner.job
         super().__init__("torch", measuring, surroundings, CudaMarkers(job, surroundings.clocks))
         job.any_module = measuring.any_module
@@ -76,7 +73,13 @@ class TorchAdapter(Adapter, Listener):
 
     def script(self) -> wire.Script:
         described = script.describe(self.job, self._loaders.first, self._origins)
-        return replace(described, prompts=self._prompts, queue=self._queue.site, takes_gradients=self._takes_gradients)
+        return replace(
+            described,
+            prompts=self._prompts,
+            queue=self._queue.site,
+            takes_gradients=self._takes_gradients,
+            thread=self.measuring.thread,
+        )
 
     def ranks(self) -> Ranks | None:
         return job_ranks()
@@ -95,7 +98,7 @@ class TorchAdapter(Adapter, Listener):
         return self.loop.phases(self.job.precision.tf32.scripts)
 
     def mark_step(self) -> None:
-        if self.job.busy or self.runner.is_elsewhere():
+        if self.job.busy or self.runner.thread.is_elsewhere():
             self.loop.manual = True
         else:
             super().mark_step()
@@ -125,12 +128,18 @@ class TorchAdapter(Adapter, Listener):
 
     def called_elsewhere(self, module: torch.nn.Module) -> None:
         self._calls_elsewhere += any(model.reference() is module for model in self.job.registry.models())
+        if self._calls_elsewhere > _FEWEST_CALLS:
+            self._check_threads()
+
+    def trains_elsewhere(self) -> None:
+        if self.measuring.thread is None:
+            self.start_over(wire.Outgrown(BACKWARD, thread_name()))
 
     def _check_threads(self) -> None:
         """A trainer's step is its own thread's, whatever actors or evaluators do beside it."""
         is_shared = self._calls_elsewhere > _MOST_CALLS_ELSEWHERE * max(_FEWEST_CALLS, self.user_timers.calls)
         if is_shared and not (self.job.trains or self.job.registry.optimizers()):
-            self.refuse(_SEVERAL_THREADS)
+            self.refuse(wire.SEVERAL_THREADS)
 
     def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
         tap = self._context.tap
@@ -229,6 +238,7 @@ class TorchAdapter(Adapter, Listener):
 
     def fill_in(self, status: wire.Status) -> None:
         super().fill_in(status)
+        status.calls_elsewhere = self._calls_elsewhere
         status.overflow = self._finite.first if self._finite else None
         if status.overflow is None and self._rounding and (found := self._rounding.overflow) and not found.backward:
             status.overflow = replace(found, step=self.loop.step_count)
@@ -264,7 +274,7 @@ class TorchAdapter(Adapter, Listener):
         return wire.Done()
 
     def _save(self, save: Function, *args: Any, **kwargs: Any) -> Any:
-        if self.timer.in_foreign_call or self.job.busy or self.runner.is_elsewhere():
+        if self.timer.in_foreign_call or self.job.busy or self.runner.thread.is_elsewhere():
             return save(*args, **kwargs)
         self.timer.foreign(True)
         try:

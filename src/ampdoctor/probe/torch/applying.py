@@ -22,7 +22,7 @@ class _Notices(Listener):
     """
 
     def __init__(self, recipe: RecipePlan) -> None:
-        self.runner = SettingRunner(self, measuring=False)
+        self.runner = SettingRunner(self, measuring=False, thread=recipe.thread)
         self._recipe: RecipePlan | None = recipe
         self._told: set[str] = set()
 

@@ -185,6 +185,11 @@ def tensor_version(tensor: torch.Tensor) -> int | None:
         return 0 if tensor.is_inference() else None
 
 
+def has_storage(tensor: torch.Tensor) -> bool:
+    """`_has_storage`, which is false for the wrappers of `torch.func`. Without it their scripts get no memory table."""
+    return bool(getattr(_torch._C, "_has_storage", torch.is_tensor)(tensor))
+
+
 def direct_apply(function: Any) -> Any:
     """`_FunctionBase.apply`. Without it `Function.apply` first looks at every argument in Python."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
@@ -196,10 +201,18 @@ def is_exporting() -> bool:
     `_len_torch_dispatch_stack`, `peek_interpreter_stack` and `_is_fx_tracing_flag`. Without them, only the exports
     that `hooks` knows by name are recognised.
     """
+    return bool(_transform()) or _is_recorded()
+
+
+def is_transformed() -> bool:
+    """Whether that is `torch.func` alone."""
+    return bool(_transform()) and not _is_recorded()
+
+
+def _is_recorded() -> bool:
     return bool(
         _torch._C._is_tracing()
         or (_dispatch_modes() and not all(getattr(mode, "only_watches", False) for mode in _dispatch_stack()))
-        or _transform()
         or getattr(sys.modules.get("torch.fx._symbolic_trace"), "_is_fx_tracing_flag", False)
     )
 

@@ -80,7 +80,7 @@ class InputQueue:
 
     def _get(self, get: Function, holder: Any, /, *args: Any, **kwargs: Any) -> Any:
         context, source = self._context, self._futures if isinstance(holder, Future) else holder
-        if context.job.busy or not context.runner.is_models_thread() or context.timer.in_foreign_call:
+        if context.job.busy or not context.runner.thread.is_here() or context.timer.in_foreign_call:
             return get(holder, *args, **kwargs)
         is_profiled, began = context.tap is not None and source is self._queue, now()
         with record_function("ampdoctor::loader") if is_profiled else contextlib.nullcontext():

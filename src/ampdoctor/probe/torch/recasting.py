@@ -28,6 +28,10 @@ class Recasting:
     def is_involved(self) -> bool:
         return self._left_over is not None
 
+    @property
+    def has_recast(self) -> bool:
+        return bool(self._original)
+
     def scripts_dtype(self, model: torch.nn.Module, current: torch.dtype) -> torch.dtype:
         source, target = self._original.get(id(model), (current, current))
         return source if current == target else current

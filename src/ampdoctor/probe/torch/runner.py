@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from threading import current_thread, get_ident, main_thread
+from threading import current_thread, main_thread
 from typing import Any
 
 import torch
-from torch.utils.data import get_worker_info
 
 from ..core.loop import CallPrecision
 from ..core.patching import Function, Patches
@@ -26,6 +25,7 @@ from .operators import Operators
 from .outputs import grad_by_origins
 from .ranks import is_distributed
 from .tensors import DTYPE_NAMES, tensors_in
+from .threads import StepThread
 from .tracer import Tracer
 
 _NAME: Callable[[Any], str | None] = DTYPE_NAMES.get
@@ -45,6 +45,9 @@ class Listener:
 
     def called_elsewhere(self, module: torch.nn.Module) -> None:
         """In another thread or in a loader's worker, where the setting is not in force."""
+
+    def trains_elsewhere(self) -> None:
+        """In this thread, while the one that was taken for the step's has not trained."""
 
     def after_model(self, precision: CallPrecision) -> None: ...
 
@@ -70,16 +73,16 @@ class Listener:
 
 
 class SettingRunner:
-    def __init__(self, listener: Listener, measuring: bool) -> None:
+    def __init__(self, listener: Listener, measuring: bool, thread: str | None = None) -> None:
         self.listener = listener
         self.job = Job(measuring, self.give_up_precision)
         self.active = ActiveRemedies(self.job, listener.stepped_aside)
+        self.thread = StepThread(self.job, thread)
         self.setting = Setting()
         self.nested: Function | None = None  # sees the calls of submodules, when set
         self._tracer = Tracer(self.job, self.active)
         self._precision_problems: dict[str, str] = {}  # by the key of a setting
         self._recomputes_with = Operators()
-        self._thread: int | None = None
         self._updates = 0
         self._is_paused = False
 
@@ -105,7 +108,7 @@ class SettingRunner:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """For an export, which must hold the user's model and nothing of ours."""
-        if self._is_paused or self.job.busy or self.is_elsewhere():
+        if self._is_paused or self.job.busy or self.thread.is_elsewhere():
             yield
             return
         self._is_paused = True
@@ -119,30 +122,20 @@ class SettingRunner:
     def forget_all_but(self, kept: list[Setting]) -> None:
         self.active.forget_all_but([*kept, self.setting])
 
-    def is_models_thread(self) -> bool:
-        return self._thread == get_ident() and get_worker_info() is None
-
-    def is_elsewhere(self) -> bool:
-        """True in loader workers, and in threads other than the one that runs the model."""
-        is_other_thread = self._thread not in (None, get_ident())
-        if is_other_thread and (self.job.measuring or self.job.busy or current_thread() is not main_thread()):
-            return True
-        return get_worker_info() is not None
-
     def call_model(self, module: torch.nn.Module, call: Function, args: Any, kwargs: Any, whole: bool = True) -> Any:
         """`whole` is False for a method such as `generate`, which remedies must not replace."""
         if self._is_paused:
             return call(*args, **kwargs)
-        if self.is_elsewhere():
+        if self.thread.is_elsewhere():
             self.listener.called_elsewhere(module)
             return call(*args, **kwargs)
         if compat.is_exporting():
-            with self.paused():
+            with nullcontext() if self._switches_transform() else self.paused():
                 return call(*args, **kwargs)
         model = self.job.registry.model(module)
         if not (model.has_weights or self.job.any_module):
             return call(*args, **kwargs)
-        self._thread = get_ident()
+        self.thread.claim()
         self.job.busy = True
         try:
             sample = model.weight if model.weight is not None else next(iter(tensors_in((args, kwargs))), None)
@@ -171,6 +164,10 @@ class SettingRunner:
             raise
         finally:
             self.job.busy = False
+
+    def _switches_transform(self) -> bool:
+        """Under `torch.func` a variant can still bend the script's own autocast, though it adds nothing."""
+        return compat.is_transformed() and not (self.job.in_recipe or self.job.precision.recasting.has_recast)
 
     def _run_or_step_aside(
         self, model: Model, module: torch.nn.Module, call: Function, whole: bool, /, *args: Any, **kwargs: Any
@@ -235,7 +232,9 @@ class SettingRunner:
             return self.active.finished((traced or call)(*args, **kwargs))
 
     def backward(self, backward: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.job.busy or self._is_paused or self.is_elsewhere():
+        if self.thread.has_a_better_claim():
+            self.listener.trains_elsewhere()
+        if self.job.busy or self._is_paused or self.thread.is_elsewhere():
             return backward(tensors, *args, **kwargs)
         self.job.trains = True
         with self._backward_scope():
@@ -243,7 +242,7 @@ class SettingRunner:
             self.listener.after_backward(tensors)
 
     def grad(self, grad: Function, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.job.busy or self._is_paused or self.is_elsewhere() or compat.is_exporting():
+        if self.job.busy or self._is_paused or self.thread.is_elsewhere() or compat.is_exporting():
             return grad(outputs, inputs, *args, **kwargs)
         inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
         with self._backward_scope():
@@ -268,7 +267,7 @@ class SettingRunner:
 
     def update(self, step: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         self._updates += 1
-        if self.job.busy or self.is_elsewhere():
+        if self.job.busy or self.thread.is_elsewhere():
             return step(optimizer, *args, **kwargs)
         given = [value for value in (*args, *kwargs.values()) if value is not None]
         closure = given[0] if len(given) == 1 and callable(given[0]) else None
@@ -291,7 +290,7 @@ class SettingRunner:
 
     def scaler_update(self, step: Function, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """GradScaler.step marks an update even when it skips the optimizer."""
-        if self.job.busy or not scaler.is_enabled() or self.is_elsewhere():
+        if self.job.busy or not scaler.is_enabled() or self.thread.is_elsewhere():
             return step(scaler, optimizer, *args, **kwargs)
         with self._update_scope() as scope:
             self._enter_update(optimizer, scope, by_scaler=True)
@@ -318,7 +317,7 @@ class SettingRunner:
         self.listener.after_update(optimizer)
 
     def next_batch(self, fetch: Function, iterator: Any) -> Any:
-        if self.job.busy or self.is_elsewhere():
+        if self.job.busy or self.thread.is_elsewhere():
             return fetch(iterator)
         # Modules that transform samples are no part of the model. Another thread's loader must not hide ours.
         self.job.busy = current_thread() is main_thread()

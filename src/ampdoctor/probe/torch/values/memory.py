@@ -17,7 +17,7 @@ from .. import compat
 from ..devices import device_of
 from ..job import Job
 from ..taps import StepContext, Tap, module_paths
-from ..tensors import DTYPE_NAMES, HALF, is_plain, tensors_in, weights_of
+from ..tensors import DTYPE_NAMES, HALF, ORDINARY, is_plain, tensors_in, weights_of
 from .places import OperatorWatch
 
 _MB = 2**20
@@ -166,4 +166,4 @@ class Ledger(OperatorWatch):
 
 def _stored(value: Any) -> list[torch.Tensor]:
     tensors = (getattr(tensor, "_local_tensor", tensor) for tensor in tensors_in(value))
-    return [tensor for tensor in tensors if type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_plain(tensor)]
+    return [each for each in tensors if type(each) in ORDINARY and is_plain(each) and compat.has_storage(each)]

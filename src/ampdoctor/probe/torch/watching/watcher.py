@@ -70,6 +70,10 @@ class Watcher(Listener):
     def looks_inside(self) -> bool:
         return self.is_on
 
+    def trains_elsewhere(self) -> None:
+        if not self._job.busy:
+            self.runner.thread.claim()
+
     def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
         def watched(*args: Any, **kwargs: Any) -> Any:
             self._before_call(module, (args, kwargs))
