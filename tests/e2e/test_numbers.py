@@ -60,6 +60,31 @@ def test_the_cause_is_found_at_its_line_and_its_cure_proven(project, name):
     assert "healthy" not in result.record["verdict"]
 
 
+@pytest.mark.parametrize("gain", ["400", "(400 if _step > 50 else 1)"], ids=["at once", "after the twin run"])
+def test_an_overflow_that_makes_no_nan_is_found_and_its_cure_proven(project, gain):
+    script = (CASES / "squares_in_a_norm.py").read_text()
+    result = project.run(script.replace("400", gain), options=("--budget", 1))
+    [finding] = [each for each in result.record["findings"] if each["kind"] == "numbers"]
+    assert (finding["rule"], finding["status"]) == ("overflow", "proven")
+    assert "hidden * hidden" in script.splitlines()[finding["where"][0]["line"] - 1]
+
+
+def test_half_precision_that_cannot_be_switched_off_is_not_said_to_follow_fp32(project):
+    script = """
+        import torch
+        class Stubborn(torch.nn.Linear):
+            def forward(self, x):
+                torch.set_autocast_enabled("cpu", True)
+                return super().forward(x)
+        model, x = Stubborn(64, 64), torch.randn(64, 64)
+        while True:
+            with torch.autocast("cpu", torch.bfloat16): model(x)
+    """
+    result = project.run(script, options=("--budget", 1))
+    assert "numbers" not in result.record["examined"]
+    assert "cannot be switched off" in result.record["numbers"]["not_examined_because"]
+
+
 def test_a_sound_job_whose_scaler_skips_its_first_updates_is_not_blamed(project):
     script = TRAINING.replace("bfloat16", "float16").replace("loss.backward()", "scaler.scale(loss).backward()")
     script = script.replace("optimizer.step()", "scaler.step(optimizer), scaler.update()")
@@ -140,6 +165,18 @@ def test_watch_follows_a_collapsing_scale_into_the_backward_pass_on_each_rank(pr
     assert err.count("the loss scale has collapsed") == err.count("in the backward pass, at ") == 2, err
     saved = [json.loads(path.read_text()) for path in project.folder.glob("ampdoctor-watch/*-rank-[01].json")]
     assert [each["first"]["place"]["line"] for each in saved] == [10, 10]
+
+
+def test_watch_follows_the_thread_that_trains(project):
+    loop = """
+        import threading
+        model(x)
+        def fit():
+            for step in range(20):
+                x.mul_(1e30 if step > 10 else 1), train()
+        threading.Thread(target=fit).start()
+    """
+    assert "the loss is not finite" in project.call("watch", project.write(TRAINING, loop)).err
 
 
 def test_a_sound_job_leaves_watch_nothing_to_say_or_save(project):

@@ -30,6 +30,8 @@ def about_training(record: Record) -> str:
     twin = record.numbers and record.numbers.twin
     if twin and record.numbers and record.numbers.differs:
         return " Its numbers differ from fp32's: see the notes."
+    if record.numbers and record.numbers.hidden_overflow:
+        return " An operator overflows: see the notes."
     return " Its numbers follow fp32's." if twin and twin.passed and record.findings else ""
 
 

@@ -57,7 +57,7 @@ def _examined(evidence: Evidence) -> list[Kind]:
     done: dict[Kind, object] = {
         "speed": True,
         "memory": evidence.subject and evidence.subject.memory and fp32 and fp32.memory,
-        "numbers": twin and twin.passed,
+        "numbers": twin and twin.passed and not evidence.numbers.hidden_overflow,
     }
     return [kind for kind, is_done in done.items() if is_done]
 

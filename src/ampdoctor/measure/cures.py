@@ -13,7 +13,7 @@ from ampdoctor.measure.timer import Timer
 from ampdoctor.measure.timings import Timing
 from ampdoctor.measure.twin.judge import Judge
 from ampdoctor.probe import wire
-from ampdoctor.record.numbers import Check
+from ampdoctor.record.numbers import Check, Numbers
 from ampdoctor.record.results import Finding, Proof, Trial
 from ampdoctor.record.run import Record
 from ampdoctor.record.setting import Setting
@@ -24,6 +24,7 @@ from ampdoctor.rules.rule import Cure
 _TIMING_S, _LONGEST_FOLLOWING_S = 1.5, 60.0
 # A cure for an overflow runs this much further than the step that failed.
 _TIMES_AS_FAR, _STEPS_FURTHER = 1.5, 20
+_INSPECTIONS, _ENDLESS = 3, 10**9
 _SMALLEST_SAVING = 0.1
 
 
@@ -35,12 +36,15 @@ class Cures:
     record: Record
 
     def prove(self, findings: list[Finding]) -> Iterator[list[Finding]]:
-        findings = list(findings)
-        for index, finding in enumerate(findings):
-            for trial in finding.trials if RULES[finding.rule].cure is not Cure.TIMING else ():
-                if findings[index].status == "untested":
-                    findings[index] = self._tried(findings[index], trial)
-                    yield list(findings)
+        by_rule = {finding.rule: finding for finding in findings}
+        for finding in findings:
+            rule = RULES[finding.rule]
+            for trial in finding.trials if rule.cure is not Cure.TIMING and rule.name in by_rule else ():
+                if by_rule[rule.name].status == "untested":
+                    by_rule[rule.name] = tried = self._tried(by_rule[rule.name], trial)
+                    for symptom in rule.supersedes if tried.needs_proof and tried.proof else ():
+                        by_rule.pop(symptom, None)
+                    yield list(by_rule.values())
 
     def _tried(self, finding: Finding, trial: Trial) -> Finding:
         tried, cure = (
@@ -49,7 +53,10 @@ class Cures:
         )
         if cure is Cure.LESS_MEMORY:
             return self._with_less_memory(finding, trial, tried)
-        check = self._stays_finite(tried.setting) if cure is Cure.STAYS_FINITE else self._learns_as_fp32(tried.setting)
+        if cure is not Cure.STAYS_FINITE:
+            check = self._learns_as_fp32(tried.setting)
+        else:
+            check = self._makes_no_infinity(tried.setting) if finding.needs_proof else self._stays_finite(tried.setting)
         if not check.passed:
             return replace(finding, untested_because=f"{tried.name}: {check.reason}")
         return _proven(finding, trial, replace(self._timed(tried, trial), check=check))
@@ -84,6 +91,21 @@ class Cures:
         elif 2 * followed.skipped > followed.steps:
             reason = "GradScaler still skips most updates"
         return Check(reason is None, reason=reason, finite_steps=followed.steps)
+
+    def _makes_no_infinity(self, setting: Setting) -> Check:
+        """For an overflow that is hidden, with which a job stays finite anyway."""
+        numbers = self.record.numbers or Numbers()
+        first = numbers.hidden_overflow
+        if first is None or (numbers.early and first is numbers.early.overflow):
+            return self._learns_as_fp32(setting)
+        reached, pool = first.step or 0, self.timer.pool
+        steps = min(reached + _STEPS_FURTHER, (pool.lifetime or _ENDLESS) - _INSPECTIONS - 2)
+        followed = follow(pool, setting, steps, _LONGEST_FOLLOWING_S, wire.Inspect(), _INSPECTIONS)
+        if followed.overflow or any(each.leaves_fp16 for each in followed.inspections):
+            return Check(False, reason="it still makes an infinity")
+        if followed.steps < steps or not followed.inspections:
+            return Check(False, reason=f"it could not be run as far as step {reached:,}")
+        return Check(True, finite_steps=followed.steps)
 
     def _learns_as_fp32(self, setting: Setting) -> Check:
         numbers = self.record.numbers

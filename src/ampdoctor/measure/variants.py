@@ -37,6 +37,10 @@ class Variants:
     def distinct(self, *first: str, only: bool = False) -> list[Timing]:
         return list(dict.fromkeys(self[name] for name in (first if only else (*first, *self.timings))))
 
+    def is_unswitched(self, name: str) -> bool:
+        """Whether its profile shows operators that ran in another dtype."""
+        return (_failure(self[name], self.profiles.get(self[name].name)) or "").startswith(_NOT_SWITCHED)
+
     def updated(self, timings: Iterable[Timing]) -> "Variants":
         by_name = {timing.name: timing for timing in timings}
         return replace(self, timings={name: by_name.get(each.name, each) for name, each in self.timings.items()})

@@ -9,6 +9,8 @@ LIMITS = {"fp16": 65504.0, "bf16": 3.39e38}
 
 # What a twin run compares.
 UPDATES, STATE, LOSSES, OUTPUTS, CURVE = "weight updates", "other state", "losses", "outputs", "loss curve"
+# A sound model's output in fp16 is off by under 1% of its spread.
+_SPOILT = 0.1
 
 
 class Check(Struct, omit_defaults=True):
@@ -84,6 +86,16 @@ class Inspection(Struct, omit_defaults=True):
     def nearest_limit(self) -> Range | None:
         return min(self.ranges, key=lambda each: each.headroom, default=None)
 
+    @property
+    def leaves_fp16(self) -> bool:
+        """Whether a forward operator made an infinity of finite values. A loss scale does so in the backward pass."""
+        first = self.overflow
+        return bool(first and first.dtype == "fp16" and first.largest_input and not first.backward)
+
+    @property
+    def last_error(self) -> float:
+        return self.errors[-1][1] if self.errors else 0.0
+
 
 class Trend(Struct):
     """Of the operator that came nearest to its dtype's limit."""
@@ -102,3 +114,12 @@ class Numbers(Struct, omit_defaults=True):
     trend: Trend | None = None
     fp32_fails_too: bool = False
     not_examined_because: str | None = None
+
+    @property
+    def hidden_overflow(self) -> Overflow | None:
+        """An infinity that a later operator makes finite again, in a job that shows some harm."""
+        if self.differs and self.early and self.early.leaves_fp16:
+            return self.early.overflow
+        if self.latest and self.latest.leaves_fp16 and (self.moved == 0 or self.latest.last_error > _SPOILT):
+            return self.latest.overflow
+        return None

@@ -7,7 +7,7 @@ from ampdoctor.record.profile import HEAVY
 from ampdoctor.record.results import Note
 from ampdoctor.rules.evidence import Evidence
 from ampdoctor.rules.rule import Rule
-from ampdoctor.rules.wording import ms, times
+from ampdoctor.rules.wording import ms, operator_name, times
 from ampdoctor.traces.ledger import HOST, REMAINDER
 
 # Below these, a fact changes no decision.
@@ -116,6 +116,9 @@ def _numbers(evidence: Evidence, fired: list[Rule]) -> Iterator[Note]:
     numbers = evidence.numbers
     if numbers.fp32_fails_too:
         yield Note("not-finite", "The run stops being finite in fp32 too, so precision is not the cause of that.")
+    elif (first := numbers.hidden_overflow) and not any(rule.name == "overflow" for rule in fired):
+        text = f"The result of {operator_name(first.place)} becomes infinite in fp16, though no NaN appears."
+        yield Note("not-finite", f"{text} No cure was proven. Compare with fp32 before you trust fp16.")
     elif any(rule.kind == "numbers" for rule in fired):
         return
     elif numbers.differs and numbers.twin:

@@ -20,6 +20,7 @@ _FEWEST_STEPS, _ENDLESS = 60, 10**9
 # Past the first updates, which a GradScaler skips.
 _EARLY_STEP = 12
 _AROUND_FAILURE = 10
+_STAYS_HALF = "its half precision cannot be switched off"
 
 
 def inspect_values(examined: Examination) -> Examination:
@@ -72,7 +73,7 @@ def compare_with_fp32(examined: Examination, judge: Judge) -> Examination:
     obstacles = {
         "a job on several nodes cannot be started again": pool.several_nodes,
         "the script changes precision as it goes": len(script.phases) > 1,
-        "its half precision cannot be switched off": script.fixed_half,
+        _STAYS_HALF: script.fixed_half,
     }
     if reason := next((reason for reason, holds in obstacles.items() if holds), None):
         return replace(examined, numbers=structs.replace(numbers, not_examined_because=reason))
@@ -81,4 +82,7 @@ def compare_with_fp32(examined: Examination, judge: Judge) -> Examination:
         steps = min(_EARLY_STEP, (pool.lifetime or _ENDLESS) - 2)
         inspections = follow(pool, subject.setting, steps, _HUNTING_S, wire.Inspect(errors=True, deep=True)).inspections
         found.early = next(iter(inspections), None)
+    elif examined.variants.is_unswitched("fp32"):
+        # A difference would still have been one. That half precision agrees with itself shows nothing.
+        found = structs.replace(numbers, not_examined_because=_STAYS_HALF)
     return replace(examined, numbers=found)

@@ -130,7 +130,7 @@ class JaxAdapter(QueuedAdapter):
         self._inspecting, self._inspection = order, None
         found = yield from super().inspect(order)
         self._inspecting = None
-        return replace(self._inspection or found, overflow=None, unmoved=found.unmoved)
+        return replace(self._inspection or found, unmoved=found.unmoved)
 
     def _handle(self, call: Call) -> Any:
         program = program_of(call)

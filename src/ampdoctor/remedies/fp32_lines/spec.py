@@ -10,6 +10,11 @@ class Options:
     modules: list[str] = field(default_factory=list)
 
 
+def _label(options: Options) -> str:
+    parts = [*map(os.path.basename, options.lines), *(f"module {path}" for path in options.modules)]
+    return f"{', '.join(parts)} in fp32"
+
+
 SPEC = Spec(
     title="lines in fp32",
     does="Runs every operator of the named source lines and layers with autocast off and its inputs in fp32.",
@@ -19,7 +24,7 @@ SPEC = Spec(
     options=Options,
     scope=Scope.SOURCE,
     fidelity=Fidelity.ROUNDS,
-    label=lambda options: f"{', '.join([*map(os.path.basename, options.lines), *options.modules])} in fp32",
+    label=_label,
     half_only=True,
     own_process=True,
     slows_the_step=True,

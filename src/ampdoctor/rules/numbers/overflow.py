@@ -1,12 +1,13 @@
 """Outputs are not finite in half precision, or GradScaler keeps skipping updates.
 
 fp16 cannot hold a value above 65504. Once one appears, the loss is NaN and every update is skipped. Such a run
-also looks faster than it is.
+also looks faster than it is. A norm that divides by the infinity gives zeros instead, and the loss stays finite.
 
 **Evidence.** `run` checks the outputs and the loss of each variant, and counts skipped updates. At a sign of trouble it
 follows the script from its start to the step that fails, even if the script then exits, and repeats that model call to
 find the operator which first makes such a value from finite inputs. It fires only if fp32 gets past that step. In a
-trace, it sees GradScaler at work with no optimizer step after it.
+trace, it sees GradScaler at work with no optimizer step after it. Where the outputs stay finite, it needs an infinity
+inside the step, updates or outputs that differ from fp32's, and a cure that is proven.
 
 **Remedy.** bf16, which has fp32's range. Otherwise the smallest part in fp32 that keeps that call finite. A cure counts
 only if it ran half as far again as the step that failed.
@@ -15,12 +16,14 @@ only if it ran half as far again as the step that failed.
 trace of the first steps cannot tell the two apart, and says so.
 """
 
+from dataclasses import replace
+
 from ampdoctor.record.numbers import LIMITS
 from ampdoctor.record.results import keeps_skipping
 from ampdoctor.rules.evidence import Claim, Evidence
-from ampdoctor.rules.numbers.common import for_more_range, wrong_numbers
+from ampdoctor.rules.numbers.common import for_more_range, lines_in_fp32, percent, wrong_numbers
 from ampdoctor.rules.rule import Cure, Rule
-from ampdoctor.rules.wording import operator_name
+from ampdoctor.rules.wording import line_of, operator_name
 
 
 def check(evidence: Evidence) -> Claim | None:
@@ -39,7 +42,7 @@ def check(evidence: Evidence) -> Claim | None:
     if evidence.numbers.fp32_fails_too or (fp32 is not None and not fp32.finite and not (first and first.step)):
         return None
     if subject.finite and first is None and not keeps_skipping(subject.blocks):
-        return None
+        return _hidden(evidence)
     when, facts = f" in step {first.step:,}" if first and first.step else "", []
     if first and first.place.op:
         operator = f"{operator_name(first.place)}{' in the backward pass' if first.backward else ''}"
@@ -49,7 +52,7 @@ def check(evidence: Evidence) -> Claim | None:
     else:
         summary = f"The {evidence.dtype} gradients overflow even after the loss scale has had time to settle."
     if first and first.largest_input and first.dtype == "fp16":
-        facts.append(f"Its largest input is {first.largest_input:,.0f}, and fp16 ends at {LIMITS['fp16']:,.0f}.")
+        facts.append(_near_limit(first.largest_input))
     steps, skipped = (sum(getattr(block, name) for block in subject.blocks) for name in ("steps", "skipped"))
     if skipped:
         facts.append(f"GradScaler skipped {skipped} of {steps} timed updates, which also flatters the step time.")
@@ -57,6 +60,36 @@ def check(evidence: Evidence) -> Claim | None:
     claim = wrong_numbers(RULE, evidence, summary, trials, [first.place] if first else [], facts)
     claim.finding.lost_share = skipped / steps if subject.finite and not first else 1.0
     return claim
+
+
+def _hidden(evidence: Evidence) -> Claim | None:
+    numbers, first = evidence.numbers, evidence.numbers.hidden_overflow
+    if first is None:
+        return None
+    summary = (
+        f"The result of {operator_name(first.place)} is too large for fp16 and becomes infinite. Later operators "
+        "hide that, so no NaN appears."
+    )
+    facts = [_near_limit(first.largest_input or 0.0)]
+    if numbers.latest and not numbers.differs:
+        off = f"In step {numbers.latest.step:,}, the model's output is off by {percent(numbers.latest.last_error)}."
+        facts.append("No weight moves." if numbers.moved == 0 else off)
+    trials = for_more_range(evidence, numbers.early.island if numbers.early else None)
+    if first.place.file and first.place.line:
+        site = first.place.file, first.place.line
+        loss_lines = numbers.latest.half_lines if numbers.latest else []
+        lines = sorted(loss_lines) if site in loss_lines else [site]
+        own_lines = lines_in_fp32(lines, [], evidence.words.keep_parts_in_fp32(list(map(line_of, lines))))
+        # They are a likelier place for an edit than the island, which may only be the start of what comes before.
+        trials.insert(1 if trials and trials[0].change.precision else 0, own_lines)
+    claim = wrong_numbers(RULE, evidence, summary, trials, [first.place], facts)
+    # Such an infinity may be harmless, as in 1 / (1 + exp(x)), so other causes stand until it is proven.
+    claim.finding.needs_proof = True
+    return replace(claim, supersedes=())
+
+
+def _near_limit(largest_input: float) -> str:
+    return f"Its largest input is {largest_input:,.0f}, and fp16 ends at {LIMITS['fp16']:,.0f}."
 
 
 def _updates(evidence: Evidence) -> bool:
