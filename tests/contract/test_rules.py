@@ -10,7 +10,7 @@ from ampdoctor.workflows.trace import diagnose_files
 
 
 def test_explain(project):
-    assert len(RULES) == len(project.call("explain").out.splitlines()) == 30
+    assert len(RULES) == len(project.call("explain").out.splitlines()) == 31
     assert "_align1" in project.call("explain", "misaligned-shape").out
     assert "Did you mean host-sync?" in project.call("explain", "hostsync", code=2).err
 

@@ -116,6 +116,11 @@ class Cures:
             after = follow(self.timer.pool, setting, 4, _LONGEST_FOLLOWING_S, wire.Inspect()).inspections
             if not after or loses_average(after[-1]):
                 return Check(False, reason="the average still loses its updates")
+        if self.record.script and self.record.script.stale_casts_at:
+            # A twin run is too short for stale weights to show in it.
+            after = follow(self.timer.pool, setting, 8, _LONGEST_FOLLOWING_S, wire.Inspect()).inspections
+            if not after or after[-1].stale_casts:
+                return Check(False, reason="the model still computes with its old weights")
         return found.twin
 
     def _timed(self, tried: Timing, trial: Trial) -> Proof:

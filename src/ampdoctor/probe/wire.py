@@ -201,6 +201,7 @@ class Script:
     queue: Optional[Site] = None
     takes_gradients: bool = False
     thread: Optional[str] = None
+    stale_casts_at: Optional[Site] = None
     prompts: Optional[int] = None
     casts_at: list[Site] = field(default_factory=list)
     promoted_at: list[Site] = field(default_factory=list)
@@ -288,6 +289,7 @@ class Overflow:
     backward: bool = False
     step: Optional[int] = None
     island: Optional[Island] = None
+    at_zero: bool = False
 
 
 @dataclass(frozen=True)
@@ -317,6 +319,8 @@ class Inspection:
     island: Optional[Island] = None
     half_lines: list[Site] = field(default_factory=list)
     unmoved: Optional[float] = None
+    scaled_update: Optional[Place] = None
+    stale_casts: bool = False
 
 
 @dataclass(frozen=True)

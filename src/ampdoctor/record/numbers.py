@@ -49,6 +49,7 @@ class Overflow(Struct, omit_defaults=True):
     backward: bool = False
     step: int | None = None  # of a run from the script's start
     island: Island | None = None
+    at_zero: bool = False  # it divides by a zero, or takes the logarithm of one
 
 
 class Range(Struct):
@@ -81,6 +82,8 @@ class Inspection(Struct, omit_defaults=True):
     island: Island | None = None
     half_lines: list[Site] = []  # outside the model, that compute the loss in half precision
     unmoved: float | None = None  # the share of the half-precision weights that the update left as they were
+    scaled_update: Place | None = None  # an optimizer's step on gradients that are still scaled
+    stale_casts: bool = False  # in this process's first steps
 
     @property
     def nearest_limit(self) -> Range | None:
@@ -90,7 +93,7 @@ class Inspection(Struct, omit_defaults=True):
     def leaves_fp16(self) -> bool:
         """Whether a forward operator made an infinity of finite values. A loss scale does so in the backward pass."""
         first = self.overflow
-        return bool(first and first.dtype == "fp16" and first.largest_input and not first.backward)
+        return bool(first and first.dtype == "fp16" and first.largest_input and not (first.backward or first.at_zero))
 
     @property
     def last_error(self) -> float:

@@ -95,6 +95,7 @@ class Script(Struct, omit_defaults=True):
     scaler: bool = False
     autocast: list[tuple[str, str, Site | None]] = []  # device, dtype, place
     turns_autocast_off: bool = False  # around a model call
+    stale_casts_at: Site | None = None  # an autocast block whose cache outlives an update
     loader: Loader | None = None
     queue: Site | None = None  # where the loop takes its batches from one
     takes_gradients: bool = False  # with `autograd.grad`

@@ -10,9 +10,10 @@ from ampdoctor.rules.rule import Rule
 _ORDER = (
     "memory.out_of_memory",
     "memory.memory_growth",
+    "numbers.stale_casts",
     "numbers.underflow",
-    "numbers.overflow",
     "numbers.scaled_gradients",
+    "numbers.overflow",
     "numbers.lost_updates",
     "numbers.precision_loss",
     "numbers.overflow_risk",

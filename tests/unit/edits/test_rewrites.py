@@ -227,3 +227,18 @@ def test_an_edit_that_overrides_an_option_says_what_to_do_instead(tmp_path):
     ]
     path.write_text("model = get_peft_model(base, config, autocast_adapter_dtype=args.wide)\n")
     assert "`args.wide`" in REWRITES["half-adapters"](rewrite).by_hand
+
+
+@recent
+@pytest.mark.parametrize("update", ["sgd.step()  # here", "if True: sgd.step(); weight.grad = None  # here"])
+def test_a_step_goes_through_the_scaler(rewritten, update):
+    source = f"""
+        weight, grad_scaler = torch.zeros(1, requires_grad=True), torch.amp.GradScaler("cpu", 8)
+        sgd = torch.optim.SGD([weight], lr=1)
+        for _ in range(2):
+            sgd.zero_grad()
+            grad_scaler.scale(weight).backward()
+            {update}
+    """
+    before, after, _ = rewritten("step-through-scaler", source)
+    assert (before["weight"].item(), after["weight"].item()) == (-16, -2)

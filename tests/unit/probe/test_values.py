@@ -72,3 +72,53 @@ def test_a_default_dtype_counts_as_the_cast_of_the_weights():
 
     with running(step, "as-written") as order:
         assert order(wire.Observe(0)).script.casts_at == [(__file__, step.__code__.co_firstlineno + 1)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("updates", "caches", "after_update", "is_stale"),
+    [(4, True, int, True), (1, True, int, False), (4, False, int, False), (4, True, torch.clear_autocast_cache, False)],
+    ids=["stale", "a block for each update", "no cache", "cleared by the script"],
+)
+def test_only_a_cache_that_outlives_an_update_is_stale(device, updates, caches, after_update, is_stale):
+    update = trainer(nn.Linear(8, 8), (4, 8), device)
+
+    def step():
+        with torch.autocast(device, torch.bfloat16, cache_enabled=caches):
+            for _ in range(updates):
+                update(), after_update()
+
+    with running(step, "as-written") as order:
+        site = order(wire.Observe(4)).script.stale_casts_at
+    assert site == ((__file__, step.__code__.co_firstlineno + 1) if is_stale else None)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("through_scaler", [False, True])
+def test_an_update_with_scaled_gradients_is_found(device, fused, through_scaler):
+    model, scaler = nn.Linear(8, 8).to(device), torch.amp.GradScaler(device, 16)
+    optimizer = torch.optim.SGD(model.parameters(), fused=fused)
+
+    def step():
+        with torch.autocast(device, torch.float16):
+            scaler.scale(model(torch.ones(2, 8, device=device)).float().mean()).backward()
+        (scaler.step(optimizer), scaler.update()) if through_scaler else optimizer.step()
+
+    with running(step, "as-written") as order:
+        place = order(wire.Inspect()).scaled_update
+    assert (place and place.line) == (None if through_scaler else step.__code__.co_firstlineno + 3)
+
+
+@pytest.mark.parametrize(
+    ("loss", "operator", "at_zero"),
+    [
+        (lambda zeros: zeros / (zeros + 1e-12), "div", True),
+        (lambda zeros: zeros * (zeros + 1e-10).log(), "log", True),
+        (lambda zeros: (zeros + 300) / (zeros + 1e-3), "div", False),
+    ],
+)
+def test_an_epsilon_that_is_zero_is_told_from_a_value_that_is_too_large(loss, operator, at_zero):
+    with running(lambda: loss(torch.zeros(4).half()), "as-written") as order:
+        first = order(wire.Inspect()).overflow
+    assert (first.place.op, first.at_zero) == (operator, at_zero)

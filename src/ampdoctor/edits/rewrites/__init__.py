@@ -28,5 +28,6 @@ REWRITES: dict[str, Callable[[Rewrite], SourceEdit]] = {
     "merged-groups": optimizer_groups.merge,
     "fp32-lines": numbers.keep_lines_in_fp32,
     "native-amp": apex.to_native,
+    "step-through-scaler": numbers.step_through_scaler,
     "unscale-first": numbers.unscale_first,
 }

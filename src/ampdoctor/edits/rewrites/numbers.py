@@ -49,3 +49,19 @@ def unscale_first(rewrite: Rewrite) -> SourceEdit:
                 draft.insert_before(editing, f"{unscale}\n{draft.indent_of(editing)}")
                 return SourceEdit(unscale, draft.hunks(), "precision")
     raise NoEdit("that line and the scaler's step are not in one block")
+
+
+def step_through_scaler(rewrite: Rewrite) -> SourceEdit:
+    [(file, line)] = rewrite.sites
+    draft = Drafts()[file]
+    scalers = {draft.text(call.func.value) for call in draft.calls("scale") if isinstance(call.func, ast.Attribute)}
+    steps = [call for call in draft.calls("step") if holds(call, line) and not (call.args or call.keywords)]
+    if len(scalers) != 1 or len(steps) != 1 or not isinstance(steps[0].func, ast.Attribute):
+        raise NoEdit("the file has no single GradScaler, or the line no single step")
+    scaler, statement = scalers.pop(), draft.statement_of(steps[0])
+    if not isinstance(statement, ast.Expr) or statement.value is not steps[0]:
+        raise NoEdit("the step is no plain statement")
+    indent, step = draft.indent_of(statement), f"{scaler}.step({draft.text(steps[0].func.value)})"
+    between = f"\n{indent}" if statement.col_offset == len(indent) else "; "
+    draft.replace(steps[0], f"{step}{between}{scaler}.update()")
+    return SourceEdit(step, draft.hunks(), "precision")

@@ -34,8 +34,10 @@ from .threads import thread_name
 from .twin.run import Twin
 from .values import inspecting, memory
 from .values.rounding import Rounding
+from .values.stale_casts import StaleCasts
 
 _MOST_CALLS_ELSEWHERE, _FEWEST_CALLS = 0.05, 50
+_EARLY_STEPS = 6
 
 
 class TorchAdapter(Adapter, Listener):
@@ -46,6 +48,7 @@ class TorchAdapter(Adapter, Listener):
         job.any_module = measuring.any_module
         job.precision.scaling.librarys_scale = lambda: library.loss_scale() if (library := self.library) else None
         self._loaders, self._origins = Loaders(job), Origins(job)
+        self._stale_casts = StaleCasts(job)
         self._is_dry_run = self._takes_gradients = False
         self._prompts: int | None = None
         self._calls_elsewhere = 0
@@ -79,6 +82,7 @@ class TorchAdapter(Adapter, Listener):
             queue=self._queue.site,
             takes_gradients=self._takes_gradients,
             thread=self.measuring.thread,
+            stale_casts_at=self._stale_casts.site,
         )
 
     def ranks(self) -> Ranks | None:
@@ -122,6 +126,8 @@ class TorchAdapter(Adapter, Listener):
         self._count_optimizers()
         if self._calls_elsewhere:
             self._check_threads()
+        if self.loop.step_count < _EARLY_STEPS:
+            self._stale_casts.before_model(model)
         self.model_begins(model.number, (model.name, model.size), module.training, torch.is_grad_enabled())
         if self.timer.wants_shapes:
             self.timer.note_shapes(_shapes_of(*inputs))
@@ -172,6 +178,7 @@ class TorchAdapter(Adapter, Listener):
 
     def after_update(self, optimizer: Any) -> None:
         self.user_timers.work_queued()
+        self._stale_casts.note_update()
         inner = getattr(optimizer, "optimizer", optimizer)
         number = self.job.registry.optimizer_number(inner)
         if number not in self._optimizer_kinds:
@@ -230,7 +237,8 @@ class TorchAdapter(Adapter, Listener):
 
     def inspect(self, order: wire.Inspect) -> wire.Steps[wire.Inspection]:
         self._rounding = Rounding(module_paths(self.job), self.job, order.deep)
-        return inspecting.inspect(self._context, order, self.loop.step_count, self._rounding)
+        found = yield from inspecting.inspect(self._context, order, self.loop.step_count, self._rounding)
+        return replace(found, stale_casts=self._stale_casts.site is not None)
 
     def measure_memory(self, order: wire.MeasureMemory) -> wire.Steps[wire.Memory]:
         yield from pass_steps(order.settle)

@@ -27,6 +27,8 @@ class Autocasting:
     def __init__(self, patches: Patches, in_model: Callable[[], bool]) -> None:
         self.asked: dict[tuple[str, torch.dtype], Site | None] = {}  # every dtype that the script has asked for
         self.last_entered: torch.dtype | None = None
+        self.blocks = 0  # the outermost ones so far, each of which begins with an empty cache
+        self.block_site: Site | None = None  # of the latest
         self.held_for: str | None = None  # a device on which a half variant's autocast stays on between regions
         self.is_added = False  # the latest model call ran under our autocast, and none of the script's
         self.widened = False  # a region with autocast off was given tensors that only our autocast had made half
@@ -99,6 +101,8 @@ class Autocasting:
         outer = compat.autocast_dtype(device) if self.is_added and device in self._defaults else None
         result = enter(region)
         dtype = compat.autocast_dtype(device)
+        if not self._regions.open:
+            self.blocks, self.block_site = self.blocks + 1, user_site()
         self._regions.open.append((device, dtype))
         self._regions.widening.append(self._keep_in_fp32(outer) if outer and not dtype else None)
         if outer and dtype:

@@ -25,6 +25,8 @@ from ampdoctor.rules.numbers.common import for_more_range, lines_in_fp32, percen
 from ampdoctor.rules.rule import Cure, Rule
 from ampdoctor.rules.wording import line_of, operator_name
 
+_AT_ZERO = "It is given a zero. In fp16 any value under 3e-8 is zero, so an epsilon such as 1e-8 protects nothing."
+
 
 def check(evidence: Evidence) -> Claim | None:
     subject, script, marks = evidence.subject, evidence.script, evidence.profile.marks
@@ -51,7 +53,9 @@ def check(evidence: Evidence) -> Claim | None:
         summary = f"The {evidence.dtype} run's outputs, loss or weights are not finite{when}."
     else:
         summary = f"The {evidence.dtype} gradients overflow even after the loss scale has had time to settle."
-    if first and first.largest_input and first.dtype == "fp16":
+    if first and first.at_zero:
+        facts.append(_AT_ZERO if evidence.dtype == "fp16" else "It is given a zero, which rounding may have made.")
+    elif first and first.largest_input and first.dtype == "fp16":
         facts.append(_near_limit(first.largest_input))
     steps, skipped = (sum(getattr(block, name) for block in subject.blocks) for name in ("steps", "skipped"))
     if skipped:

@@ -1,14 +1,17 @@
-"""The script clips or edits gradients that still hold GradScaler's factor.
+"""The script clips, edits or applies gradients that still hold GradScaler's factor.
 
-Clipping them to a norm of 1 and then dividing by 65,536 makes each update that much too small.
+Clipping them to a norm of 1 and then dividing by 65,536 makes each update that much too small. Calling
+`optimizer.step()` in place of `scaler.step(optimizer)` makes it that much too large.
 
 **Evidence.** In a twin run the weights move otherwise than in fp32, and an operator writes to the gradients between the
-backward pass and their unscaling.
+backward pass and their unscaling. Or the optimizer reads them before that, and the job differs from fp32 or overflows.
 
-**Remedy.** `scaler.unscale_(optimizer)` before that line.
+**Remedy.** `scaler.unscale_(optimizer)` before that line, or `scaler.step(optimizer)` for the update.
 
 **False alarms.** None is known. Dividing or averaging scaled gradients does no harm, and the twin run then agrees.
 """
+
+from dataclasses import replace
 
 from ampdoctor.record.results import Rewrite
 from ampdoctor.rules.evidence import Claim, Evidence, sites_of
@@ -17,6 +20,22 @@ from ampdoctor.rules.rule import Cure, Rule
 
 
 def check(evidence: Evidence) -> Claim | None:
+    return _applied(evidence) or _edited(evidence)
+
+
+def _applied(evidence: Evidence) -> Claim | None:
+    latest, subject = evidence.numbers.latest, evidence.subject
+    is_harmed = evidence.numbers.differs or (subject and (subject.overflow or not subject.finite))
+    if not (is_harmed and latest and latest.scaled_update and latest.loss_scale):
+        return None
+    where = [latest.scaled_update]
+    trials = evidence.edit(Rewrite("step-through-scaler", sites_of(where)), evidence.words.step_through_scaler)
+    summary = f"This step applies gradients that are still multiplied by {latest.loss_scale:,.0f}."
+    claim = wrong_numbers(RULE, evidence, summary, trials + to_bf16(evidence, "with no GradScaler"), where)
+    return replace(claim, supersedes=(*claim.supersedes, "overflow", "overflow-risk"))
+
+
+def _edited(evidence: Evidence) -> Claim | None:
     early = evidence.numbers.early
     if not (evidence.numbers.differs and early and early.scaled_edit and early.loss_scale):
         return None
@@ -44,5 +63,5 @@ clip_grad_norm_(model.parameters(), 1.0)
     cure=Cure.LEARNS_AS_FP32,
     symptoms=("loss",),
     supersedes=("precision-loss",),
-    headline="But it trains wrongly: it edits gradients that are still scaled.",
+    headline="But it trains wrongly: it uses gradients that are still scaled.",
 )

@@ -93,6 +93,7 @@ def inspect(context: StepContext, order: wire.Inspect, step: int, watch: Roundin
         tap.island,
         list(watch.half_lines),
         watch.unmoved(),
+        watch.scaled_update,
     )
 
 

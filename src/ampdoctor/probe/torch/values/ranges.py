@@ -15,6 +15,8 @@ from .places import OperatorWatch, values_in
 # Their results are not computed from their inputs: memory as it was, views, and the constants of masks.
 _NOT_COMPUTED = ("empty", "new_empty", "full", "new_full", "fill", "masked_fill", "scalar_tensor", "resize", "set")
 _MOST_RANGES = 400
+# Which argument must not be zero.
+_SINGULAR = {"div": 1, "reciprocal": 0, "rsqrt": 0, "log": 0, "log2": 0, "log10": 0}
 
 
 class Ranges(OperatorWatch):
@@ -23,6 +25,7 @@ class Ranges(OperatorWatch):
         self.overflow: wire.Overflow | None = None
         self._largest: dict[wire.Place, tuple[str, float]] = {}
         self._negative: wire.Overflow | None = None  # minus infinity, which counts only once it has done harm
+        self._log_of_zero: wire.Overflow | None = None  # likewise, and last, since masks are also made that way
 
     def ranges(self) -> list[wire.Range]:
         """In the order in which they ran."""
@@ -45,9 +48,12 @@ class Ranges(OperatorWatch):
             given = before or _extremes((args, kwargs))
             largest = max(-given[0], given[1])
             is_clean = largest < math.inf
-            found = wire.Overflow(place, largest if is_clean else None, DTYPE_NAMES.get(outputs[0].dtype), is_backward)
+            dtype, at_zero = DTYPE_NAMES.get(outputs[0].dtype), is_clean and _meets_zero(name, args)
+            found = wire.Overflow(place, largest if is_clean else None, dtype, is_backward, at_zero=at_zero)
             if not high < math.inf and given[1] < math.inf:
-                self.overflow = found if is_clean else self._negative or found
+                self.overflow = found if is_clean else self._negative or self._log_of_zero or found
+            elif at_zero and name.startswith("log"):
+                self._log_of_zero = found
             elif is_clean and outputs[0].dtype in HALF and name not in ("_to_copy", "where", "log"):
                 self._negative = self._negative or found
         elif outputs[0].dtype in HALF and not is_backward and before is None:
@@ -55,6 +61,10 @@ class Ranges(OperatorWatch):
             known = self._largest.get(place, ("", 0.0))[1]
             self._largest[place] = DTYPE_NAMES[outputs[0].dtype], max(known, high)
         return result
+
+
+def _meets_zero(name: str, args: Any) -> bool:
+    return name in _SINGULAR and any(bool((values == 0).any()) for values in values_in(args[_SINGULAR[name]]))
 
 
 def _extremes(value: Any) -> tuple[float, float]:

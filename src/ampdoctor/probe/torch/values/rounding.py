@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from ... import wire
-from ...core.frames import site_of, user_frames
+from ...core.frames import site_of, user_frames, user_site
 from .. import compat
 from ..job import Job
 from ..tensors import HALF, ORDINARY, map_tensors, weights_of, widen
-from .places import values_in
+from .places import place_at, values_in
 from .ranges import Ranges
 
 _ADDS = ("add", "sub", "lerp", "addcmul", "addcdiv")
@@ -28,6 +28,7 @@ class Rounding(Ranges):
         super().__init__(paths)
         self.flushed: wire.Rounding | None = None
         self.scaled_edit: list[wire.Place] = []
+        self.scaled_update: wire.Place | None = None
         self.half_lines: dict[wire.Site, None] = {}
         self._job, self._deep = job, deep
         self._passes = job.backward_passes
@@ -70,6 +71,8 @@ class Rounding(Ranges):
         is_trained = job.backward_passes > self._passes
         if self._scaled and not is_backward and compat.writes_in_place(operator):
             self._note_write(name, args[0], is_in_loop)
+        if self._scaled and job.updating and self.scaled_update is None and _reads(self._scaled, args):
+            self.scaled_update = place_at(user_site(), None)
         base = name.removeprefix("_foreach_").rstrip("_")
         meant = self._meant(base, args, kwargs) if is_in_loop and is_trained and base in _ADDS else []
         result = super().run(operator, name, args, kwargs)
@@ -114,6 +117,10 @@ class Rounding(Ranges):
             if (output - exact).norm() > _FLUSHED_ERROR * exact.norm():
                 share = float(((output == 0) & (exact != 0)).sum() / (exact != 0).sum())
                 self.flushed = wire.Rounding(self.places.here(name), share)
+
+
+def _reads(storages: set[int], args: Any) -> bool:
+    return not storages.isdisjoint(map(compat.storage_id, values_in(args)))
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:

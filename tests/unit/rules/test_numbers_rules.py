@@ -2,8 +2,12 @@ import pytest
 
 from ampdoctor.diagnosis.claims import about_training
 from ampdoctor.record.numbers import Check, Inspection, Numbers, Overflow
-from ampdoctor.record.profile import Place
+from ampdoctor.record.profile import Place, Profile
+from ampdoctor.record.results import Variant
 from ampdoctor.record.run import Record
+from ampdoctor.record.script import Script
+from ampdoctor.rules import apply_rules
+from ampdoctor.rules.evidence import Evidence
 
 
 def inspection(error=0.001, **changed):
@@ -29,3 +33,12 @@ def test_an_infinity_inside_a_step_counts_only_with_harm(numbers, counts):
 def test_a_twin_run_that_ended_before_the_overflow_vouches_for_nothing():
     record = Record(command="run", numbers=Numbers(inspection(0.5), Check(True)))
     assert about_training(record) == " An operator overflows: see the notes."
+
+
+@pytest.mark.parametrize(("finite", "rules"), [(True, []), (False, ["scaled-gradients"])])
+def test_an_update_with_scaled_gradients_is_blamed_only_for_harm_and_then_for_the_overflow_too(finite, rules):
+    numbers = Numbers(Inspection(9, loss_scale=8.0, scaled_update=Place("train.py", 3)))
+    evidence = Evidence(
+        Profile("", True, 1, 1, {}, []), script=Script(), subject=Variant("fp16", finite=finite), numbers=numbers
+    )
+    assert [finding.rule for finding in apply_rules(evidence, "numbers")] == rules
