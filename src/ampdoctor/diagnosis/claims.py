@@ -25,11 +25,16 @@ def no_fault(record: Record, gains: bool) -> str:
     return f"No rule finds a fault in its {checked}.{f' {unchecked}' if missing else ''}" if checked else unchecked
 
 
+def unexplained_difference(record: Record, name: str) -> str:
+    """Begins a first line that has no numbers finding, since it matters more than speed."""
+    if not (record.numbers and record.numbers.differs and record.numbers.twin):
+        return ""
+    return f"{name} does not follow fp32: {record.numbers.twin.reason}, and no rule explains that. "
+
+
 def about_training(record: Record) -> str:
     """Ends a first line that has no numbers finding."""
     twin = record.numbers and record.numbers.twin
-    if twin and record.numbers and record.numbers.differs:
-        return " Its numbers differ from fp32's: see the notes."
     if record.numbers and record.numbers.hidden_overflow:
         return " An operator overflows: see the notes."
     return " Its numbers follow fp32's." if twin and twin.passed and record.findings else ""

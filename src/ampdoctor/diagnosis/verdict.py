@@ -41,7 +41,8 @@ def live_verdict(record: Record) -> str:
         return f"{first} There is no profile, so no cause was looked for."
     if wrong := what_is_wrong(record):
         return f"{first} {wrong}{_memory(record)}"
-    return _speed(record, first, comparison) + _memory(record) + claims.about_training(record)
+    warning = claims.unexplained_difference(record, half_name(record))
+    return warning + _speed(record, first, comparison) + _memory(record) + claims.about_training(record)
 
 
 def what_is_wrong(record: Record) -> str | None:

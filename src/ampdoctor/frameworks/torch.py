@@ -49,6 +49,7 @@ class Torch(Words):
     add_scaler = "Add a torch.amp.GradScaler: scaler.scale(loss).backward(), scaler.step(optimizer), scaler.update()."
     unscale_first = "Call scaler.unscale_(optimizer) before that line."
     step_through_scaler = "Call scaler.step(optimizer) and then scaler.update(), in place of optimizer.step()."
+    scale_each_loss = "Scale this loss too: scaler.scale(loss).backward()."
     no_cast_cache = "Use torch.autocast(..., cache_enabled=False)."
     use_tf32 = 'torch.set_float32_matmul_precision("high")'
     enable_cudnn = "Set torch.backends.cudnn.enabled = True."

@@ -32,6 +32,7 @@ class Words:
     add_scaler = "Scale the loss before the backward pass, and the gradients back after it."
     unscale_first = "Unscale the gradients before that line."
     step_through_scaler = "Unscale the gradients before the update."
+    scale_each_loss = "Scale this loss too."
     fp32_average = "Keep the average in fp32, and add the weights to it in fp32."
     no_cast_cache = "Do not keep the half copies of the weights."
     use_tf32 = "allow TF32 for matmuls"

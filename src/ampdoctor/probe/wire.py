@@ -201,6 +201,7 @@ class Script:
     queue: Optional[Site] = None
     takes_gradients: bool = False
     thread: Optional[str] = None
+    scaler_remade_at: Optional[Site] = None
     stale_casts_at: Optional[Site] = None
     prompts: Optional[int] = None
     casts_at: list[Site] = field(default_factory=list)
@@ -320,6 +321,7 @@ class Inspection:
     half_lines: list[Site] = field(default_factory=list)
     unmoved: Optional[float] = None
     scaled_update: Optional[Place] = None
+    unscaled_backward: Optional[Place] = None
     stale_casts: bool = False
 
 

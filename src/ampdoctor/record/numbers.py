@@ -83,6 +83,7 @@ class Inspection(Struct, omit_defaults=True):
     half_lines: list[Site] = []  # outside the model, that compute the loss in half precision
     unmoved: float | None = None  # the share of the half-precision weights that the update left as they were
     scaled_update: Place | None = None  # an optimizer's step on gradients that are still scaled
+    unscaled_backward: Place | None = None  # of a loss that the script's GradScaler has not scaled
     stale_casts: bool = False  # in this process's first steps
 
     @property

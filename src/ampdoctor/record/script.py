@@ -93,6 +93,7 @@ class Script(Struct, omit_defaults=True):
     gradients_off: bool = False
     optimizers: list[Optimizer] = []
     scaler: bool = False
+    scaler_remade_at: Site | None = None  # where it uses one that is made anew for each step
     autocast: list[tuple[str, str, Site | None]] = []  # device, dtype, place
     turns_autocast_off: bool = False  # around a model call
     stale_casts_at: Site | None = None  # an autocast block whose cache outlives an update

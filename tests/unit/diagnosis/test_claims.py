@@ -5,7 +5,7 @@ from conftest import DATA
 
 from ampdoctor.diagnosis import claims
 from ampdoctor.diagnosis.verdict import live_verdict
-from ampdoctor.record.numbers import Check
+from ampdoctor.record.numbers import Check, Numbers
 from ampdoctor.record.results import Comparison, Finding, Proof
 from ampdoctor.record.run import load
 from ampdoctor.record.script import Script
@@ -51,3 +51,9 @@ def test_the_share_outside_the_step_is_that_of_the_job_as_written():
     record.variant("as-written").step_ms, record.variant("fp32").step_ms = 10.0, 30.0
     record.variant("fp32").versus_fp32, record.script = Comparison("slower", 0.3, (0.2, 0.4)), Script(outside_ms=10.0)
     assert "50% of the job's time" in live_verdict(record)
+
+
+def test_a_difference_that_no_rule_explains_comes_before_speed():
+    record = load(DATA / "records/conv_bf16.json")
+    record.numbers = Numbers(twin=Check(False, reason="its weights move 0x as far"), differs=True)
+    assert live_verdict(record).startswith("bf16 does not follow fp32: its weights move 0x as far, and no rule")

@@ -242,3 +242,14 @@ def test_a_step_goes_through_the_scaler(rewritten, update):
     """
     before, after, _ = rewritten("step-through-scaler", source)
     assert (before["weight"].item(), after["weight"].item()) == (-16, -2)
+
+
+@recent
+def test_a_second_loss_is_scaled_too(rewritten):
+    source = """
+        weight, grad_scaler = torch.zeros(1, requires_grad=True), torch.amp.GradScaler("cpu", 8)
+        grad_scaler.scale(weight).backward()
+        (weight + weight).backward(retain_graph=True)  # here
+    """
+    before, after, _ = rewritten("scale-the-loss", source)
+    assert (before["weight"].grad.item(), after["weight"].grad.item()) == (10, 24)

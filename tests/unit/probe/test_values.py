@@ -122,3 +122,19 @@ def test_an_epsilon_that_is_zero_is_told_from_a_value_that_is_too_large(loss, op
     with running(lambda: loss(torch.zeros(4).half()), "as-written") as order:
         first = order(wire.Inspect()).overflow
     assert (first.place.op, first.at_zero) == (operator, at_zero)
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_a_loss_that_is_not_scaled_and_a_scaler_that_is_made_anew_are_found(is_sound):
+    model, scalers = nn.Linear(8, 8), [torch.amp.GradScaler("cpu", 16)]
+
+    def step():
+        scalers[0] = scaler = scalers[0] if is_sound else torch.amp.GradScaler("cpu", 16)
+        first, second = model(torch.ones(2, 8)).sum(1)
+        scaler.scale(first).backward(retain_graph=True)
+        (scaler.scale(second) if is_sound else second).backward()
+
+    with running(step, "as-written") as order:
+        site, place = order(wire.Observe(3)).script.scaler_remade_at, order(wire.Inspect()).unscaled_backward
+    line = step.__code__.co_firstlineno
+    assert (site and site[1], place and place.line) == ((None, None) if is_sound else (line + 3, line + 4))

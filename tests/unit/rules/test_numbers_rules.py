@@ -1,8 +1,8 @@
 import pytest
 
 from ampdoctor.diagnosis.claims import about_training
-from ampdoctor.record.numbers import Check, Inspection, Numbers, Overflow
-from ampdoctor.record.profile import Place, Profile
+from ampdoctor.record.numbers import Check, Inspection, Numbers, Overflow, Range
+from ampdoctor.record.profile import Operator, Place, Profile
 from ampdoctor.record.results import Variant
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Script
@@ -42,3 +42,15 @@ def test_an_update_with_scaled_gradients_is_blamed_only_for_harm_and_then_for_th
         Profile("", True, 1, 1, {}, []), script=Script(), subject=Variant("fp16", finite=finite), numbers=numbers
     )
     assert [finding.rule for finding in apply_rules(evidence, "numbers")] == rules
+
+
+@pytest.mark.parametrize(
+    ("scaler", "ranges", "fires"),
+    [(False, [], True), (True, [], False), (False, [Range(Place(), "fp16", 1.0)], False)],
+)
+def test_underflow_is_a_guess_to_prove_where_no_operator_was_inspected(scaler, ranges, fires):
+    numbers = Numbers(differs=True, moved=0.0, early=Inspection(9, ranges))
+    script = Script(trains=True, scaler=scaler, autocast=[("cpu", "fp16", None)])
+    profile = Profile("", True, 1, 1, {}, [Operator("mm", "matmul", ms=1, dtype="fp16")])
+    findings = apply_rules(Evidence(profile, script=script, subject=Variant("fp16"), numbers=numbers), "numbers")
+    assert [(each.rule, each.needs_proof) for each in findings] == [("underflow", True)] * fires

@@ -28,6 +28,7 @@ REWRITES: dict[str, Callable[[Rewrite], SourceEdit]] = {
     "merged-groups": optimizer_groups.merge,
     "fp32-lines": numbers.keep_lines_in_fp32,
     "native-amp": apex.to_native,
+    "scale-the-loss": numbers.scale_the_loss,
     "step-through-scaler": numbers.step_through_scaler,
     "unscale-first": numbers.unscale_first,
 }

@@ -2,7 +2,7 @@
 
 import ast
 
-from ampdoctor.edits.draft import Drafts, NoEdit, holds
+from ampdoctor.edits.draft import Draft, Drafts, NoEdit, holds
 from ampdoctor.record.results import Rewrite
 from ampdoctor.record.setting import SourceEdit
 
@@ -52,16 +52,29 @@ def unscale_first(rewrite: Rewrite) -> SourceEdit:
 
 
 def step_through_scaler(rewrite: Rewrite) -> SourceEdit:
+    draft, scaler, call, optimizer = _beside_scaler(rewrite, "step")
+    statement = draft.statement_of(call)
+    if not isinstance(statement, ast.Expr) or statement.value is not call or call.args or call.keywords:
+        raise NoEdit("the step is no plain statement")
+    indent, step = draft.indent_of(statement), f"{scaler}.step({draft.text(optimizer)})"
+    between = f"\n{indent}" if statement.col_offset == len(indent) else "; "
+    draft.replace(call, f"{step}{between}{scaler}.update()")
+    return SourceEdit(step, draft.hunks(), "precision")
+
+
+def scale_the_loss(rewrite: Rewrite) -> SourceEdit:
+    draft, scaler, _, loss = _beside_scaler(rewrite, "backward")
+    scaled = f"{scaler}.scale({draft.text(loss)})"
+    draft.replace(loss, scaled)
+    return SourceEdit(scaled, draft.hunks(), "precision")
+
+
+def _beside_scaler(rewrite: Rewrite, method: str) -> tuple[Draft, str, ast.Call, ast.expr]:
+    """The name of the file's GradScaler, the line's call of this method, and the object that it is called on."""
     [(file, line)] = rewrite.sites
     draft = Drafts()[file]
     scalers = {draft.text(call.func.value) for call in draft.calls("scale") if isinstance(call.func, ast.Attribute)}
-    steps = [call for call in draft.calls("step") if holds(call, line) and not (call.args or call.keywords)]
-    if len(scalers) != 1 or len(steps) != 1 or not isinstance(steps[0].func, ast.Attribute):
-        raise NoEdit("the file has no single GradScaler, or the line no single step")
-    scaler, statement = scalers.pop(), draft.statement_of(steps[0])
-    if not isinstance(statement, ast.Expr) or statement.value is not steps[0]:
-        raise NoEdit("the step is no plain statement")
-    indent, step = draft.indent_of(statement), f"{scaler}.step({draft.text(steps[0].func.value)})"
-    between = f"\n{indent}" if statement.col_offset == len(indent) else "; "
-    draft.replace(steps[0], f"{step}{between}{scaler}.update()")
-    return SourceEdit(step, draft.hunks(), "precision")
+    calls = [call for call in draft.calls(method) if holds(call, line)]
+    if len(scalers) != 1 or len(calls) != 1 or not isinstance(calls[0].func, ast.Attribute):
+        raise NoEdit(f"the file has no single GradScaler, or the line no single {method}()")
+    return draft, scalers.pop(), calls[0], calls[0].func.value

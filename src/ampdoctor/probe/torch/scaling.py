@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..core.frames import Site, user_site
 from ..core.patching import Function, Patches
 from ..core.policy import Policy
 from . import compat
@@ -16,18 +17,21 @@ from .tensors import tensors_in
 
 # One overflow is ordinary. So many in a row mean that fp16 cannot hold this model's values.
 _MOST_OVERFLOWS_IN_A_ROW = 2
+_DISCARDED_SCALERS = 2
 
 
 class Scaling:
     def __init__(self, patches: Patches, give_up: Callable[[str], None]) -> None:
         """`give_up` is told why fp16 cannot go on safely."""
         self.skipped = 0
+        self.scaled_losses = 0
+        self.remade_at: Site | None = None  # where the script uses a GradScaler that has replaced earlier ones
         self.is_needed = False  # the latest model call ran in fp16, with weights in fp32
         self.librarys_scale: Callable[[], float | None] = lambda: None
         self._policy, self._give_up = Policy(), give_up
         self._scripts: weakref.WeakSet[Any] = weakref.WeakSet()
         self._added = AddedScale(torch.autograd.grad, self._overflowed)
-        self._passes = self._overflows = self._last_overflow = 0
+        self._passes = self._overflows = self._last_overflow = self._scalers_seen = 0
         patches.wrap(compat.scaler_class(), "scale", self._note_scaler)
         for name in ("state_dict", "load_state_dict"):
             patches.wrap(compat.scaler_class(), name, self._as_if_enabled)
@@ -102,7 +106,11 @@ class Scaling:
     def _note_scaler(self, scale: Function, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         if scaler.is_enabled() and scaler not in self._scripts:
             self._scripts.add(scaler)
+            self._scalers_seen += 1
+            if self._scalers_seen - len(self._scripts) >= _DISCARDED_SCALERS:
+                self.remade_at = user_site()
             compat.enable_scaler(scaler, self._policy.loss_scale != "off")
+        self.scaled_losses += 1
         return scale(scaler, *args, **kwargs)
 
     def _as_if_enabled(self, method: Function, scaler: Any, *args: Any, **kwargs: Any) -> Any:

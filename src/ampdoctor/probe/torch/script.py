@@ -32,6 +32,7 @@ def describe(job: Job, loader: wire.Loader | None, origins: Origins) -> wire.Scr
         trains=job.trains,
         optimizers=[_optimizer(each, origins) for each in job.registry.optimizers()],
         scaler=job.precision.scaling.script_scales,
+        scaler_remade_at=job.precision.scaling.remade_at,
         autocast=[
             (device, DTYPE_NAMES[dtype], site) for (device, dtype), site in job.precision.autocasting.asked.items()
         ],

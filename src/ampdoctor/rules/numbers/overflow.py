@@ -20,7 +20,7 @@ from dataclasses import replace
 
 from ampdoctor.record.numbers import LIMITS
 from ampdoctor.record.results import keeps_skipping
-from ampdoctor.rules.evidence import Claim, Evidence
+from ampdoctor.rules.evidence import Claim, Evidence, place_of
 from ampdoctor.rules.numbers.common import for_more_range, lines_in_fp32, percent, wrong_numbers
 from ampdoctor.rules.rule import Cure, Rule
 from ampdoctor.rules.wording import line_of, operator_name
@@ -51,6 +51,8 @@ def check(evidence: Evidence) -> Claim | None:
         summary = f"The {evidence.dtype} run stops being finite{when}. The first such value comes from {operator}."
     elif not subject.finite:
         summary = f"The {evidence.dtype} run's outputs, loss or weights are not finite{when}."
+    elif script.scaler_remade_at:
+        summary = f"The {evidence.dtype} gradients overflow: each step has a new GradScaler, so the scale never falls."
     else:
         summary = f"The {evidence.dtype} gradients overflow even after the loss scale has had time to settle."
     if first and first.at_zero:
@@ -61,7 +63,9 @@ def check(evidence: Evidence) -> Claim | None:
     if skipped:
         facts.append(f"GradScaler skipped {skipped} of {steps} timed updates, which also flatters the step time.")
     trials = for_more_range(evidence, (first.island if first else None))
-    claim = wrong_numbers(RULE, evidence, summary, trials, [first.place] if first else [], facts)
+    facts += ["Not tried: make the GradScaler once, before the loop."] * bool(script.scaler_remade_at)
+    where = [first.place] if first else place_of(script.scaler_remade_at)
+    claim = wrong_numbers(RULE, evidence, summary, trials, where, facts)
     claim.finding.lost_share = skipped / steps if subject.finite and not first else 1.0
     return claim
 

@@ -34,7 +34,8 @@ def check(evidence: Evidence) -> Claim | None:
         return None
     trial = lines_in_fp32(early.half_lines, [], evidence.words.keep_parts_in_fp32(list(map(line_of, early.half_lines))))
     where = [place for line in early.half_lines for place in place_of(line)]
-    claim = wrong_numbers(RULE, evidence, f"The loss needs more digits than {dtype} has.", [trial], where)
+    what = "The loss" if evidence.script and evidence.script.trains else "The code around the model"
+    claim = wrong_numbers(RULE, evidence, f"{what} needs more digits than {dtype} has.", [trial], where)
     claim.finding.needs_proof = True
     return claim
 

@@ -1,12 +1,14 @@
-"""The script clips, edits or applies gradients that still hold GradScaler's factor.
+"""The script clips or applies gradients that still hold GradScaler's factor, or leaves a loss without it.
 
 Clipping them to a norm of 1 and then dividing by 65,536 makes each update that much too small. Calling
 `optimizer.step()` in place of `scaler.step(optimizer)` makes it that much too large.
 
 **Evidence.** In a twin run the weights move otherwise than in fp32, and an operator writes to the gradients between the
 backward pass and their unscaling. Or the optimizer reads them before that, and the job differs from fp32 or overflows.
+A backward pass whose loss was not scaled is reported only if scaling it is proven to be the cure.
 
-**Remedy.** `scaler.unscale_(optimizer)` before that line, or `scaler.step(optimizer)` for the update.
+**Remedy.** `scaler.unscale_(optimizer)` before that line, `scaler.step(optimizer)` for the update, or
+`scaler.scale(loss)` for each backward pass.
 
 **False alarms.** None is known. Dividing or averaging scaled gradients does no harm, and the twin run then agrees.
 """
@@ -20,7 +22,7 @@ from ampdoctor.rules.rule import Cure, Rule
 
 
 def check(evidence: Evidence) -> Claim | None:
-    return _applied(evidence) or _edited(evidence)
+    return _applied(evidence) or _edited(evidence) or _never_scaled(evidence)
 
 
 def _applied(evidence: Evidence) -> Claim | None:
@@ -46,6 +48,18 @@ def _edited(evidence: Evidence) -> Claim | None:
     )
 
 
+def _never_scaled(evidence: Evidence) -> Claim | None:
+    early = evidence.numbers.early
+    if not (evidence.numbers.differs and early and early.unscaled_backward and early.loss_scale):
+        return None
+    where = [early.unscaled_backward]
+    trials = evidence.edit(Rewrite("scale-the-loss", sites_of(where)), evidence.words.scale_each_loss)
+    summary = f"This loss is not scaled, and its gradients are still divided by {early.loss_scale:,.0f}."
+    claim = wrong_numbers(RULE, evidence, summary, trials, where)
+    claim.finding.needs_proof = True  # they may belong to another optimizer, which has no scaler
+    return replace(claim, supersedes=())
+
+
 RULE = Rule(
     "scaled-gradients",
     __doc__,
@@ -63,5 +77,5 @@ clip_grad_norm_(model.parameters(), 1.0)
     cure=Cure.LEARNS_AS_FP32,
     symptoms=("loss",),
     supersedes=("precision-loss",),
-    headline="But it trains wrongly: it uses gradients that are still scaled.",
+    headline="But it trains wrongly: its gradients have the wrong scale.",
 )

@@ -5,11 +5,14 @@ Adam's usual eps of 1e-8, and with weights in fp16 Adam then divides by zero.
 
 **Evidence.** In a twin run the weights move otherwise than in fp32, and an fp16 operator's result is off by a tenth
 from the same operator in fp32 because it is so small. Or the job fails with an eps that is zero in its weights' dtype.
+Under TensorFlow no operator is inspected, so the rule fires only if there is no loss scale and bf16 is a proven cure.
 
 **Remedy.** A GradScaler, with the weights in fp32; or bf16.
 
 **False alarms.** None is known. Small gradients that flush without changing the updates are not reported.
 """
+
+from dataclasses import replace
 
 from ampdoctor.record.results import Trial
 from ampdoctor.record.setting import Change, RemedyUse
@@ -35,9 +38,11 @@ def check(evidence: Evidence) -> Claim | None:
         )
         return wrong_numbers(RULE, evidence, summary, [masters], place_of(optimizer.made_at))
     flushed = numbers.early.flushed if numbers.differs and numbers.early else None
-    if flushed is None or not script.trains:
+    if not script.trains:
         return None
-    cause = "Even with its GradScaler, fp16 loses" if script.scaler else "fp16 has no GradScaler here, and so loses"
+    if flushed is None:
+        return _suspected(evidence)
+    cause = "Even with its loss scale, fp16 loses" if script.scaler else "fp16 has no loss scale here, and so loses"
     summary = (
         f"{cause} the gradients: {percent(flushed.share)} of the values of {operator_name(flushed.place)} become zero."
     )
@@ -45,6 +50,20 @@ def check(evidence: Evidence) -> Claim | None:
     return wrong_numbers(
         RULE, evidence, summary, ([masters] if script.casts_weights else scaled) + to_bf16(evidence), [flushed.place]
     )
+
+
+def _suspected(evidence: Evidence) -> Claim | None:
+    """In a framework whose operators cannot be inspected. bf16 has fewer digits, so only its range can be the cure."""
+    numbers, script = evidence.numbers, evidence.script
+    is_unseen = numbers.differs and not (numbers.early and numbers.early.ranges)
+    moves_less = numbers.moved is not None and numbers.moved < 1
+    if script is None or script.scaler or evidence.dtype != "fp16" or not (is_unseen and moves_less):
+        return None
+    summary = "fp16 has no loss scale here, and loses updates for lack of range. Small gradients are the likely cause."
+    facts = [f"Not tried: {evidence.words.add_scaler}"]
+    claim = wrong_numbers(RULE, evidence, summary, to_bf16(evidence), [], facts)
+    claim.finding.needs_proof = True
+    return replace(claim, supersedes=())
 
 
 RULE = Rule(

@@ -94,6 +94,7 @@ def inspect(context: StepContext, order: wire.Inspect, step: int, watch: Roundin
         list(watch.half_lines),
         watch.unmoved(),
         watch.scaled_update,
+        watch.unscaled_backward,
     )
 
 

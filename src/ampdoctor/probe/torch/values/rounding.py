@@ -29,9 +29,10 @@ class Rounding(Ranges):
         self.flushed: wire.Rounding | None = None
         self.scaled_edit: list[wire.Place] = []
         self.scaled_update: wire.Place | None = None
+        self.unscaled_backward: wire.Place | None = None
         self.half_lines: dict[wire.Site, None] = {}
         self._job, self._deep = job, deep
-        self._passes = job.backward_passes
+        self._passes, self._scaled_losses = job.backward_passes, job.precision.scaling.scaled_losses
         self._scaled: set[int] = set()  # the storages of gradients that are not unscaled yet
         self._averages: dict[wire.Place, list[float]] = {}  # the squares of what was lost, and of what was meant
         self._weights: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
@@ -55,7 +56,11 @@ class Rounding(Ranges):
             weight for weight in weights if weight.dtype in HALF and values_in(weight.grad) and type(weight) in ORDINARY
         ]
         self._weights = [(weight, _sample(weight), _sample(values_in(weight.grad)[0]) != 0) for weight in in_half]
-        if self._job.precision.scaling.scalers:
+        scaling = self._job.precision.scaling
+        if scaling.scalers:
+            if scaling.scaled_losses == self._scaled_losses:
+                self.unscaled_backward = self.unscaled_backward or place_at(user_site(), None)
+            self._scaled_losses = scaling.scaled_losses
             gradients = values_in([weight.grad for weight in weights_of(*self._job.registry.optimizers())])
             self._scaled = set(map(compat.storage_id, gradients))
 
