@@ -138,3 +138,26 @@ def test_a_loss_that_is_not_scaled_and_a_scaler_that_is_made_anew_are_found(is_s
         site, place = order(wire.Observe(3)).script.scaler_remade_at, order(wire.Inspect()).unscaled_backward
     line = step.__code__.co_firstlineno
     assert (site and site[1], place and place.line) == ((None, None) if is_sound else (line + 3, line + 4))
+
+
+@pytest.mark.parametrize(("size", "is_finite"), [(1.0, True), (1e5, False)])
+def test_batch_statistics_that_one_overflow_has_spoilt_are_noticed(size, is_finite):
+    model, sizes = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), iter([1.0, size, 1.0, 1.0])
+    with running(lambda: model(next(sizes) * torch.randn(4, 8)).sum().backward(), "fp16") as order:
+        assert order(wire.TimeBlock(2)).weights_finite == is_finite
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_moving_average_in_half_precision_survives_the_fp32_variant(together):
+    model = nn.Linear(8, 8).bfloat16()
+    averages = [torch.zeros_like(weight) for weight in model.parameters()]
+
+    def step():
+        model(torch.ones(2, 8).bfloat16()).sum().backward()
+        weights = [weight.detach() for weight in model.parameters()]
+        torch._foreach_lerp_(averages, weights, 0.5) if together else averages[0].lerp_(weights[0], weight=0.5)
+
+    with running(step, "fp32") as order:
+        order(wire.TimeBlock(8))
+        assert (model.weight.dtype, averages[0].dtype) == (torch.float32, torch.bfloat16)
+        torch.testing.assert_close(averages[0].float(), model.weight, rtol=0.02, atol=0)

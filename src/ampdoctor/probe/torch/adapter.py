@@ -223,7 +223,7 @@ class TorchAdapter(Adapter, Listener):
             peak_bytes=result.peak_bytes - self.job.precision.recasting.shadowed_bytes(),
             skipped=max(scaling.skipped - skipped, _halvings(scale, scaling.scale(), order.steps)),
             profiling=compat.is_profiling(),
-            weights_finite=inspecting.are_weights_finite(self.job),
+            weights_finite=inspecting.are_weights_finite(self.job) and inspecting.are_statistics_finite(self.job),
             problem=self.runner.problem,
             edit_obstacles={each.name: each.edit_obstacle for each in remedies.remedies if each.edit_obstacle},
         )

@@ -28,12 +28,20 @@ class Model:
         )
         self._owner = next(((weakref.ref(part), name) for part, name in owners), None)
         self.has_weights = next(module.parameters(), None) is not None or isinstance(module, torch.jit.ScriptModule)
+        # A NaN in any layer before it stays in its statistics, even where a GradScaler skips the update.
+        norms = [part for part in module.modules() if hasattr(type(part), "reset_running_stats")]
+        self._last_norm = weakref.ref(norms[-1]) if norms else lambda: None
         self.size = sum(weight.numel() for weight in weights)
         self.name = type(unwrapped(module)).__name__
         self.path = _path_in_caller(module)
         # Only weights that the script has cast are ever given another dtype.
         cast = [weight for weight in weights if weight.dtype is not torch.float32]
         self.has_gradient_hooks = any(type(w) not in ORDINARY or has_accumulator_hooks(w) for w in cast)
+
+    @property
+    def running_variance(self) -> torch.Tensor | None:
+        variance = getattr(self._last_norm(), "running_var", None)
+        return variance if type(variance) is torch.Tensor and not variance.is_meta else None
 
     @property
     def is_outdated(self) -> bool:

@@ -53,6 +53,9 @@ class Recasting:
         if id(model) not in self._original:
             # In training the script's targets must keep their dtype, so only casts inside the model change.
             self.redirect_casts(source, target, everywhere=not trains)
+            if not (self._original or compat.has_compiled()):
+                self._patches.wrap(torch.Tensor, "lerp_", _lerp_across_dtypes)
+                self._patches.wrap(torch, "_foreach_lerp_", _lerp_each_across_dtypes)
             self._original[id(model)] = (source, target)
             casts = self._cast(model, source, target)
             self._patches.callback(self._cast, model, target, source, casts)
@@ -131,3 +134,14 @@ class Recasting:
                 if isinstance(part, torch.nn.RNNBase):
                     part.flatten_parameters()
         return done
+
+
+def _lerp_across_dtypes(lerp: Function, average: torch.Tensor, end: torch.Tensor, weight: Any) -> Any:
+    """A moving average of the weights is never called, and so keeps the script's dtype."""
+    return lerp(average, end if end.dtype is average.dtype else end.type(average.dtype), weight)
+
+
+def _lerp_each_across_dtypes(lerp: Function, averages: Any, ends: Any, *args: Any, **kwargs: Any) -> Any:
+    if averages and ends and averages[0].dtype is not ends[0].dtype:
+        ends = [end.type(average.dtype) for average, end in zip(averages, ends)]
+    return lerp(averages, ends, *args, **kwargs)

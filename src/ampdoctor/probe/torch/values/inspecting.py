@@ -75,6 +75,11 @@ def are_weights_finite(job: Job) -> bool:
         return True
 
 
+def are_statistics_finite(job: Job) -> bool:
+    variances = [model.running_variance for model in job.registry.models()] if job.trains else []
+    return not any(bool(variance.isnan().any()) for variance in variances if variance is not None)
+
+
 def inspect(context: StepContext, order: wire.Inspect, step: int, watch: Rounding) -> wire.Steps[wire.Inspection]:
     job, paths = context.job, watch.places.paths
     tap = _Inspector(job, paths, watch, order)
