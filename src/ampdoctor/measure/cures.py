@@ -98,11 +98,13 @@ class Cures:
         first = numbers.hidden_overflow
         if first is None or (numbers.early and first is numbers.early.overflow):
             return self._learns_as_fp32(setting)
-        reached, pool = first.step or 0, self.timer.pool
+        reached, pool = numbers.latest.step if numbers.latest else 0, self.timer.pool
         steps = min(reached + _STEPS_FURTHER, (pool.lifetime or _ENDLESS) - _INSPECTIONS - 2)
-        followed = follow(pool, setting, steps, _LONGEST_FOLLOWING_S, wire.Inspect(), _INSPECTIONS)
+        followed = follow(pool, setting, steps, _LONGEST_FOLLOWING_S, wire.Inspect(errors=True), _INSPECTIONS)
         if followed.overflow or any(each.leaves_fp16 for each in followed.inspections):
             return Check(False, reason="it still makes an infinity")
+        if any(each.is_spoilt for each in followed.inspections):
+            return Check(False, reason="its output is still far from fp32's")
         if followed.steps < steps or not followed.inspections:
             return Check(False, reason=f"it could not be run as far as step {reached:,}")
         return Check(True, finite_steps=followed.steps)

@@ -9,7 +9,7 @@ LIMITS = {"fp16": 65504.0, "bf16": 3.39e38}
 
 # What a twin run compares.
 UPDATES, STATE, LOSSES, OUTPUTS, CURVE = "weight updates", "other state", "losses", "outputs", "loss curve"
-# A sound model's output in fp16 is off by under 1% of its spread.
+# A sound model's output in half precision is off by under 2% of its spread.
 _SPOILT = 0.1
 
 
@@ -100,6 +100,10 @@ class Inspection(Struct, omit_defaults=True):
     def last_error(self) -> float:
         return self.errors[-1][1] if self.errors else 0.0
 
+    @property
+    def is_spoilt(self) -> bool:
+        return self.last_error > _SPOILT
+
 
 class Trend(Struct):
     """Of the operator that came nearest to its dtype's limit."""
@@ -117,13 +121,18 @@ class Numbers(Struct, omit_defaults=True):
     early: Inspection | None = None  # near the script's start, where the twin runs differ
     trend: Trend | None = None
     fp32_fails_too: bool = False
+    skips_updates: bool = False  # most of those in the twin run
     not_examined_because: str | None = None
+
+    @property
+    def stands_still(self) -> bool:
+        return self.moved == 0 or self.skips_updates
 
     @property
     def hidden_overflow(self) -> Overflow | None:
         """An infinity that a later operator makes finite again, in a job that shows some harm."""
         if self.differs and self.early and self.early.leaves_fp16:
             return self.early.overflow
-        if self.latest and self.latest.leaves_fp16 and (self.moved == 0 or self.latest.last_error > _SPOILT):
+        if self.latest and self.latest.leaves_fp16 and (self.stands_still or self.latest.is_spoilt):
             return self.latest.overflow
         return None

@@ -117,7 +117,7 @@ def _numbers(evidence: Evidence, fired: list[Rule]) -> Iterator[Note]:
     if numbers.fp32_fails_too:
         yield Note("not-finite", "The run stops being finite in fp32 too, so precision is not the cause of that.")
     elif (first := numbers.hidden_overflow) and not any(rule.name == "overflow" for rule in fired):
-        text = f"The result of {operator_name(first.place)} becomes infinite in fp16, though no NaN appears."
+        text = f"The result of {operator_name(first.place)} becomes infinite in fp16, though the loss stays finite."
         yield Note("not-finite", f"{text} No cure was proven. Compare with fp32 before you trust fp16.")
     elif any(rule.kind == "numbers" for rule in fired):
         return

@@ -20,6 +20,7 @@ def inspection(error=0.001, **changed):
     [
         (Numbers(inspection(), moved=1.0), False),
         (Numbers(inspection(), moved=0.0), True),
+        (Numbers(inspection(), skips_updates=True), True),
         (Numbers(inspection(0.5), moved=1.0), True),
         (Numbers(inspection(0.5, backward=True)), False),
         (Numbers(inspection(0.5, dtype="fp32")), False),

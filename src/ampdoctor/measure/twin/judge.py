@@ -95,7 +95,7 @@ class Judge:
         if own.failure and not own.reached:
             return Numbers(not_examined_because=f"its twin run failed ({own.failure})")
         if (own.skipped or "").count("x") > _MOST_SKIPPED * conditions.steps:
-            return Numbers(not_examined_because="GradScaler skipped most of its first updates")
+            return Numbers(skips_updates=True, not_examined_because="its loss scale skipped most of its first updates")
         conditions = replace(conditions, skipped=own.skipped)
         self.runs.keep(own, setting, conditions)
         pair = self._pair(Setting("fp32"), setting, conditions, LOOSE, keeps_dtypes=False)

@@ -76,12 +76,12 @@ def _hidden(evidence: Evidence) -> Claim | None:
         return None
     summary = (
         f"The result of {operator_name(first.place)} is too large for fp16 and becomes infinite. Later operators "
-        "hide that, so no NaN appears."
+        "hide that, so the loss stays finite."
     )
     facts = [_near_limit(first.largest_input or 0.0)]
     if numbers.latest and not numbers.differs:
         off = f"In step {numbers.latest.step:,}, the model's output is off by {percent(numbers.latest.last_error)}."
-        facts.append("No weight moves." if numbers.moved == 0 else off)
+        facts.append("Few of its first updates, or none, move a weight." if numbers.stands_still else off)
     trials = for_more_range(evidence, numbers.early.island if numbers.early else None)
     if first.place.file and first.place.line:
         site = first.place.file, first.place.line
