@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ampdoctor.changes import describe, specs_of
 from ampdoctor.measure import stats
 from ampdoctor.measure.following import follow
-from ampdoctor.measure.memory import memory_of
+from ampdoctor.measure.memory import memory_after_trials
 from ampdoctor.measure.timer import Timer
 from ampdoctor.measure.timings import Timing
 from ampdoctor.measure.twin.judge import Judge
@@ -65,8 +65,8 @@ class Cures:
         subject = self.record.variant(self.record.subject)
         before = subject.memory if subject else None
         if before and self.timer.batches_vary:
-            before = memory_of(self.timer, self.subject)  # its batch has gone since
-        after = memory_of(self.timer, tried)
+            before = memory_after_trials(self.timer, self.subject)  # its batch has gone since
+        after = memory_after_trials(self.timer, tried)
         if before is None or after is None:
             return replace(finding, untested_because=f"{tried.name}: it could not run")
         if after.peak_mb > (1 - _SMALLEST_SAVING) * before.peak_mb:

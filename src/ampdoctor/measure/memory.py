@@ -24,11 +24,18 @@ def memory_of(timer: Timer, timing: Timing) -> MemoryUse | None:
     return saved_as(max(uses, key=lambda use: use.peak_mb), MemoryUse) if uses else None
 
 
+def memory_after_trials(timer: Timer, timing: Timing) -> MemoryUse | None:
+    """Without the copies and graphs of earlier remedies, which can be freed only once another setting is in force."""
+    timer.ask(timing, wire.Observe(0))
+    timer.pool.forget_all_but([timing.setting])
+    return memory_of(timer, timing)
+
+
 def peak_of(timer: Timer, timing: Timing) -> float | None:
     """A GPU's allocator has seen every timed step. A process's own peak would hold all of torch."""
     if timer.on_gpu and timing.blocks:
         return max(block.peak_memory_mb for block in timing.blocks)
-    use = memory_of(timer, timing)
+    use = memory_after_trials(timer, timing)
     return use.peak_mb if use else None
 
 
