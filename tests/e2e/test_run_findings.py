@@ -88,11 +88,22 @@ def test_a_store_that_filled_during_a_pause_does_not_hide_the_wait_for_it(projec
 
 
 def test_slow_logging_is_called_neither_input_nor_small_operators(project):
-    # The line that waits runs operators too.
-    loop = "import time\nwhile True:\n    train()\n    [x.sum() for _ in range(50)], time.sleep(0.01)\n"
-    result = project.run(GRADIENTS, loop)
+    # The line that waits runs operators too. The profiler's first mark is slow, as it is with a cold disk.
+    loop = """
+        import time
+        while True:
+            train()
+            [x.sum() for _ in range(50)], time.sleep(0.02)
+        """
+    slow_first_mark = """
+        from torch.autograd.profiler import record_function
+        def enter_slowly(mark, enter=record_function.__enter__):
+            record_function.__enter__ = enter
+            return enter(mark), __import__("time").sleep(0.3)
+        record_function.__enter__ = enter_slowly"""
+    result = project.run(GRADIENTS, slow_first_mark, loop)
     assert not {"input-bound", "launch-bound"} & set(result.rules)
-    assert "train.py:14" in next(note["text"] for note in result.record["notes"] if note["topic"] == "unexplained")
+    assert "train.py:20" in next(note["text"] for note in result.record["notes"] if note["topic"] == "unexplained")
 
 
 @pytest.mark.parametrize("call", ["decode(model(x))", "Head(512, 512).forward(wide); model(x)"])
