@@ -1,6 +1,7 @@
 """Groups kernels, or host time, into one row for each operator, signature and place."""
 
 from collections import defaultdict
+from statistics import median
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from ampdoctor.traces.window import Window
 _KERNELS_KEPT = 6
 _KERNEL_NAME_LENGTH = 300
 _MOST_ROWS = 4000
+_STEPS_FOR_A_MEDIAN = 3
 
 
 class OperatorRows:
@@ -43,8 +45,19 @@ class OperatorRows:
 
     def add_host_time(self, owners: Ints, durations: Floats) -> None:
         distinct, group = np.unique(owners, return_inverse=True)
-        for owner, duration in zip(distinct.tolist(), np.bincount(group, durations).tolist(), strict=True):
-            self._row(owner, None).ms += duration
+        steps = np.searchsorted(self._window.step_starts, self._context.timeline.spans.start[distinct], side="right")
+        by_step: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        for owner, step, us in zip(
+            distinct.tolist(), steps.tolist(), np.bincount(group, durations).tolist(), strict=True
+        ):
+            row = self._row(owner, None)
+            row.ms += us
+            by_step[id(row)][step] += us
+        # On a busy machine any call may be held up. The probe times the step apart, so its profiles can leave that out.
+        if self._context.lines and (count := self._window.steps or 0) >= _STEPS_FOR_A_MEDIAN:
+            for row in self._rows.values():
+                if len(by_step[id(row)]) == count:
+                    row.ms = median(by_step[id(row)].values()) * count
 
     def add_stalls(self, stall_us_by_owner: dict[int, float]) -> None:
         for owner, stall_us in stall_us_by_owner.items():

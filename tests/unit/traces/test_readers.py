@@ -499,3 +499,15 @@ def test_such_a_row_is_compared_with_all_of_its_layers(tmp_path):
     assert (len(few.operators), len(many.operators)) == (2500, 2)
     (pair,) = [pair for pair in pair_operators(few, many) if pair.baseline]
     assert pair.baseline_ms == pytest.approx(pair.half_ms)
+
+
+@pytest.mark.parametrize(("marks", "matmul_ms"), [(["ampdoctor::line train.py:8"], 0.1), ([], 1.7)])
+def test_the_probes_profile_leaves_out_one_hold_up_and_keeps_work_that_is_rare(saved, marks, matmul_ms):
+    events = [event("cpu_op", "aten::sort", 6000, 3000)]
+    for number, duration in enumerate([4900, 100, 100]):
+        names = [f"ProfilerStep#{number}", *marks]
+        events += [event("user_annotation", name, 10_000 * number, 10_000 - len(name)) for name in names]
+        events.append(event("cpu_op", "aten::mm", 10_000 * number + 10, duration))
+    profile = summarise(read_timeline(saved(events)))
+    assert (profile.ledger["matmul"], profile.ledger["other kernels"]) == pytest.approx((matmul_ms, 1))
+    assert profile.step_ms == pytest.approx(10, abs=0.01)
