@@ -73,11 +73,11 @@ def plain_groups(subjects, at_once, start):
             yield subject, {name: next(times) for name in started}
 
 
-def tune(script, output, *options, env=None):
+def tune(script, output, *options, arguments=(), env=None):
     """Leaves the record, report and recipe in `output`. Gives the record, or None if `tune` failed."""
     saved = output / f"{script.stem}.json"
     command = [*AMPDOCTOR, "tune", *options, "--recipe", saved.with_suffix(".toml"), "--json", saved, script]
-    result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    result = subprocess.run([*command, *arguments], env=env, capture_output=True, text=True, check=False)
     saved.with_suffix(".txt").write_text(result.stdout + result.stderr)
     return None if result.returncode else json.loads(saved.read_text())
 
