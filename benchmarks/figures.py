@@ -58,7 +58,9 @@ def take(name, arguments, stamp):
     with tempfile.NamedTemporaryFile() as rows:
         command = [sys.executable, HERE / script, *fixed, *arguments]
         code = subprocess.run(command, cwd=HERE.parent, env=os.environ | {ROWS_VARIABLE: rows.name}).returncode
-        given = {"arguments": shlex.join(arguments)} if arguments and "needs" not in FIGURES[name] else {}
+        # Where the records were kept has no bearing on the figure.
+        shown = re.sub(r"--output[ =]('[^']*'|\S+) ?", "", shlex.join(arguments)).strip()
+        given = {"arguments": shown} if shown and "needs" not in FIGURES[name] else {}
         return code, [{"figure": name, **stamp, **given, "row": row} for row in read_lines(Path(rows.name))]
 
 
