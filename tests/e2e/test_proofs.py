@@ -98,6 +98,18 @@ def test_variants_get_the_same_batches_and_a_new_shapes_cost_is_kept_apart(proje
     assert len({each["memory"]["rows"]["data and other"] for each in variants}) == 1
 
 
+def test_batches_that_cannot_be_repeated_have_each_new_shape_counted_once(project):
+    script = """
+        import time, torch
+        model = torch.nn.Linear(4, 4)
+        for rows in range(1, 20_000):
+            with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+                model(torch.ones(rows, 4)), time.sleep(0.02)
+    """
+    blocks = project.run(script, options=("--budget", "2", "--no-prove")).variant("bf16")["blocks"]
+    assert blocks and [block["new_shapes"] for block in blocks] == [block["steps"] for block in blocks]
+
+
 def test_rollouts_count_as_time_outside_the_step(project):
     loop = """
         import time

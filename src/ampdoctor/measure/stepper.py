@@ -96,9 +96,9 @@ class Stepper:
         setting, cold = tally.timing.setting, self._cold_shapes
         if cold and not self.shapes.is_slight(setting, block.step_ms):
             first, (block, is_sound) = block, self.block(tally, steps, settle, round_)
-            block.new_shapes += first.new_shapes
             if self._cold_shapes:
                 return block, is_sound  # its batches cannot be repeated
+            block.new_shapes += first.new_shapes
             self.shapes.note(setting, first, block, cold, round_)
         block.steady_ms = block.step_ms
         return block, is_sound
