@@ -93,7 +93,7 @@ def test_slow_logging_is_called_neither_input_nor_small_operators(project):
         import time
         while True:
             train()
-            [x.sum() for _ in range(50)], time.sleep(0.02)
+            [x.sum() for _ in range(50)], time.sleep(0.01)
         """
     slow_first_mark = """
         from torch.autograd.profiler import record_function

@@ -379,4 +379,7 @@ def profiled(activities: list[Any]) -> Iterator[Any]:
             profiler = stack.enter_context(torch.profiler.profile(activities=activities, record_shapes=True))
         finally:
             lazy |= hidden
+        # The first mark in a process imports a part of torch too, which would pass for the script's own time.
+        with torch.autograd.profiler.record_function("ampdoctor::start"):
+            pass
         yield profiler

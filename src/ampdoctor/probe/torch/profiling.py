@@ -35,9 +35,6 @@ def profile(context: StepContext, order: wire.Profile) -> wire.Steps[wire.Trace]
     interruptions, shapes = timer.interruptions, timer.shapes_seen
     device.synchronize()
     with compat.profiled(activities) as profiler:
-        # The first mark in a process imports a part of torch, which would pass for the script's own time.
-        with record_function("ampdoctor::start"):
-            pass
         if detailed:
             lines.start()
         for number in range(order.steps):
