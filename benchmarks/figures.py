@@ -52,14 +52,20 @@ def this_machine():
     return {"device": "gpu" if HAS_GPU else "cpu", "hardware": name, "torch": version("torch")}
 
 
+def without_output(arguments):
+    """Where the records were kept has no bearing on the figure."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--output")
+    return parser.parse_known_args(arguments)[1]
+
+
 def take(name, arguments, stamp):
     """Gives the benchmark's exit code, and the rows that it reported before it ended."""
     script, *fixed = shlex.split(FIGURES[name]["command"])
     with tempfile.NamedTemporaryFile() as rows:
         command = [sys.executable, HERE / script, *fixed, *arguments]
         code = subprocess.run(command, cwd=HERE.parent, env=os.environ | {ROWS_VARIABLE: rows.name}).returncode
-        # Where the records were kept has no bearing on the figure.
-        shown = re.sub(r"--output[ =]('[^']*'|\S+) ?", "", shlex.join(arguments)).strip()
+        shown = shlex.join(without_output(arguments))
         given = {"arguments": shown} if shown and "needs" not in FIGURES[name] else {}
         return code, [{"figure": name, **stamp, **given, "row": row} for row in read_lines(Path(rows.name))]
 

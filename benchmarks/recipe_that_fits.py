@@ -30,6 +30,7 @@ def main():
     if not (recipe := record and record["recipe"]):
         raise SystemExit(f"tune wrote no recipe. Its output is in {output}.")
     fits = subprocess.run([*AMPDOCTOR, "apply", recipe["path"], script, STEPS_TO_RUN]).returncode == 0
+    # Not its ingredients: what makes a job fit has no gain in speed to list.
     held = describe(msgspec.convert(recipe["setting"], Setting))
     report({"Job": script.stem, "The recipe holds": held, "Runs under it": fits, "Peak, GB": recipe["peak_mb"] / 1024})
     raise SystemExit(not fits)
