@@ -3,7 +3,8 @@
     python benchmarks/plain.py [--fp32] [--trace FILE.json.gz] [--line N] [--whole] SCRIPT [ARGS]
 
 A step is the time from one call of the first model to the next, or from one run of line N to the next. With --keras it
-is a batch of `fit`. The last line of output is the mean step in ms.
+is a batch of `fit`, and with --backward the time from one backward pass to the next. The last line of output is the mean
+step in ms.
 """
 
 import argparse
@@ -104,6 +105,7 @@ def main():
     parser.add_argument("--trace")
     parser.add_argument("--line", type=int, help="leaves the model without a hook, which CUDA graphs need")
     parser.add_argument("--keras", action="store_true")
+    parser.add_argument("--backward", action="store_true", help="for a loop inside a library")
     parser.add_argument("--ready", help="makes this file after the first step, and waits until standard input ends")
     parser.add_argument("--whole", action="store_true", help="times every step from the second to the script's end")
     parser.add_argument("--warm-up", type=int, default=5)
@@ -128,9 +130,12 @@ def main():
         import keras
 
         keras.callbacks.CallbackList.on_train_batch_begin = lambda *_: next(steps)
+    elif options.backward:
+        backward = torch.Tensor.backward
+        torch.Tensor.backward = lambda *given, **named: next(steps) or backward(*given, **named)
     else:
         searching = torch.nn.modules.module.register_module_forward_pre_hook(adopt)
-    sys.argv = options.script
+    sys.argv, sys.path[0] = options.script, str(path.parent)
     script = sys.modules["__main__"] = types.ModuleType("__main__")
     script.__file__, script.__tick__ = str(path), steps.__next__
     try:

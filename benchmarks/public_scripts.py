@@ -16,17 +16,24 @@ from rows import report
 from shared import AMPDOCTOR, HERE, first_of, output_folder
 
 
-def diagnose(name, number, script, options):
+def job_of(script, options):
+    """Its arguments, folder and environment."""
+
     def filled(text):
         return text.format(sources=options.sources.absolute(), data=options.data.absolute())
 
-    saved, env = options.output / f"{name}.{number}.json", dict(os.environ)
+    env = dict(os.environ)
     for variable, value in script.get("env", {}).items():
         env[variable] = os.pathsep.join(filter(None, [filled(value), env.get(variable)]))
+    return filled(script["command"]).split(), filled(script["folder"]), env
+
+
+def diagnose(name, number, script, options):
+    saved, (arguments, folder, env) = options.output / f"{name}.{number}.json", job_of(script, options)
     budget = ["--budget", options.budget] if options.budget else []
     python = ["--python", HERE.parent / ".venv" / script["environment"]] if "environment" in script else []
-    command = [*AMPDOCTOR, "run", *budget, *python, "--json", saved, *filled(script["command"]).split()]
-    result = subprocess.run(command, cwd=filled(script["folder"]), env=env, capture_output=True, text=True, check=False)
+    command = [*AMPDOCTOR, "run", *budget, *python, "--json", saved, *arguments]
+    result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=False)
     saved.with_suffix(".txt").write_text(result.stdout + result.stderr)
     record = None if result.returncode else json.loads(saved.read_text())
     report({"Script": name, "Run": number + 1, **outcome_of(record)})

@@ -42,6 +42,7 @@ def score(name, answer, options):
         "fp32, ms": step_ms(record, "fp32"),
         "Half, ms": step_ms(record, record["subject"]),
         "Proof, x": proof and proof["speedup"],
+        **({"Known cure, x": known[0] / known[1]} if isinstance(known := answer.get("ms"), list) else {}),
         "Own time, s": round(record["measuring_s"]),
         "Start-ups, s": round(record["start_up_s"]),
     }

@@ -32,14 +32,14 @@ def output_folder(chosen):
 class Plain:
     """Starts a script under plain.py, and under `ampdoctor apply` if a recipe is given. It waits to be timed."""
 
-    def __init__(self, *arguments, env=None, recipe=None, launcher=()):
+    def __init__(self, *arguments, env=None, recipe=None, launcher=(), cwd=None):
         self._folder = tempfile.TemporaryDirectory()
         self._ready, self._log = Path(self._folder.name, "ready"), Path(self._folder.name, "log")
         runner = [*AMPDOCTOR, "apply", recipe] if recipe else [sys.executable, *launcher]
         command = [*runner, HERE / "plain.py", f"--ready={self._ready}", *arguments]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                command, env=env, cwd=self._folder.name, stdin=PIPE, stdout=PIPE, stderr=log, text=True
+                command, env=env, cwd=cwd or self._folder.name, stdin=PIPE, stdout=PIPE, stderr=log, text=True
             )
 
     def wait_until_ready(self):

@@ -56,8 +56,10 @@ def objects():
             ]
             (labels / f"{number}.txt").write_text("\n".join(" ".join(map(str, box)) for box in boxes))
     (DATA / "objects/data.yaml").write_text(f"path: {DATA}/objects\ntrain: images/train\nval: images/val\nnc: 80\n")
-    script = 'from ultralytics import YOLO\n\nYOLO("yolo11n.yaml").train(data="data.yaml", epochs=100, plots=False)\n'
-    (DATA / "objects/train.py").write_text(script)
+    (DATA / "objects/train.py").write_text(
+        "import sys\n\nfrom ultralytics import YOLO\n\nbatch = int(sys.argv[1]) if sys.argv[1:] else 16\n"
+        'YOLO("yolo11n.yaml").train(data="data.yaml", epochs=100, batch=batch, plots=False)\n'
+    )
 
 
 def text():

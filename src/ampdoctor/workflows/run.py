@@ -42,6 +42,7 @@ from ampdoctor.workflows.out_of_memory import diagnose_out_of_memory
 
 DEFAULT_BUDGET_S = 30.0
 _VERDICT_SHARE, _SIDE_SHARE = 0.4, 0.1
+_OVERTIME_S = 20.0  # which the default budget adds for a verdict that is still undecided
 # After this share of the budget, the proofs need the rest more than these variants need a profile.
 _PROFILING_SHARE, _SIDE_VARIANTS = 0.6, ("ieee", "tf32")
 _MEMORY_S = 2.0  # after this they get no memory ledger either
@@ -175,6 +176,10 @@ def _time_variants(examined: Examination, budget: float) -> Iterator[Examination
         # The verdict comes first: a side variant may take long to warm up, or crash a job on several nodes for good.
         timed = timer.compare(variants.distinct(*main, only=True), variants["fp32"], _VERDICT_SHARE * budget)
         variants = variants.updated(timed.timings)
+        if timer.pool.options.budget is None and _is_undecided(variants[examined.subject_name], variants["fp32"]):
+            pair = variants.distinct(examined.subject_name, "fp32", only=True)
+            timed = timer.compare(pair, variants["fp32"], _OVERTIME_S)
+            variants = variants.updated(timed.timings)
         variants = with_side_variants(timer, variants, _SIDE_SHARE * budget)
     except TimingInterrupted as interrupted:
         yield replace(examined, variants=variants.updated(interrupted.timed.timings))
@@ -191,6 +196,10 @@ def _time_variants(examined: Examination, budget: float) -> Iterator[Examination
         # The script's own blocks mixed its phases. Its half-precision phase stands for it.
         variants = variants.written_as(equal_variant(script) or "fp32")
     yield replace(examined, variants=variants, script=script, stopped_because=timed.stopped_because)
+
+
+def _is_undecided(subject: Timing, fp32: Timing) -> bool:
+    return subject.ran and fp32.ran and stats.compare(fp32.blocks, subject.blocks).verdict == "undecided"
 
 
 def _measure_memory(examined: Examination) -> Examination:
