@@ -3,8 +3,8 @@
     python benchmarks/plain.py [--fp32] [--trace FILE.json.gz] [--line N] [--whole] SCRIPT [ARGS]
 
 A step is the time from one call of the first model to the next, or from one run of line N to the next. With --keras it
-is a batch of `fit`, and with --backward the time from one backward pass to the next. The last line of output is the mean
-step in ms.
+is a batch of `fit`, and with --backward the time from one backward pass to the next. The last line of output is the
+mean step in ms.
 """
 
 import argparse

@@ -335,3 +335,29 @@ def test_a_model_under_a_function_transform_is_switched_and_its_memory_followed(
     result = project.run(MODEL, loop)
     assert_switched(result, "fp32", "bf16")
     assert result.variant("fp32")["memory"]["peak_mb"] < 10
+
+
+def test_a_set_up_with_other_models_and_a_pool_and_then_accumulation_that_grows(project):
+    result = project.run(
+        MODEL,
+        """
+        import time
+        from multiprocessing.pool import ThreadPool
+        probe = nn.Conv1d(16, 512, 32)
+        probe(x)
+        rows = list(ThreadPool(2).imap(torch.relu, x))
+        loader = torch.utils.data.DataLoader(torch.stack(rows), batch_size=16)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(10**5):
+            for _ in range(1 if step < 60 else 3):
+                with torch.autocast("cpu", torch.bfloat16):
+                    model(next(iter(loader))).sum().mul(1e-3).backward()
+                time.sleep(0.005)
+            optimizer.step()
+        """,
+    )
+    script = result.record["script"]
+    assert (script["models"], script.get("queue"), script["loader"]["on_host"]) == (["Sequential"], None, True)
+    assert calls_per_step(result, "aten::addmm") == calls_per_step(result, "aten::addmm", "bf16") == 2
+    assert any(note["topic"] == "changing-step" for note in result.record["notes"])
+    assert "job_steps" not in script

@@ -4,7 +4,9 @@ import math
 import threading
 from collections.abc import Sequence
 from itertools import pairwise
-from statistics import fmean, variance
+from statistics import covariance, fmean, variance
+
+from msgspec.structs import replace
 
 from ampdoctor.record.results import Block, Comparison, Verdict
 
@@ -28,6 +30,7 @@ _DRIFT_RATIO = 1.5
 # A machine's speed wanders, so neighbouring blocks are not independent. Without pairing, they are pooled.
 _MOST_POOLS = 8
 _PACED_BLOCKS = 3
+_PAIRS_TO_EVEN_OUT = 10
 
 
 def mean_ms(blocks: Sequence[Block]) -> float:
@@ -74,6 +77,7 @@ def _by_interval(reference: Sequence[Block], other: Sequence[Block], paired: boo
     by_round = {(block.launch, block.round): block for block in reference}
     pairs = [(by_round[key], block) for block in other if (key := (block.launch, block.round)) in by_round]
     if paired and len(pairs) >= max(2, min(len(reference), len(other)) / 2):
+        pairs = _with_even_loading(pairs)
         # A ratio of means, with the delta method's error. A mean of ratios would discount rare slow steps.
         ours, theirs = (mean_ms(list(side)) for side in zip(*pairs, strict=True))
         residuals = [first.step_ms / ours - second.step_ms / theirs for first, second in pairs]
@@ -88,6 +92,22 @@ def _by_interval(reference: Sequence[Block], other: Sequence[Block], paired: boo
     return Comparison(
         _verdict(centre, reach, _quantile(freedom, _VERDICT_CONFIDENCE) * error), math.exp(centre), interval
     )
+
+
+def _with_even_loading(pairs: list[tuple[Block, Block]]) -> list[tuple[Block, Block]]:
+    """A loader without workers has hiccups in any setting, so the two blocks of a pair get half of each.
+
+    A regression tells how much of a hiccup shows in the step, since queued kernels hide some.
+    """
+    if len(pairs) < _PAIRS_TO_EVEN_OUT or not all(block.loads_itself for pair in pairs for block in pair):
+        return pairs
+    hiccups = [first.loader_ms - second.loader_ms for first, second in pairs]
+    gaps = [first.step_ms - second.step_ms for first, second in pairs]
+    shown = max(0.0, min(1.0, covariance(hiccups, gaps) / (variance(hiccups) or math.inf)))
+    return [
+        (replace(first, step_ms=first.step_ms - half), replace(second, step_ms=second.step_ms + half))
+        for (first, second), half in zip(pairs, (shown * hiccup / 2 for hiccup in hiccups), strict=True)
+    ]
 
 
 def is_settled(comparison: Comparison, widest: float = WIDEST_REACH) -> bool:

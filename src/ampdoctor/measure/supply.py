@@ -23,6 +23,7 @@ _WAVERING = 1.15
 class Supply:
     def __init__(self, script: Script, on_cpu: bool) -> None:
         self.has_own_queue = script.queue is not None
+        self._loads_on_host = bool(script.loader and script.loader.on_host)
         self.steps_to_drain = 0  # before a block that is to replace the latest one
         self._workers, self._on_cpu = script.loader.workers if script.loader else 0, on_cpu
         self._workers_by_process: dict[str, int] = {}  # an edit or an argument may have changed them
@@ -35,6 +36,10 @@ class Supply:
     def workers_for(self, timing: Timing) -> int:
         added = (catalog()[use.name].workers(options_of(use)) for use in timing.setting.remedies)
         return max([self._workers, self._workers_by_process.get(timing.lasting_key, 0), *added])
+
+    def loads_itself(self, timing: Timing) -> bool:
+        is_bypassed = any(spec.bypasses_loader for spec in specs_of(timing.setting))
+        return self._loads_on_host and not (self.workers_for(timing) or self.has_own_queue or is_bypassed)
 
     def keeps_waiting(self, timing: Timing) -> bool:
         # Workers are added only where the step waits for them.

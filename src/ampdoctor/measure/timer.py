@@ -272,6 +272,9 @@ class Timer:
                 if is_matched
                 else stepper.block(tally, steps, settle)
             )
+            wanted = steps if is_matched else self._steps_for(tally.timing, brief)[0]
+            if steps < wanted == stepper.supply.workers_for(tally.timing):
+                steps, is_sound = wanted, False  # only this block has shown that the workers set the pace
             if is_sound or self.pool.steps_left(tally.timing) < steps + settle:
                 break
             if not is_matched:
@@ -279,6 +282,7 @@ class Timer:
                 settle = min(spare, stepper.supply.steps_to_drain + (stepper.supply.workers_for(tally.timing) == 0))
         block.round = number
         block.paced = self._has_workers and block.loader_ms > _PACED_SHARE * block.step_ms
+        block.loads_itself = stepper.supply.loads_itself(tally.timing)
         tally.add(block)
         self._spread_new_shapes(tally)
 

@@ -161,6 +161,7 @@ class Loader:
     site: Optional[Site]
     made_at: Optional[Site]
     batch_size: Optional[int]
+    on_host: bool = False
 
 
 @dataclass(frozen=True)
@@ -657,6 +658,7 @@ class Progress:
     step: int = 0
     phases: list[Phase] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)  # since the last event
+    changed_at: Optional[int] = None  # from this step on, a step holds another number of backward passes
 
 
 @dataclass(frozen=True)

@@ -180,7 +180,7 @@ class Launch:
     def _advance(self, progress: wire.Progress) -> None:
         known = self.progress
         step, phases = max(known.step, progress.step), progress.phases or known.phases
-        self.progress = wire.Progress(step, phases, known.readings + progress.readings)
+        self.progress = wire.Progress(step, phases, known.readings + progress.readings, progress.changed_at)
 
     def _event(self, deadline: float) -> wire.Event:
         assert self._connection is not None

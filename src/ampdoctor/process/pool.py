@@ -31,6 +31,7 @@ _STEPS_TO_FIND, _STEPS_TO_FAIL = 2, 30
 _MOST_SEARCHES, _FEWEST_STEPS = 3, 3
 _WRITTEN = Configuration(AS_WRITTEN, Setting(), is_as_written=True)
 _NO_RESTART = "it needs a restart, which a job on several nodes does not allow"
+_CHANGES = "From step {:,} on, a step holds another number of batches. The figures are for the steps before it."
 _NO_TURN = "Another run of ampdoctor kept this device for minutes, and may have disturbed these timings."
 
 
@@ -92,6 +93,7 @@ class ProcessPool:
         self._history = History()
         self._own_end: int | None = None  # the step boundaries that the script reaches, once known
         self._memory_end: int | None = None
+        self.changes_at: int | None = None  # later steps hold other work, and cannot be compared with earlier ones
         self._crash: str | None = None
         self._doubted_step: int | None = None
         self._restarts = False  # for each precision
@@ -127,7 +129,9 @@ class ProcessPool:
     @property
     def notes(self) -> dict[str, str]:
         """By topic: the troubles that measuring went on after."""
-        return ({"turns": _NO_TURN} if self.lock.gave_up else {}) | ({"crash": self._crash} if self._crash else {})
+        changes = self.changes_at and _CHANGES.format(self.changes_at)
+        notes = {"turns": self.lock.gave_up and _NO_TURN, "crash": self._crash, "changing-step": changes}
+        return {topic: text for topic, text in notes.items() if text}
 
     @property
     def restarts(self) -> bool:
@@ -157,9 +161,8 @@ class ProcessPool:
         return process.key == self.process_key(configuration)
 
     def steps_left(self, configuration: Configuration) -> int:
-        if self.lifetime is None:
-            return ENDLESS
-        return self.lifetime - (self.step if self.serves(configuration) else 1)
+        end = min(filter(None, (self.lifetime, self.changes_at)), default=self.lifetime)
+        return ENDLESS if end is None else end - (self.step if self.serves(configuration) else 1)
 
     def is_warm(self, configuration: Configuration) -> bool:
         return bool(self._process and self.serves(configuration) and configuration.setting.key in self._process.warm)
@@ -211,9 +214,14 @@ class ProcessPool:
             process.is_profiled = process.is_profiled or isinstance(order, wire.Profile)
             setting = for_probe(configuration.setting)
             timeout = min(timeout, self._patience_s(configuration, order) or timeout)
-            return process.launch.request(order, setting, timeout, stop_on_error=not configuration.is_as_written)
+            replies = process.launch.request(order, setting, timeout, stop_on_error=not configuration.is_as_written)
         except Ended as ended:
             raise LaunchLost(self._failure(ended, configuration, order, earlier_crashes)) from None
+        if (changed_at := process.launch.progress.changed_at) and not self.several_nodes:
+            self.changes_at = min(changed_at, self.changes_at or ENDLESS)
+            self.release()
+            raise LaunchLost(Failure(Blame.NOTHING))
+        return replies
 
     def forget_all_but(self, kept: list[Setting]) -> None:
         """Frees the graphs and compiled code of every other setting."""

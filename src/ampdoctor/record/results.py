@@ -33,6 +33,7 @@ class Block(Struct, omit_defaults=True):
     new_shapes: int = 0
     rank_loader_ms: list[float] = []
     paced: bool = False  # by loader workers that could not keep up
+    loads_itself: bool = False  # with no workers and no wait for the device, so as fast in any setting
     steady_ms: float | None = None  # where shapes vary: without the share of new shapes that `step_ms` holds
 
 

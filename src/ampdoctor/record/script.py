@@ -22,6 +22,7 @@ class Loader(Struct):
     site: Site | None
     made_at: Site | None = None
     batch_size: int | None = None
+    on_host: bool = False  # it was seen to leave the GPU alone
 
 
 class Origin(Struct, omit_defaults=True):

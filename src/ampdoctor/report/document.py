@@ -11,7 +11,7 @@ from ampdoctor.measure.stats import SMALLEST_EFFECT
 from ampdoctor.notebooks import line_text
 from ampdoctor.record.memory import MemoryUse
 from ampdoctor.record.profile import Place, Profile
-from ampdoctor.record.results import Finding, Proof, Variant
+from ampdoctor.record.results import Finding, Proof, Variant, shapes_vary
 from ampdoctor.record.run import Record
 from ampdoctor.record.setting import AS_WRITTEN
 from ampdoctor.remedies import catalog
@@ -37,7 +37,8 @@ def blocks_of(record: Record) -> Iterator[Block]:
         yield _item(record, position, finding)
     if profiles := ledger_profiles(record):
         yield _ledger_table(profiles)
-    if record.command != "compare" and (table := memory_table(memory_ledgers(record))):
+    batches_vary = any(shapes_vary(variant.blocks) for variant in record.variants)
+    if record.command != "compare" and (table := memory_table(memory_ledgers(record), batches_vary)):
         yield table
     if record.ranks:
         yield _rank_table(record)

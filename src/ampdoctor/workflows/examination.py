@@ -82,6 +82,7 @@ def record_of(examined: Examination | None, pool: ProcessPool, interrupted: bool
     if examined is not None:
         obstacles = examined.timer.edit_obstacles
         record.script = structs.replace(examined.script, edit_obstacles=examined.script.edit_obstacles | obstacles)
+        record.script.job_steps = None if pool.changes_at else record.script.job_steps
         warn_of_edits(record.findings, obstacles)
         notes |= examined.timer.notes | examined.notes
         if (written := examined.variants[AS_WRITTEN]).error and written.blocks:

@@ -173,3 +173,28 @@ def test_a_rare_new_shape_is_no_churn(steps, new_shapes, varies):
 def test_a_difference_near_the_smallest_that_counts_is_decided():
     verdicts = [race(1.028, 0.04, seed, seconds=5)[0].verdict for seed in range(40)]
     assert verdicts.count("same") + verdicts.count("slower") >= 38
+
+
+def with_hiccups(seed, slowdown, shown, loads_itself=True):
+    """Pairs of 12 ms of work, and a loader that now and then takes several times its 2 ms."""
+    chance = random.Random(seed)
+
+    def block(number, work_ms):
+        loader_ms = 2 + chance.expovariate(1 / 4) * (chance.random() < 0.4)
+        step_ms = work_ms * chance.gauss(1, 0.02) + shown * loader_ms
+        return Block(1, number, 8, step_ms, loader_ms, loads_itself=loads_itself)
+
+    return stats.compare(*([block(number, 12 * factor) for number in range(30)] for factor in (1, slowdown)))
+
+
+@pytest.mark.parametrize("shown", [0.0, 0.5, 1.0])
+@pytest.mark.parametrize(("slowdown", "verdict"), [(1.0, "same"), (1.08, "slower")])
+def test_a_loaders_hiccups_neither_hide_nor_fake_a_difference(shown, slowdown, verdict):
+    found = [with_hiccups(seed, slowdown, shown) for seed in range(60)]
+    true = (12 + 3.6 * shown) / (12 * slowdown + 3.6 * shown)
+    assert {each.verdict for each in found} == {verdict}
+    assert sum(each.interval[0] < true < each.interval[1] for each in found) >= 51
+
+
+def test_a_wait_that_may_depend_on_the_setting_is_left_as_measured():
+    assert sum(with_hiccups(seed, 1.0, 1.0, False).verdict == "undecided" for seed in range(20)) > 15

@@ -15,6 +15,7 @@ from ampdoctor.measure.timer import Timer, TimingInterrupted
 from ampdoctor.measure.timings import Timing
 from ampdoctor.measure.variants import Variants
 from ampdoctor.probe import wire
+from ampdoctor.probe.core.accumulation import Accumulation
 from ampdoctor.process.ended import Ended
 from ampdoctor.process.pool import Options, ProcessPool
 from ampdoctor.process.target import Target
@@ -258,3 +259,30 @@ def test_the_usual_length_is_one_that_nine_batches_in_ten_fit():
     model, lengths = torch.nn.Embedding(4, 4), iter([500, *range(1, 20), *[1] * 9])
     with running(lambda: model(torch.ones(2, next(lengths), dtype=torch.long)), "ieee") as order:
         assert order(wire.TimeBlock(19)).shapes.usual_length == 18
+
+
+def test_a_block_that_first_shows_the_wait_for_workers_is_taken_again_over_a_whole_burst(tmp_path):
+    launch, warm = Prefetched(0), replace(BF16, step_s=0.06)
+    launch.pace_s = 0.3
+    pool = ProcessPool(Target(["python"], []), tmp_path, Options(), lambda *_: launch)
+    pool.request(warm, wire.CheckFinite(), 1)
+    pool.note_warm(warm)
+    timer = Timer(pool, Device("cuda", ""), Script(loader=Loader(8, None)))
+    assert {block.steps for block in timer.time(warm, 3.0).blocks} == {8}
+
+
+@pytest.mark.parametrize(
+    ("passes", "changed_at"),
+    [
+        ([1] * 40 + [2] * 5, 41),
+        ([4] * 50 + [1] + [4] * 50 + [1], None),  # an epoch's last step
+        ([1, 3, 2, 2, *[1] * 40, 2, 2], None),
+    ],
+)
+def test_only_a_lasting_change_in_a_steady_loop_is_one_of_accumulation(passes, changed_at):
+    accumulation = Accumulation()
+    for step, count in enumerate([7, *passes]):
+        for _ in range(count):
+            accumulation.note_backward()
+        accumulation.step_ended(step)
+    assert accumulation.changed_at == changed_at

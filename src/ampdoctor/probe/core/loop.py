@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .. import wire
+from .accumulation import Accumulation
 from .clocks import now
 from .steps import BACKWARD, BOUNDARY, FOREIGN, MODEL, UPDATE, StepFinder
 from .timing import BlockTimer
@@ -28,7 +29,7 @@ class CallPrecision(NamedTuple):
 class Loop:
     def __init__(self, measuring: wire.Measuring, timer: BlockTimer, user_timers: UserTimerLog) -> None:
         self.finder = StepFinder(now, measuring.cycle, measuring.lowest_level)
-        self.step_count = 0
+        self.step_count, self.accumulation = 0, Accumulation()
         self.manual = False  # the script marks its steps itself
         self._timer, self._user_timers = timer, user_timers
         self._phases: list[dict[str, CallPrecision]] = [{}]  # by the token of a model call
@@ -73,6 +74,7 @@ class Loop:
     def backward_done(self) -> bool:
         """True when that ends a step which has no model call to begin with."""
         token, self._first_call = self._first_call, ""
+        self.accumulation.note_backward()
         return not self.manual and self.finder.closed(BACKWARD, token)
 
     def update_done(self, number: int, kind: Kind) -> bool:
@@ -81,6 +83,7 @@ class Loop:
         return not self.manual and self.finder.closed(UPDATE, token)
 
     def next_step(self) -> None:
+        self.accumulation.step_ended(self.step_count)
         self.step_count += 1
         self._timer.next_step()
 

@@ -75,7 +75,7 @@ class TorchAdapter(Adapter, Listener):
         return environment.fingerprint(self.job.device, self.job.device_index)
 
     def script(self) -> wire.Script:
-        described = script.describe(self.job, self._loaders.first, self._origins)
+        described = script.describe(self.job, self._loaders.first, self._origins, self.loop.is_in_step)
         return replace(
             described,
             prompts=self._prompts,
@@ -128,6 +128,7 @@ class TorchAdapter(Adapter, Listener):
             self._check_threads()
         if self.loop.step_count < _EARLY_STEPS:
             self._stale_casts.before_model(model)
+            self._queue.forget_before("model")
         self.model_begins(model.number, (model.name, model.size), module.training, torch.is_grad_enabled())
         if self.timer.wants_shapes:
             self.timer.note_shapes(_shapes_of(*inputs))
@@ -166,6 +167,7 @@ class TorchAdapter(Adapter, Listener):
         self.user_timers.work_queued()
         if self._context.tap is not None:
             self._context.tap.after_backward(tensors_in(losses))
+        self._queue.forget_before("backward")
         self.closed(self.loop.backward_done())
 
     def after_grad(self, losses: Any) -> None:
@@ -191,7 +193,10 @@ class TorchAdapter(Adapter, Listener):
         self.after_update(optimizer)
 
     def around_loader(self, fetch: Function, iterator: Any) -> Any:
+        self._queue.forget_before("loader")
         self.timer.loader_passes += self._loaders.note_fetch(iterator)
+        if self.loop.step_count < _EARLY_STEPS and self.measuring.cycle is None:
+            fetch = partial(self._loaders.watched, fetch)
         batch = self.timer.fetch(partial(self._twin.fetch, fetch) if self._twin else fetch, iterator)
         return self.timer.same_batches.instead_of(batch, id(compat.dataset_of(iterator)))
 

@@ -49,6 +49,7 @@ class InputQueue:
         self._taken, self._waited_s = 0, 0.0
         self._ready_before: int | None = None
         self._futures = _Futures()
+        self._events: set[str] = set()
         patches = context.job.patches
         patches.wrap(queue.Queue, "get", self._get)
         when_imported("multiprocessing.queues", lambda module: patches.wrap(module.Queue, "get", self._get))
@@ -56,6 +57,12 @@ class InputQueue:
         patches.wrap(Future, "set_result", self._futures.set_result)
         patches.wrap(Future, "result", self._futures.result)
         patches.wrap(Future, "result", self._get)
+
+    def forget_before(self, event: str) -> None:
+        """A pool that is not used after the first such event only served the script's set-up."""
+        if event not in self._events:
+            self._events.add(event)
+            self._queue = self.site = None
 
     def begin_block(self) -> None:
         self._taken, self._waited_s, self._ready_before = 0, 0.0, self._ready()

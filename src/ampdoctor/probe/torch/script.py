@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from .. import wire
@@ -22,8 +23,9 @@ _TRAINERS = {
 _MODELS_NAMED = 5
 
 
-def describe(job: Job, loader: wire.Loader | None, origins: Origins) -> wire.Script:
-    models = sorted(job.registry.models(), key=lambda model: -model.size)
+def describe(job: Job, loader: wire.Loader | None, origins: Origins, is_in_step: Callable[[int], bool]) -> wire.Script:
+    called = job.registry.models()
+    models = sorted([model for model in called if is_in_step(model.number)] or called, key=lambda model: -model.size)
     parts = {type(part).__name__ for module in job.registry.modules() for part in module.modules()}
     return wire.Script(
         models=[model.name for model in models[:_MODELS_NAMED]],
