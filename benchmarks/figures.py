@@ -72,7 +72,7 @@ def take(name, arguments, stamp):
 
 def merged(old, new):
     def subject(result):
-        return result["figure"], result["device"], next(iter(result["row"].values()))
+        return result["figure"], result["device"], next(iter(result["row"].values())), result["row"].get("Run", 1)
 
     retaken = set(map(subject, new))
     return [result for result in old if subject(result) not in retaken] + new

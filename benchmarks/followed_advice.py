@@ -16,24 +16,28 @@ from public_scripts import job_of
 from rows import report
 from shared import HERE, Plain, plain_groups
 
-from ampdoctor.diagnosis.claims import outside_share
+from ampdoctor.diagnosis.claims import job_gain
 from ampdoctor.edits.hunks import edited_files
 from ampdoctor.record.run import load
-from ampdoctor.record.setting import AS_WRITTEN
+from ampdoctor.record.setting import AS_WRITTEN, Hunk, SourceEdit
 
-TIMING = ["--backward", "--warm-up=24", "--seconds=5"]
 STARTED_AT_ONCE = 3
 
 
 def claimed_gain(record):
     """For the whole job, against the script as written."""
-    written_ms = record.variant(AS_WRITTEN).step_ms
-    outside = outside_share(record.script, written_ms) or 0.0
-    return 1 / (outside + (1 - outside) * record.findings[0].proof.step_ms / written_ms)
+    proof = record.findings[0].proof
+    return job_gain(record.script, record.variant(AS_WRITTEN).step_ms, proof.step_ms, proof.outside_ratio)
 
 
 def batch_factor(change):
     return next((use.options["times"] for use in change.remedies if use.name == "larger-batch"), 1)
+
+
+def larger_loader(record, times):
+    (file, line), size = record.script.loader.made_at, record.script.loader.batch_size
+    old = Path(file).read_text().splitlines(True)[line - 1]
+    return SourceEdit("", [Hunk(file, line, [old], [old.replace(f"batch_size={size}", f"batch_size={times * size}")])])
 
 
 def recipe_for(record, change, path):
@@ -60,15 +64,17 @@ def edited(edits):
 
 def start(name, record, script, options):
     (arguments, folder, env), change = job_of(script, options), record.findings[0].proof.change
-    before, flags = Plain(*TIMING, *arguments, env=env, cwd=folder), list(change.args)
+    timing = ["--backward", "--warm-up=32", f"--steps={script['steps']}"]
+    before, flags = Plain(*timing, *arguments, env=env, cwd=folder), list(change.args)
     if (times := batch_factor(change)) > 1:
-        flags += script["batch_size"].format(times * record.script.loader.batch_size).split()
-    if change.edits:
+        flags += script.get("batch_size", "").format(times * record.script.loader.batch_size).split()
+    edits = change.edits or ([larger_loader(record, times)] if times > 1 and not flags else [])
+    if edits:
         before.wait_until_ready()
-    with edited(change.edits):
+    with edited(edits):
         recipe = recipe_for(record, change, options.records.absolute() / f"{name}.toml")
-        after = Plain(*TIMING, *arguments, *flags, env=env, cwd=folder, recipe=recipe)
-        if change.edits:
+        after = Plain(*timing, *arguments, *flags, env=env, cwd=folder, recipe=recipe)
+        if edits:
             after.wait_until_ready()
     return {"before": before, "after": after}
 
@@ -80,7 +86,7 @@ def main():
     parser.add_argument("names", nargs="*")
     options = parser.parse_args()
     scripts = tomllib.loads((HERE / "public/scripts.toml").read_text())
-    records = {name: load(options.records / f"{name}.0.json") for name in options.names or scripts}
+    records = {name: load(max(options.records.glob(f"{name}.*.json"))) for name in options.names or scripts}
     proven = [name for name, record in records.items() if record.findings and record.findings[0].proof]
     timed = plain_groups(proven, STARTED_AT_ONCE, lambda name: start(name, records[name], scripts[name], options))
     for name, times in timed:

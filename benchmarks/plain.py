@@ -55,6 +55,9 @@ def measure(options):
     if options.whole:
         yield from timed(math.inf)
     yield from timed(options.warm_up)
+    if options.steps:
+        report((yield from timed(options.steps)))
+        os._exit(0)
     # Long enough to empty a loader's queue, which has filled meanwhile.
     steps = 2
     while (step_s := (yield from timed(steps))) * steps < options.seconds / 8:
@@ -108,6 +111,7 @@ def main():
     parser.add_argument("--backward", action="store_true", help="for a loop inside a library")
     parser.add_argument("--ready", help="makes this file after the first step, and waits until standard input ends")
     parser.add_argument("--whole", action="store_true", help="times every step from the second to the script's end")
+    parser.add_argument("--steps", type=int, help="times this many, in place of --seconds")
     parser.add_argument("--warm-up", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.5)
     parser.add_argument("script", nargs=argparse.REMAINDER)

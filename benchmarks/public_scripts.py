@@ -73,14 +73,16 @@ def main():
     parser.add_argument("--scripts", default="scripts", help="the name of a list in public/")
     parser.add_argument("--budget")
     parser.add_argument("--runs", type=int, default=2)
+    parser.add_argument("--first-run", type=int, default=1, help="its number, to add to earlier runs")
     parser.add_argument("--at-once", type=int, default=1, help="more than 1 disturbs the timings")
     parser.add_argument("--output", type=Path, help="where to keep the records and reports")
     options = parser.parse_intermixed_args()
     options.output = output_folder(options.output)
     scripts = tomllib.loads((HERE / "public" / f"{options.scripts}.toml").read_text())
+    numbers = range(options.first_run - 1, options.first_run - 1 + options.runs)
     with ThreadPoolExecutor(options.at_once) as pool:
         runs = [
-            [pool.submit(diagnose, name, number, scripts[name], options) for number in range(options.runs)]
+            [pool.submit(diagnose, name, number, scripts[name], options) for number in numbers]
             for name in options.names or scripts
         ]
     whole = [records for records in ([run.result() for run in each] for each in runs) if None not in records]

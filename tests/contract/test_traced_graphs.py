@@ -287,3 +287,17 @@ def test_an_autocast_inside_a_compiled_model_follows_the_recipes_precision(devic
         outputs = [model(x) for _ in range(6)]
     torch.testing.assert_close(outputs[-1], nn.Linear.forward(model, x))
     assert said.getvalue() == ""
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("every", "is_replayed"), [(1, True), (8, False)], ids=["in each step", "in rollouts"])
+def test_calls_without_gradients_are_replayed_only_if_they_belong_to_the_step(replays, device, every, is_replayed):
+    model, x = mlp().to(device), torch.ones(8, 32, device=device)
+    with applied(remedies=GRAPHS, device=device):
+        for step in range(1, 17):
+            model(x).sum().backward()
+            before = len(replays)
+            with torch.no_grad():
+                for _ in range(0 if step % every else every):
+                    model(x)
+    assert before > 0 and (len(replays) > before) == is_replayed

@@ -121,7 +121,7 @@ def test_rollouts_count_as_time_outside_the_step(project):
                 train()
     """
     result = project.run(GRADIENTS, loop, options=("--budget", "4", "--no-prove"))
-    assert 4 < result.record["script"]["outside_ms"] < 20
+    assert 10 <= result.record["script"]["outside_ms"] < 20
     assert "of the job's time lies outside the step" in result.out
 
 
@@ -189,3 +189,26 @@ for _ in range(10**6):
     time.sleep({0.001 if after else 0})
 """
     assert project.run(script, options=()).finding("host-sync")["proof"]["summary"].startswith(summary)
+
+
+def test_a_replayed_batch_lets_validation_end(project):
+    loop = """
+        import time
+        class Samples(torch.utils.data.Dataset):
+            reads = 0  # which workers would not share
+            def __len__(self): return 5
+            def __getitem__(self, index):
+                self.reads += 1
+                time.sleep(0.01)
+                return x[index]
+        loader, held_out = torch.utils.data.DataLoader(Samples()), torch.utils.data.DataLoader(x, batch_size=8)
+        steps = 0
+        while True:
+            for batch in loader:
+                with torch.autocast("cpu", torch.bfloat16):
+                    model(batch).sum().backward()
+                if (steps := steps + 1) % 7 == 0:
+                    with torch.no_grad():
+                        assert len([model(batch) for batch, _ in zip(held_out, range(9))]) == 2
+    """
+    assert project.run(GRADIENTS, loop, options=("--budget", "3")).finding("input-bound")["bound"] > 3

@@ -10,7 +10,7 @@ from ampdoctor.rules.wording import duration, times
 
 # Below this share of the job, the time outside the step changes no claim.
 _NOTABLE_SHARE = 0.05
-_NOTABLE_SAVING_S = 60
+_NOTABLE_SAVING_S, _NOTABLE_GAIN, _NOTABLE_CHANGE = 60, 1.02, 0.1
 
 
 def no_fault(record: Record, gains: bool) -> str:
@@ -69,15 +69,26 @@ def outside_share(script: Script | None, step_ms: float) -> float | None:
     return share if share >= _NOTABLE_SHARE else None
 
 
-def for_the_job(script: Script | None, before_ms: float, after_ms: float) -> str:
+def job_gain(script: Script | None, before_ms: float, after_ms: float, outside_ratio: float | None) -> float:
+    share = outside_share(script, before_ms) or 0.0
+    return 1 / (share * (outside_ratio or 1.0) + (1 - share) * after_ms / before_ms)
+
+
+def for_the_job(script: Script | None, before_ms: float, after_ms: float, outside_ratio: float | None = None) -> str:
     """Follows every gain in a first line, since a faster step need not make the job as much faster."""
-    text = ""
     if after_ms >= before_ms:
-        return text
-    if share := outside_share(script, before_ms):
-        gain = 1 / (share + (1 - share) * after_ms / before_ms)
-        text = f" The job gains about {times(gain)}, since {share:.0%} of its time lies outside the step."
-    saved_s = ((script and script.job_steps) or 0) * (before_ms - after_ms) / 1000
-    if script and saved_s >= _NOTABLE_SAVING_S:
+        return ""
+    share, gain = outside_share(script, before_ms), job_gain(script, before_ms, after_ms, outside_ratio)
+    text = ""
+    if share and outside_ratio is None:
+        text = f" The job gains about {times(gain)}, if the {share:.0%} of its time outside the step stays as it is."
+    elif share and outside_ratio:
+        outcome = f"gains about {times(gain)}" if gain > _NOTABLE_GAIN else "as a whole gains nothing"
+        changes = abs(outside_ratio - 1) > _NOTABLE_CHANGE or outside_ratio > 1 >= gain
+        change = f"{times(outside_ratio)} slower" if outside_ratio > 1 else f"{times(1 / outside_ratio)} faster"
+        text = f" The job {outcome}, since {share:.0%} of its time lies outside the step"
+        text += f", and that gets {change}." if changes else "."
+    saved_s = ((script and script.job_steps) or 0) * before_ms / (1 - (share or 0.0)) * (1 - 1 / gain) / 1000
+    if script and saved_s >= _NOTABLE_SAVING_S and gain > _NOTABLE_GAIN:
         text += f" That saves about {duration(saved_s)} over its {script.job_steps:,} steps."
     return text

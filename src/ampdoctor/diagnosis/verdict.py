@@ -81,7 +81,7 @@ def _speed(record: Record, first: str, comparison: Comparison | None) -> str:
     if proof and record.subject != AS_WRITTEN and proof.change == Change(precision="fp32"):
         return f"{first} The cause is {top.rule}: stay with fp32."
     if proof and proof.step_ms and proof.speedup and proof.speedup >= WORTHWHILE:
-        cure = _cure(record, findings, proof.speedup, proof.step_ms)
+        cure = _cure(record, findings, proof.speedup, proof.step_ms, proof.outside_ratio)
         return f"{first} {cure}" if comparison and comparison.verdict != "undecided" else f"{cure} {first}"
     return f"{first} {_causes(findings)}"
 
@@ -110,7 +110,7 @@ def _comparison(record: Record, step_ms: float, comparison: Comparison | None) -
     return f"Undecided: the timings are too few or too noisy to tell {name} from fp32{spread}."
 
 
-def _cure(record: Record, findings: list[Finding], speedup: float, step_ms: float) -> str:
+def _cure(record: Record, findings: list[Finding], speedup: float, step_ms: float, outside: float | None) -> str:
     """Against the script as written, which is what the user will compare it with."""
     written = record.variant(AS_WRITTEN)
     before_ms = (written and written.step_ms) or step_ms * speedup
@@ -124,7 +124,7 @@ def _cure(record: Record, findings: list[Finding], speedup: float, step_ms: floa
         return (
             f"{cause}, and even with its remedy {half_name(record)} is not clearly faster than the script as written."
         )
-    return f"{cause}, and {gain}.{claims.for_the_job(record.script, before_ms, step_ms)}"
+    return f"{cause}, and {gain}.{claims.for_the_job(record.script, before_ms, step_ms, outside)}"
 
 
 def _reach(interval: tuple[float, float]) -> float:

@@ -92,6 +92,8 @@ class Prover:
         retiming_s = min(_SECONDS_TO_RETIME, seconds - _SECONDS_A_TRIAL)
         reference = _nearest(alike, tried) or self.timer.surer_reference(subject, tried, retiming_s)
         judged = _judged(finding, trial, tried, reference, subject.step_ms, is_unfinished)
+        if judged.proof:
+            judged = replace(judged, proof=replace(judged.proof, outside_ratio=self.timer.outside.ratio(tried)))
         for edit in trial.change.edits if judged.proof else ():
             check = self.check_edit(subject.setting, edit)
             if not check.passed:

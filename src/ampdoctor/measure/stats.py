@@ -74,10 +74,8 @@ def is_far_slower(blocks: Sequence[Block], reference: Sequence[Block]) -> bool:
 
 
 def _by_interval(reference: Sequence[Block], other: Sequence[Block], paired: bool) -> Comparison:
-    by_round = {(block.launch, block.round): block for block in reference}
-    pairs = [(by_round[key], block) for block in other if (key := (block.launch, block.round)) in by_round]
+    pairs = _pairs(*with_even_loading(reference, other))
     if paired and len(pairs) >= max(2, min(len(reference), len(other)) / 2):
-        pairs = _with_even_loading(pairs)
         # A ratio of means, with the delta method's error. A mean of ratios would discount rare slow steps.
         ours, theirs = (mean_ms(list(side)) for side in zip(*pairs, strict=True))
         residuals = [first.step_ms / ours - second.step_ms / theirs for first, second in pairs]
@@ -94,20 +92,30 @@ def _by_interval(reference: Sequence[Block], other: Sequence[Block], paired: boo
     )
 
 
-def _with_even_loading(pairs: list[tuple[Block, Block]]) -> list[tuple[Block, Block]]:
-    """A loader without workers has hiccups in any setting, so the two blocks of a pair get half of each.
+def _pairs(reference: Sequence[Block], other: Sequence[Block]) -> list[tuple[Block, Block]]:
+    by_round = {(block.launch, block.round): block for block in reference}
+    return [(by_round[key], block) for block in other if (key := (block.launch, block.round)) in by_round]
+
+
+def with_even_loading(reference: Sequence[Block], other: Sequence[Block]) -> list[tuple[Block, ...]]:
+    """A loader without workers has hiccups in any setting, so the two blocks of a round get half of each.
 
     A regression tells how much of a hiccup shows in the step, since queued kernels hide some.
     """
-    if len(pairs) < _PAIRS_TO_EVEN_OUT or not all(block.loads_itself for pair in pairs for block in pair):
-        return pairs
-    hiccups = [first.loader_ms - second.loader_ms for first, second in pairs]
-    gaps = [first.step_ms - second.step_ms for first, second in pairs]
-    shown = max(0.0, min(1.0, covariance(hiccups, gaps) / (variance(hiccups) or math.inf)))
-    return [
-        (replace(first, step_ms=first.step_ms - half), replace(second, step_ms=second.step_ms + half))
-        for (first, second), half in zip(pairs, (shown * hiccup / 2 for hiccup in hiccups), strict=True)
-    ]
+    pairs, evened = [pair for pair in _pairs(reference, other) if all(each.loads_itself for each in pair)], {}
+    if len(pairs) >= _PAIRS_TO_EVEN_OUT:
+        hiccups = [first.loader_ms - second.loader_ms for first, second in pairs]
+        gaps = [first.step_ms - second.step_ms for first, second in pairs]
+        shown = max(0.0, min(1.0, covariance(hiccups, gaps) / (variance(hiccups) or math.inf)))
+        for pair in pairs:
+            loader_ms = fmean(block.loader_ms for block in pair)
+            for block in pair:
+                more_ms = shown * (loader_ms - block.loader_ms)
+                steady_ms = block.steady_ms and block.steady_ms + more_ms
+                evened[id(block)] = replace(
+                    block, step_ms=block.step_ms + more_ms, steady_ms=steady_ms, loader_ms=loader_ms
+                )
+    return [tuple(evened.get(id(block), block) for block in blocks) for blocks in (reference, other)]
 
 
 def is_settled(comparison: Comparison, widest: float = WIDEST_REACH) -> bool:

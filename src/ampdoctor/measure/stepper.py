@@ -10,6 +10,7 @@ from ampdoctor.changes import options_of
 from ampdoctor.measure import schedule
 from ampdoctor.measure.leaks import Leaks
 from ampdoctor.measure.new_shapes import ShapeCosts
+from ampdoctor.measure.outside import OutsideTime
 from ampdoctor.measure.supply import Supply
 from ampdoctor.measure.timings import Tally, Timing
 from ampdoctor.probe import wire
@@ -47,7 +48,7 @@ class Stepper:
         self.compile_timeout: float | None = None
         self.shapes = ShapeCosts(script.job_steps)
         self.tokens: float | None = None  # that a step makes as written
-        self.steps, self.outside_ms = 0, 0.0  # in all blocks
+        self.outside = OutsideTime()
         self.supply, self._pool = Supply(script, device.kind == "cpu"), pool
         self._cold_shapes = 0  # in the latest block
         self._cold_shape_s: dict[str, float] = {}  # by setting: the least that a step with a new shape has taken
@@ -129,7 +130,7 @@ class Stepper:
             first.new_shapes,
             waits if len(replies) > 1 else [],
         )
-        self.steps, self.outside_ms = self.steps + steps, self.outside_ms + 1000 * first.outside_seconds
+        self.outside.note(self._pool.launches, tally.timing, first.pauses, self._pool.step)
         if self.leaks.note(tally.timing.setting, block.growth_mb, first.bytes_in_use[1] / _MB, self._pool.step):
             self._pool.limit_steps(self.leaks.reach(tally.timing.setting))
         is_sustained = self.supply.sustains(tally.timing, block, settle, replies)

@@ -57,6 +57,7 @@ class Timer:
     def __init__(self, pool: ProcessPool, device: Device, script: Script) -> None:
         self.pool, self.on_gpu = pool, device.kind in ("cuda", "rocm")
         self._stepper = Stepper(pool, device, script)
+        self.outside = self._stepper.outside
         self._fewest_brief_steps = 1 if device.kind == "cpu" else _FEWEST_BRIEF_GPU_STEPS
         self._has_workers = device.kind != "cpu" and bool(script.loader and script.loader.workers)
         self._round = 0
@@ -76,11 +77,6 @@ class Timer:
     def tokens(self) -> float | None:
         """That a step of `generate` makes."""
         return self._stepper.tokens
-
-    @property
-    def outside_ms(self) -> float | None:
-        """For each step so far. Validation and rollouts are too rare for one setting's blocks to tell."""
-        return self._stepper.outside_ms / max(1, self._stepper.steps) or None
 
     @property
     def batches_vary(self) -> bool:
@@ -123,6 +119,9 @@ class Timer:
             self._spread_new_shapes(tally)
         self._stepper.shapes.fix()
         found = [tally.timing for tally in chosen]
+        if len(found) == 2:
+            evened = stats.with_even_loading(found[0].blocks, found[1].blocks)
+            found = [replace(each, blocks=blocks) for each, blocks in zip(found, evened, strict=True)]
         return Timed([each if each.blocks or each.error else replace(each, error=too_short) for each in found], reason)
 
     def time(self, timing: Timing, seconds: float, against: Timing | None = None) -> Timing:

@@ -242,7 +242,8 @@ class BlockResult:
     bytes_in_use: tuple[int, int] = (0, 0)  # before and after
     new_shapes: int = 0
     disturbed: bool = False  # the script did something that is no part of a step
-    outside_seconds: float = 0.0  # for which the clock stood still: validation, rollouts, saving
+    # Validation, rollouts and saving, in the untimed steps too: for each its step and its seconds.
+    pauses: list[tuple[int, float]] = field(default_factory=list)
     cold_shapes: int = 0  # new to this setting
     shapes: ShapeCounts = ShapeCounts()
     tokens: int = 0  # that `generate` made

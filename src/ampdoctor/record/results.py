@@ -86,6 +86,7 @@ class Proof(Struct):
     summary: str = ""
     check: Check | None = None  # the twin run of a source edit, or of a cure for wrong numbers
     peak_mb: float | None = None
+    outside_ratio: float | None = None  # the time outside the step, against the script's as written
 
 
 class Rewrite(Struct, omit_defaults=True):
@@ -233,6 +234,7 @@ class Tuning(Struct):
     allowed: list[str] = []  # changes of results that the user allowed, and the recipe makes
     peak_mb: float | None = None  # where it had to fit
     usage: Usage | None = None
+    outside_ratio: float | None = None  # as a proof's
 
 
 class Edited(Struct):

@@ -191,7 +191,8 @@ def _time_variants(examined: Examination, budget: float) -> Iterator[Examination
             f"The script failed as written: {variants[AS_WRITTEN].error}\n"
             f"Make it run for a few more steps on its own first. Its whole output is in {timer.pool.log}."
         )
-    script = structs.replace(script, tokens=timer.tokens, outside_ms=timer.outside_ms, usual_length=timer.usual_length)
+    outside_ms = timer.outside.per_step_ms()
+    script = structs.replace(script, tokens=timer.tokens, outside_ms=outside_ms, usual_length=timer.usual_length)
     if len(script.phases) > 1:
         # The script's own blocks mixed its phases. Its half-precision phase stands for it.
         variants = variants.written_as(equal_variant(script) or "fp32")

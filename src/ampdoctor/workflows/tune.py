@@ -104,7 +104,7 @@ def _verdict(record: Record, search: Search | None) -> str:
         job = claims.for_the_job(record.script, edited.step_ms * edited.speedup, edited.step_ms)
         return f"{edits_verdict(edited, False)}{job} No recipe gains without it."
     written_ms = tuning.as_written_ms or tuning.step_ms
-    first = recipe_verdict(tuning) + claims.for_the_job(record.script, written_ms, tuning.step_ms)
+    first = recipe_verdict(tuning) + claims.for_the_job(record.script, written_ms, tuning.step_ms, tuning.outside_ratio)
     if edited is not None:
         return f"{first} {edits_verdict(edited, True)}"
     return first + larger_edit(record.findings, written_ms - tuning.step_ms)
@@ -198,6 +198,7 @@ def _confirm(examined: Examination, search: Search) -> tuple[Tuning | None, Timi
         best.check,
         allowed=[spec.allowance for spec in specs_of(winner.setting) if spec.allowance],
         peak_mb=(search.limit.peak_mb(winner) if search.limit else None),
+        outside_ratio=examined.timer.outside.ratio(winner),
     )
     return tuning, winner, None
 

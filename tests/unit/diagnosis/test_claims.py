@@ -42,7 +42,20 @@ def test_a_proven_cure_comes_before_an_undecided_comparison_and_an_edit_needs_it
 
 def test_a_gain_of_the_step_is_given_for_the_job_too():
     text = claims.for_the_job(Script(outside_ms=300.0, job_steps=144_000), 100.0, 50.0)
-    assert "gains about 1.14x, since 75% of its time" in text and "2.0 hours over its 144,000 steps" in text
+    assert "gains about 1.14x, if the 75% of its time" in text and "2.0 hours over its 144,000 steps" in text
+
+
+@pytest.mark.parametrize(
+    ("ratio", "expected"),
+    [
+        (1.0, " The job gains about 1.14x, since 75% of its time lies outside the step. That saves about 2.0 hours"),
+        (1.2, " The job as a whole gains nothing, since 75% of its time lies outside the step, and that gets 1.2x slo"),
+        (0.5, "2.0x, since 75% of its time lies outside the step, and that gets 2.0x faster. That saves about 8.0 h"),
+    ],
+)
+def test_the_jobs_gain_holds_what_a_change_does_outside_the_step(ratio, expected):
+    text = claims.for_the_job(Script(outside_ms=300.0, job_steps=144_000), 100.0, 50.0, ratio)
+    assert expected in text and ("saves" in text) == (ratio <= 1)
 
 
 def test_the_share_outside_the_step_is_that_of_the_job_as_written():

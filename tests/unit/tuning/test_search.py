@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
 import pytest
 
 from ampdoctor.changes import describe
+from ampdoctor.measure.outside import OutsideTime
 from ampdoctor.measure.proof import Prover
 from ampdoctor.measure.timer import Timed, Timer
 from ampdoctor.measure.timings import Timing
@@ -384,3 +386,10 @@ def test_a_cause_behind_a_wait_for_workers_is_not_ruled_out(workers_gain, status
     subject = timed(Setting("bf16"), -1, 10, 10.01, 10, 10.01)
     *_, (_, last) = Prover(timer, subject, [subject], None).prove([waiting, layout], 20)
     assert last.status == status
+
+
+@pytest.mark.parametrize(("outside_ms", "best"), [(30.0, "fp32"), (3.0, "bf16")])
+def test_a_precision_that_slows_the_rollouts_by_more_than_it_gains_is_dropped(monkeypatch, outside_ms, best):
+    monkeypatch.setattr(OutsideTime, "ratio", lambda _, timing: 1.0 if timing.name == "fp32" else 1.3)
+    monkeypatch.setattr(f"{__name__}.Script", partial(Script, outside_ms=outside_ms))
+    assert searched("fp32", lambda precision, _: 10 if precision == "fp32" else 7)[0] == best

@@ -29,6 +29,8 @@ class BlockTimer:
         self._loader_s = self._paused_s = self._own_s = 0.0
         self._paused_at: float | None = None
         self._timing = False
+        self._step, self._outside_since = 0, 0.0
+        self._pauses: dict[int, float] = {}  # by step, since the latest order began
         self.same_batches = SameBatches()
         self.tokens = self._cold_shapes = self._input_values = 0
         self._shapes: Counter[tuple[tuple[int, ...], ...]] = Counter()
@@ -48,7 +50,12 @@ class BlockTimer:
         """The very first shape is not new."""
         return self.shapes_seen - max(1, seen)
 
+    def begin_order(self) -> None:
+        self._pauses.clear()
+
     def next_step(self) -> None:
+        self._resume()
+        self._step += 1
         self.wants_shapes = len(self._shapes) < _MOST_SHAPES
 
     def switch(self, setting: wire.Setting) -> None:
@@ -67,10 +74,11 @@ class BlockTimer:
         self.in_foreign_call = is_foreign
         self.foreign_calls += is_foreign
         if not is_foreign:
-            self._resume()
-        elif self._timing and self._paused_at is None:
+            return self._resume()
+        if self._timing and self._paused_at is None:
             self._device().synchronize()
             self._paused_at = now()
+        self._outside_since = self._outside_since or now()
 
     def leave_out(self, seconds: float) -> None:
         """For work of ampdoctor's own, during which the device had nothing to do."""
@@ -112,7 +120,7 @@ class BlockTimer:
             (memory, device.memory_in_use()),
             self.new_shapes_since(shapes),
             disturbed,
-            self._paused_s,
+            list(self._pauses.items()),
             self._cold_shapes,
             wire.ShapeCounts(sum(counts), len(counts), counts.count(1), counts.count(2), self._usual_length()),
             self.tokens,
@@ -135,3 +143,6 @@ class BlockTimer:
             self._device().synchronize()
             self._paused_s += now() - self._paused_at
             self._paused_at = None
+        if self._outside_since:
+            self._pauses[self._step] = self._pauses.get(self._step, 0.0) + now() - self._outside_since
+            self._outside_since = 0.0

@@ -152,6 +152,9 @@ class TorchAdapter(Adapter, Listener):
         tap = self._context.tap
         return call if tap is None or self.timer.in_foreign_call else tap.around_model(model, module, call)
 
+    def is_outside_step(self) -> bool:
+        return self.timer.in_foreign_call
+
     def looks_inside(self) -> bool:
         return self._context.tap is not None
 

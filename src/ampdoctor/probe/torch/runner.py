@@ -38,6 +38,9 @@ class Listener:
         """While it does not, `around_model` has nothing to do."""
         return False
 
+    def is_outside_step(self) -> bool:
+        return False
+
     def before_model(self, model: Model, module: torch.nn.Module, inputs: Any) -> None: ...
 
     def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
@@ -322,7 +325,7 @@ class SettingRunner:
         # Modules that transform samples are no part of the model. Another thread's loader must not hide ours.
         self.job.busy = current_thread() is main_thread()
         try:
-            for remedy in self.active.remedies:
+            for remedy in () if self.listener.is_outside_step() else self.active.remedies:
                 fetch = remedy.wrap_loader(fetch)
             return self.listener.around_loader(fetch, iterator)
         finally:

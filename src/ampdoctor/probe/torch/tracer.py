@@ -61,7 +61,7 @@ class Tracer:
         if reason := history.obstacle or job.passing_tracing_obstacle(module):
             self._step_aside(reason)
             return None
-        if history.calls <= _PLAIN_CALLS or not self._is_regular(history, module):
+        if history.calls <= _PLAIN_CALLS or not self._is_regular(history):
             return None
         if self._environment not in (None, dynamo.environment()):
             self._start_anew()
@@ -98,10 +98,10 @@ class Tracer:
     def _new_backends(self) -> dict[bool, Function]:
         return {joins_loss: partial(self._take_graph, joins_loss) for joins_loss in (False, True)}
 
-    def _is_regular(self, history: _History, module: torch.nn.Module) -> bool:
-        """A teacher is called in every step. Validation and sampling would rarely repay their tracing."""
+    def _is_regular(self, history: _History) -> bool:
+        """A teacher is called in every step. Validation, rollouts and sampling would rarely repay their tracing."""
         passes = self._job.backward_passes
-        if torch.is_grad_enabled() or module.training or not passes:
+        if torch.is_grad_enabled() or not passes:
             return True
         if passes != history.last_pass:
             history.regular = history.regular + 1 if passes - history.last_pass <= _REGULAR_CALLS else 0

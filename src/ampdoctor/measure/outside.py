@@ -1,0 +1,65 @@
+"""The job's time outside its steps: validation, rollouts and saving."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from statistics import fmean, median
+
+from ampdoctor.measure.timings import Timing
+from ampdoctor.record.setting import AS_WRITTEN
+
+_FEWEST_TO_COMPARE = 3  # a setting's first pause may hold its warm-up
+
+
+@dataclass
+class _Launch:
+    last_step: int = 0
+    steps: list[int] = field(default_factory=list)  # after which it paused
+    pauses_ms: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # by setting
+
+    def period(self) -> float:
+        """In steps. Dividing by all steps would miss it by up to half where there are few pauses."""
+        first, last, count = self.steps[0], self.steps[-1], len(self.steps)
+        if count == 1:
+            return max(first, self.last_step - first)
+        return max((last - first) / (count - 1), self.last_step / (count + 1))
+
+    def ratio(self, key: str, reference: str) -> float | None:
+        ours, theirs = self.pauses_ms.get(key, []), self.pauses_ms.get(reference, [])
+        return median(ours) / median(theirs) if min(len(ours), len(theirs)) >= _FEWEST_TO_COMPARE else None
+
+
+class OutsideTime:
+    def __init__(self) -> None:
+        self._launches: dict[int, _Launch] = defaultdict(_Launch)
+
+    def note(self, launch: int, timing: Timing, pauses: list[tuple[int, float]], reached: int) -> None:
+        """Each pause has its step and its seconds."""
+        known = self._launches[launch]
+        known.last_step = reached
+        known.steps += [step for step, _ in pauses]
+        known.pauses_ms[_key(timing)] += [1000 * seconds for _, seconds in pauses]
+
+    def per_step_ms(self) -> float | None:
+        """As written, from the launch that ran longest."""
+        paused = [each for each in self._launches.values() if each.steps]
+        if not paused:
+            return None
+        launch = max(paused, key=lambda each: each.last_step)
+        written = launch.pauses_ms[AS_WRITTEN]
+        pauses_ms = written if len(written) > 1 else [each for some in launch.pauses_ms.values() for each in some]
+        return fmean(pauses_ms) / launch.period()
+
+    def ratio(self, timing: Timing) -> float | None:
+        """How many times as long it takes as in the script as written. Only pauses of one process are compared."""
+        launches = list(self._launches.values())[::-1]
+        for launch in launches:
+            for beside in sorted(launch.pauses_ms, key=lambda key: key != AS_WRITTEN):
+                first = None if beside == _key(timing) != AS_WRITTEN else launch.ratio(_key(timing), beside)
+                second = next(filter(None, (each.ratio(beside, AS_WRITTEN) for each in launches)), None)
+                if first and second:
+                    return first * second
+        return None
+
+
+def _key(timing: Timing) -> str:
+    return AS_WRITTEN if timing.is_as_written else timing.setting.key

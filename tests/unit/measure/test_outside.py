@@ -1,0 +1,28 @@
+"""The time outside the step, from few pauses."""
+
+import pytest
+
+from ampdoctor.measure.outside import OutsideTime
+from ampdoctor.measure.timings import Timing
+from ampdoctor.record.setting import Setting, use
+
+WRITTEN, BF16 = Timing("fp32", Setting("fp32"), is_as_written=True), Timing("bf16", Setting("bf16"))
+CURED = Timing("cured", Setting("bf16").changed(use("cuda-graphs")))
+
+
+@pytest.mark.parametrize(
+    ("steps", "reached", "per_step_ms"),
+    [([], 900, None), ([500], 520, 4), ([500], 980, 4), ([500, 1000], 1490, 4), ([5, 6], 3000, 2)],
+)
+def test_it_does_not_depend_on_where_measuring_stopped(steps, reached, per_step_ms):
+    outside = OutsideTime()
+    outside.note(1, BF16, [(step, 2.0) for step in steps], reached)
+    assert outside.per_step_ms() == per_step_ms
+
+
+def test_settings_are_compared_within_a_process_and_only_with_enough_pauses():
+    outside = OutsideTime()
+    for launch, timing, seconds in [(1, WRITTEN, 1.0), (1, BF16, 1.2), (2, BF16, 2.0), (2, CURED, 3.0)]:
+        assert outside.ratio(CURED) is None
+        outside.note(launch, timing, [(10, 9.0), (20, seconds), (30, seconds)], 40)
+    assert [outside.ratio(each) for each in (WRITTEN, BF16, CURED)] == pytest.approx([1.0, 1.2, 1.8])
