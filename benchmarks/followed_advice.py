@@ -93,7 +93,15 @@ def main():
         proof, claimed = records[name].findings[0].proof, claimed_gain(records[name])
         gain = batch_factor(proof.change) * times["before"] / times["after"]
         gains = {"Claimed, x": claimed, "Measured, x": gain, "Off by, %": 100 * (gain / claimed - 1)}
-        report({"Script": name, "Advice": proof.summary, **gains})
+        report(
+            {
+                "Script": name,
+                "Advice": proof.summary,
+                "Before, ms": times["before"],
+                "After, ms": times["after"],
+                **gains,
+            }
+        )
 
 
 if __name__ == "__main__":

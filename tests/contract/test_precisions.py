@@ -245,3 +245,18 @@ def test_only_the_recipes_thread_changes_precision(thread, expected):
     with applied("bf16", thread=thread), ThreadPoolExecutor(1, "other") as pool:
         rounds = [[pool.submit(model, x).result(), model(x)] for _ in range(2)]
     assert [[not output.equal(plain) for output in outputs] for outputs in rounds] == [expected] * 2
+
+
+@pytest.mark.parametrize("remedies", [[], ["fused-optimizer"], ["channels-last"]])
+def test_a_training_jobs_rollouts_get_no_autocast_and_its_teacher_does(remedies):
+    student, teacher, x, seen = nn.Linear(8, 8), nn.Linear(8, 8), torch.ones(2, 8), {}
+    for model in (student, teacher):
+        model.register_forward_hook(lambda model, *_: seen.update({model: torch.is_autocast_cpu_enabled()}))
+    with applied("bf16", remedies):
+        for _ in range(6):
+            with torch.no_grad():
+                target = teacher(x)
+            (student(x) - target).sum().backward()
+        assert seen == {student: True, teacher: True}
+        with torch.no_grad():
+            assert torch.equal(student(x), nn.functional.linear(x, student.weight, student.bias))

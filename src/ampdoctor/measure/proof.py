@@ -23,6 +23,8 @@ _MOST_FINDINGS = 4
 _SECONDS_TO_RETIME, _SECONDS_A_TRIAL = 3.0, 4.0
 # A trial whose interval reaches this far above a worthwhile gain has shown nothing either way.
 _NOISY_RATIO = 1.1
+# A cause that holds this much of the step is the answer, even with no remedy.
+_DOMINANT = 2.0
 _HIDDEN = "the wait for input would hide its gain"
 _NO_BUDGET = "no budget was left to try it"
 
@@ -54,7 +56,7 @@ class Prover:
                 if findings[index].status != "untested":
                     break
                 may_overrun = pool.options.budget is None and not any(
-                    findings[at].proof or findings[at].bound for at in timed
+                    findings[at].proof or (findings[at].bound or 0) > _DOMINANT for at in timed
                 )
                 may_overrun = may_overrun or any(edit in self.kept_edits for edit in trial.change.edits)
                 left = _SECONDS_A_TRIAL + _SECONDS_TO_RETIME if may_overrun else deadline - pool.clock()
@@ -141,6 +143,7 @@ def _judged(
         return replace(
             finding,
             doubted=False,
+            advice=(finding.doubted and trial.advice) or finding.advice,
             bound=comparison.speedup,
             cost_ms=saving,
             evidence=[

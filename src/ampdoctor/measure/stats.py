@@ -122,6 +122,8 @@ def is_settled(comparison: Comparison, widest: float = WIDEST_REACH) -> bool:
     """Whether more rounds would change neither the verdict nor the digits that matter."""
     if comparison.interval is None or comparison.verdict == "undecided":
         return False
+    if widest == math.inf:
+        return True
     reach = math.log(comparison.interval[1] / comparison.speedup)
     size = abs(math.log(comparison.speedup))
     if comparison.verdict == "same":

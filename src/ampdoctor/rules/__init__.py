@@ -59,10 +59,10 @@ def apply_rules(evidence: Evidence, only: Kind | None = None) -> list[Finding]:
 
 def ranked(findings: list[Finding]) -> list[Finding]:
     """A crash comes first, since it leaves no numbers at all; then wrong numbers, time, and memory."""
-    order, proven = (
-        list(RULES),
-        [finding for finding in findings if finding.kind == "speed" and (finding.proof or finding.bound)],
-    )
+    order, speed = list(RULES), [finding for finding in findings if finding.kind == "speed"]
+    best = max((finding.proof.speedup or 1.0 for finding in speed if finding.proof), default=1.0)
+    # The most that curing a cause could gain counts as shown, unless another's remedy has gained more.
+    proven = [finding for finding in speed if finding.proof or (finding.bound or 0.0) > best]
 
     def rank(finding: Finding) -> tuple[int, float]:
         if finding.severity == "wrong":

@@ -194,7 +194,7 @@ class Search:
             comparison = stats.compare(written.blocks, timing.blocks)
             if written.finite and comparison.verdict != "faster":
                 self.log.note_no_gain(timing, comparison)
-            elif not self._slows_the_job(timing) and self._keeps_precision(timing):
+            elif self._keeps_precision(timing):
                 self.log.note(timing, "kept", "kept")
                 gain = comparison.speedup if written.finite else None
                 self.best = Best(timing, [Ingredient(timing.name, Change(precision=timing.name), gain, 0.0)])
@@ -256,8 +256,6 @@ class Search:
         if self.limit and not self.limit.fits(tried):
             self.log.note(tried, "dropped", "faster, but over the limit on memory")
             return False
-        if move.precision and not cures and self._slows_the_job(tried):
-            return False
         if not self._keeps_precision(tried):
             self._failed.append(move)
             return False
@@ -310,17 +308,6 @@ class Search:
         for _ in range(2):
             if self._seconds_left() > 0:
                 yield min(_LONGEST_LOOK_S, _SECOND_LOOK_SHARE * self._seconds_left())
-
-    def _slows_the_job(self, timing: Timing) -> bool:
-        """A recipe's precision also reaches rollouts and validation, whose smaller calls may lose by it."""
-        best, outside = self.best.timing, self._timer.outside
-        before, after = outside.ratio(best), outside.ratio(timing)
-        if not (before and after and best.finite) or after < _CLEAR_GAIN * before:
-            return False
-        is_slower = (self._script.outside_ms or 0.0) * (after - before) > best.step_ms - timing.step_ms
-        if is_slower:
-            self.log.note(timing, "dropped", "a faster step, but the rest of the job loses more")
-        return is_slower
 
     def _keeps_precision(self, timing: Timing) -> bool:
         check = Check(False, reason="its outputs are not finite")

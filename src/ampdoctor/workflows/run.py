@@ -178,7 +178,7 @@ def _time_variants(examined: Examination, budget: float) -> Iterator[Examination
         variants = variants.updated(timed.timings)
         if timer.pool.options.budget is None and _is_undecided(variants[examined.subject_name], variants["fp32"]):
             pair = variants.distinct(examined.subject_name, "fp32", only=True)
-            timed = timer.compare(pair, variants["fp32"], _OVERTIME_S)
+            timed = timer.compare(pair, variants["fp32"], _OVERTIME_S, widest=math.inf)
             variants = variants.updated(timed.timings)
         variants = with_side_variants(timer, variants, _SIDE_SHARE * budget)
     except TimingInterrupted as interrupted:

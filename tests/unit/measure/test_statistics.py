@@ -76,6 +76,12 @@ def test_a_proof_outranks_a_like_estimate_and_a_finding_whose_remedy_failed_come
     assert ranked([doubted, untried]) == [untried, doubted]
 
 
+@pytest.mark.parametrize(("bound", "first"), [(1.15, "launch-bound"), (1.8, "input-bound")])
+def test_a_cause_with_no_remedy_leads_only_if_it_could_gain_more_than_a_proven_one(bound, first):
+    bounded = Finding("input-bound", 1.6, [], None, "", "", bound=bound)
+    assert ranked([bounded, Finding("launch-bound", 1.8, [], Proof(1.5), "", "")])[0].rule == first
+
+
 @pytest.mark.parametrize(("step_ms", "looks", "verdict"), [(5, 1, "faster"), (8.5, 2, "faster"), (10, 1, "undecided")])
 def test_only_a_promising_change_gets_a_second_look(step_ms, looks, verdict):
     taken = []

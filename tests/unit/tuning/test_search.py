@@ -2,14 +2,12 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
 import pytest
 
 from ampdoctor.changes import describe
-from ampdoctor.measure.outside import OutsideTime
 from ampdoctor.measure.proof import Prover
 from ampdoctor.measure.timer import Timed, Timer
 from ampdoctor.measure.timings import Timing
@@ -388,8 +386,15 @@ def test_a_cause_behind_a_wait_for_workers_is_not_ruled_out(workers_gain, status
     assert last.status == status
 
 
-@pytest.mark.parametrize(("outside_ms", "best"), [(30.0, "fp32"), (3.0, "bf16")])
-def test_a_precision_that_slows_the_rollouts_by_more_than_it_gains_is_dropped(monkeypatch, outside_ms, best):
-    monkeypatch.setattr(OutsideTime, "ratio", lambda _, timing: 1.0 if timing.name == "fp32" else 1.3)
-    monkeypatch.setattr(f"{__name__}.Script", partial(Script, outside_ms=outside_ms))
-    assert searched("fp32", lambda precision, _: 10 if precision == "fp32" else 7)[0] == best
+@pytest.mark.parametrize(("replayed_ms", "goes_on"), [(8, True), (2, False)])
+def test_the_default_budget_stretches_past_a_small_cause_whose_remedy_failed(replayed_ms, goes_on):
+    prices = {"replay-batch": replayed_ms, "larger-batch": 6}
+    timer = FormulaTimer(lambda _, remedies: prices.get(next(iter(remedies), ""), 10))
+    subject = timer.time(Timing("bf16", Setting("bf16")), 0)
+    trials = [Trial(use("loader-workers")), Trial(use("replay-batch"), True, advice="cheaper samples", is_bound=True)]
+    findings = [
+        Finding("input-bound", 2, [], None, "", "more workers", trials=trials),
+        Finding("launch-bound", 2, [], None, "", "", trials=[Trial(use("larger-batch"))]),
+    ]
+    *_, (waiting, launching) = Prover(timer, subject, [subject], lambda *_: None).prove(findings, 0)
+    assert (waiting.advice, bool(launching.proof)) == ("cheaper samples", goes_on)

@@ -36,6 +36,10 @@ class ActiveRemedies:
     def problem(self) -> str | None:
         return next((remedy.problem for remedy in self._prepared.remedies if remedy.problem), None)
 
+    @property
+    def spares_other_calls(self) -> bool:
+        return not self.operators and all(remedy.traces or not remedy.acts_on_calls for remedy in self.remedies)
+
     def deactivate(self) -> None:
         for remedy in reversed(self.remedies):
             self.undo.pop(remedy).close()

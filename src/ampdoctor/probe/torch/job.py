@@ -29,6 +29,7 @@ class Job:
         self.backward_passes = 0
         self.differentiates_inputs = False  # the latest model call had an argument that is a leaf and needs a gradient
         self.is_odd_call = False  # its shapes will hardly come again, so it is not traced
+        self.is_occasional_call = False  # the latest model call is one of validation, rollouts or sampling
         self.any_module = False  # whether modules without weights count as models
         self.script_compiles = False
         self.in_recipe = False  # the setting must be safe for a real job, and not only for timing

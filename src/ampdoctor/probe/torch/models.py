@@ -12,6 +12,9 @@ from ..core.frames import user_frames
 from .gradients import has_accumulator_hooks
 from .tensors import ORDINARY
 
+# Calls without gradients belong to the step once they have followed this many backward passes in a row.
+_REGULAR_CALLS = 3
+
 
 class Model:
     def __init__(self, module: torch.nn.Module, number: int) -> None:
@@ -37,6 +40,14 @@ class Model:
         # Only weights that the script has cast are ever given another dtype.
         cast = [weight for weight in weights if weight.dtype is not torch.float32]
         self.has_gradient_hooks = any(type(w) not in ORDINARY or has_accumulator_hooks(w) for w in cast)
+        self._regular_calls, self._last_pass = 0, -1
+
+    def is_occasional(self, backward_passes: int) -> bool:
+        """Notes a call without gradients in a training job. A teacher has one in every step."""
+        if backward_passes != self._last_pass:
+            self._regular_calls = self._regular_calls + 1 if backward_passes - self._last_pass <= _REGULAR_CALLS else 0
+            self._last_pass = backward_passes
+        return self._regular_calls < _REGULAR_CALLS
 
     @property
     def running_variance(self) -> torch.Tensor | None:

@@ -29,6 +29,7 @@ class Precision:
         self.tf32 = tf32.Switch()
         self.lent: copies.Copies | None = None  # those that the latest call with gradients ran on
         self.turned_off = False  # the script has called a model with autocast turned off
+        self.adds_autocast = True  # to the current call. Small ones, as in rollouts, would get slower by it
         self.outputs_in = torch.float32  # what the code around the model was written for
         self._turned_off_everywhere = True
         self._give_up = give_up
@@ -60,6 +61,10 @@ class Precision:
             return False
         self.scaling.is_needed, self.autocasting.is_added = requested is torch.float16, False
         return requested is not None and requested is DTYPES.get(self.policy.compute or "")
+
+    def only_adds(self, weights: torch.dtype) -> bool:
+        """Whether the policy would do nothing to a call but add autocast."""
+        return weights is torch.float32 and not (self.recasting.is_involved or self.autocasting.asked)
 
     def uses_copies(self, module: torch.nn.Module) -> bool:
         return module in self._copies
@@ -97,7 +102,8 @@ class Precision:
         for _, asked in autocasting.asked:
             if asked is not wanted:
                 self.recasting.redirect_casts(asked, wanted)
-        if wanted not in HALF or compat.autocast_dtype(device) is wanted or self._stays_in_fp32(device):
+        is_left_alone = not self.adds_autocast or wanted not in HALF or compat.autocast_dtype(device) is wanted
+        if is_left_alone or self._stays_in_fp32(device):
             return call(*args, **kwargs)
         autocasting.is_added = True
         with own_autocast(device, wanted):

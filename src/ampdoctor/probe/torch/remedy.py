@@ -34,6 +34,7 @@ class Remedy(Generic[_Options]):
     """A remedy is activated and undone at step boundaries, many times over. Changes go through `undo`."""
 
     order: ClassVar[int] = 0  # those with a higher order go around those with a lower
+    acts_on_calls: ClassVar[bool] = True  # of the model
     traces: ClassVar[bool] = False  # it works on the graphs that Dynamo finds, through `runner`
     needs_fixed_shapes: ClassVar[bool] = False  # each shape gets a graph of its own
     joins_loss: ClassVar[bool] = False  # a graph is not cut between the logits and the loss made from them

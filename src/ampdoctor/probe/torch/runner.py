@@ -38,8 +38,9 @@ class Listener:
         """While it does not, `around_model` has nothing to do."""
         return False
 
-    def is_outside_step(self) -> bool:
-        return False
+    def is_outside_step(self) -> bool | None:
+        """None if it does not know the step."""
+        return None
 
     def before_model(self, model: Model, module: torch.nn.Module, inputs: Any) -> None: ...
 
@@ -151,7 +152,11 @@ class SettingRunner:
             dtype = precision.recasting.scripts_dtype(module, sample.dtype) if sample is not None else torch.float32
             requested = precision.autocasting.requested(self.job.device)
             is_plain_call = not (self.active.remedies or self.active.operators or self.listener.looks_inside())
-            if is_plain_call and precision.is_the_scripts_own(dtype, requested):
+            passes = 0 if torch.is_grad_enabled() else self.job.backward_passes
+            self.job.is_occasional_call = bool(passes) and model.is_occasional(passes)
+            precision.adds_autocast = not self.job.is_occasional_call or self.listener.is_outside_step() is False
+            is_spared = not precision.adds_autocast and self.active.spares_other_calls and precision.only_adds(dtype)
+            if is_spared or (is_plain_call and precision.is_the_scripts_own(dtype, requested)):
                 precision.hold_flags(self.job.device)
                 output = call(*args, **kwargs)
             else:

@@ -19,8 +19,6 @@ from .tracing.runs import Runner
 
 # The first calls run as written: they initialise lazy layers, fill caches and show what the model does.
 _PLAIN_CALLS = 2
-# In training, a call without gradients is traced only once it has followed this many backward passes in a row.
-_REGULAR_CALLS = 3
 _MOST_SLOW_CALLS = 24
 # Dynamo traces a function anew for each change that its guards see, and then gives up. Measuring adds changes.
 _MOST_TRACES, _MOST_TRACES_WHILE_MEASURING = 8, 24
@@ -32,8 +30,7 @@ def _invoke(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
 
 class _History:
     def __init__(self) -> None:
-        self.calls = self.regular = 0
-        self.last_pass = -1
+        self.calls = 0
         self.obstacle: str | None = None
 
 
@@ -61,7 +58,7 @@ class Tracer:
         if reason := history.obstacle or job.passing_tracing_obstacle(module):
             self._step_aside(reason)
             return None
-        if history.calls <= _PLAIN_CALLS or not self._is_regular(history):
+        if history.calls <= _PLAIN_CALLS or job.is_occasional_call:  # it would rarely repay its tracing
             return None
         if self._environment not in (None, dynamo.environment()):
             self._start_anew()
@@ -97,16 +94,6 @@ class Tracer:
 
     def _new_backends(self) -> dict[bool, Function]:
         return {joins_loss: partial(self._take_graph, joins_loss) for joins_loss in (False, True)}
-
-    def _is_regular(self, history: _History) -> bool:
-        """A teacher is called in every step. Validation, rollouts and sampling would rarely repay their tracing."""
-        passes = self._job.backward_passes
-        if torch.is_grad_enabled() or not passes:
-            return True
-        if passes != history.last_pass:
-            history.regular = history.regular + 1 if passes - history.last_pass <= _REGULAR_CALLS else 0
-            history.last_pass = passes
-        return history.regular >= _REGULAR_CALLS
 
     def _compiled_for(self, module: torch.nn.Module) -> Function:
         fixed_shapes = any(remedy.needs_fixed_shapes for remedy in self._active.remedies)

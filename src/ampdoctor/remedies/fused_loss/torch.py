@@ -3,4 +3,4 @@ from ..spec import NoOptions
 
 
 class Implementation(Remedy[NoOptions]):
-    joins_loss = True
+    joins_loss, acts_on_calls = True, False

@@ -19,6 +19,8 @@ _KIND = attrgetter("dtype", "device")
 
 
 class Implementation(Remedy[NoOptions]):
+    acts_on_calls = False
+
     @classmethod
     def obstacles(cls, job: Job) -> Obstacles:
         optimizers = [each for each in job.registry.optimizers() if type(each).__name__ in FUSABLE]

@@ -24,6 +24,8 @@ def _lasting_obstacle(source: Source, sampler: Any, is_batched: bool) -> str | N
 
 
 class Implementation(Remedy[Options]):
+    acts_on_calls = False
+
     @classmethod
     def obstacles(cls, job: Job) -> Obstacles:
         iterator = job.registry.latest_iterator()

@@ -67,7 +67,8 @@ def check(evidence: Evidence) -> Claim | None:
                     trials.append(Trial(Change(args=arguments)))
                 ahead = words.by_recipe(f"Load batches ahead in {workers} workers") if obstacle else None
                 trials.append(Trial(use("loader-workers", workers=workers), advice=ahead and f"{advice} Or: {ahead}"))
-        trials.append(Trial(use("replay-batch"), decisive=True, is_bound=True))
+        cheaper = "Make the samples cheaper to load, or prepare the batches once and keep them."
+        trials.append(Trial(use("replay-batch"), decisive=True, advice=cheaper, is_bound=True))
         where = (place_of(loader.site) if loader else []) or where
     elif script and script.manual_steps and not script.models:
         return None  # with no model in sight, nothing tells its input from its work

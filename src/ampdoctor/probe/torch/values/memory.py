@@ -82,10 +82,14 @@ class Ledger(OperatorWatch):
             self._clock += 1
             place, given = self.places.here(name), _stored((args, kwargs))
             known = {id(tensor.untyped_storage()) for tensor in given}
+            rows = [block.row for each in given if (block := self._alive.get(id(each.untyped_storage())))]
+            of_weight = rows[:1] == [memory_rows.WEIGHTS] or isinstance(next(iter(given), None), torch.nn.Parameter)
+            is_cast, of_activation = of_weight and name in ("_to_copy", "to"), not set(rows).isdisjoint(_ACTIVATIONS)
             for tensor in new:
                 # A view of a tensor that only autograd held is no new memory.
                 is_old = id(tensor.untyped_storage()) in known
-                self._add(tensor, memory_rows.OTHER_MEMORY if is_old else self._row_of(tensor, name, given), place)
+                row = memory_rows.OTHER_MEMORY if is_old else self._row_of(tensor, is_cast, of_activation)
+                self._add(tensor, row, place)
         return result
 
     def take_stock(self) -> None:
@@ -132,14 +136,12 @@ class Ledger(OperatorWatch):
         curve = [max(levels[start : start + width]) / _MB for start in range(0, len(levels), width)]
         return wire.MemoryUse(sum(rows.values()), dict(rows), largest, curve, self._failed_at)
 
-    def _row_of(self, tensor: torch.Tensor, name: str, given: list[torch.Tensor]) -> str:
-        rows = [block.row for each in given if (block := self._alive.get(id(each.untyped_storage())))]
-        is_weight = rows[:1] == [memory_rows.WEIGHTS] or any(isinstance(each, torch.nn.Parameter) for each in given[:1])
+    def _row_of(self, tensor: torch.Tensor, is_weights_cast: bool, of_activation: bool) -> str:
         if self._job.updating:
             return memory_rows.TEMPORARIES
-        if name in ("_to_copy", "to") and is_weight and tensor.dtype in HALF and self._job.busy:
+        if is_weights_cast and tensor.dtype in HALF and self._job.busy:
             return memory_rows.CAST_COPIES
-        is_in_pass = compat.backward_node() is not None or self._job.busy or any(row in _ACTIVATIONS for row in rows)
+        is_in_pass = compat.backward_node() is not None or self._job.busy or of_activation
         if is_in_pass and tensor.is_floating_point():
             return memory_rows.HALF_ACTIVATIONS if tensor.element_size() <= 2 else memory_rows.FP32_ACTIVATIONS
         return memory_rows.OTHER_MEMORY
