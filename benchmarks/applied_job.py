@@ -47,7 +47,7 @@ def main():
     gap = max(abs(theirs / ours - 1) for ours, theirs in zip(*means, strict=True))
     report(
         {
-            "Job": Path(job[0]).stem,
+            "Job": " ".join(Path(word).stem for word in job if word.endswith(".py")),
             "Claimed, x": tomllib.loads(Path(recipe).read_text()).get("tuned_on", {}).get("speedup"),
             "Steady gain, x": plain[1] / applied[1],
             "Whole job's gain, x": plain[2] / applied[2],

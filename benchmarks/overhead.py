@@ -1,9 +1,10 @@
-"""What the probe adds to a launch-bound step while it is timing.
+"""What the probe adds to a launch-bound step while it is timing, and what `apply` adds with no remedy.
 
 Two processes of such a step differ by far more than that, so the hooks go on and off in one.
 """
 
 import time
+from statistics import median
 
 import torch
 from rows import overhead_of, report
@@ -14,8 +15,9 @@ from ampdoctor.probe.core import adapter as core
 from ampdoctor.probe.core.clocks import Clocks
 from ampdoctor.probe.torch import hooks
 from ampdoctor.probe.torch.adapter import TorchAdapter
+from ampdoctor.probe.torch.applying import apply_recipe, withdraw_recipe
 
-SECONDS, STEPS = 45, 20
+SECONDS, STEPS = 20, 20
 device = "cuda" if torch.cuda.is_available() else "cpu"
 side = 16 if device == "cuda" else 2
 blocks = [nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()) for _ in range(6)]
@@ -57,10 +59,19 @@ def probed():
         adapter.job.patches.close()
 
 
+def applied():
+    apply_recipe(wire.RecipePlan(wire.Setting("bf16", in_recipe=True)))
+    try:
+        return plain()
+    finally:
+        withdraw_recipe()
+
+
 core.connect = lambda *_: EndlessBlock()
 hooks.gc = type("OnlyOurs", (), {"get_objects": staticmethod(lambda: [optimizer])})
 step_seconds(50)
-pairs, deadline = [], time.monotonic() + SECONDS
-while time.monotonic() < deadline:
-    pairs.append((plain(), probed()) if len(pairs) % 2 else (probed(), plain())[::-1])
-report({"Model": "a small CNN", **overhead_of(pairs)})
+for name, hooked in (("a small CNN", probed), ("the same under apply", applied)):
+    pairs, deadline = [], time.monotonic() + SECONDS
+    while time.monotonic() < deadline:
+        pairs.append((plain(), hooked()) if len(pairs) % 2 else (hooked(), plain())[::-1])
+    report({"Model": name, **overhead_of(pairs), "Added, ms": 1000 * median(ours - theirs for theirs, ours in pairs)})

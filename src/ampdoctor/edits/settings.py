@@ -44,6 +44,7 @@ class Editor(cst.CSTTransformer):
         self._before_loop: list[str] = []
         self._around_loop: list[str] = []
         self._autocast: str | None = None
+        self._made: set[str] = set()  # remedies
         self._depth = 0
 
     def add(self, change: Change) -> bool:
@@ -116,8 +117,13 @@ class Editor(cst.CSTTransformer):
     def _add_remedy(self, remedy: RemedyUse) -> bool:
         if remedy.name in self._script.edit_obstacles:
             return False
-        edits = catalog()[remedy.name].edit(options_of(remedy), self._workload)
-        return bool(edits) and all(map(self._add_edit, edits))
+        spec = catalog()[remedy.name]
+        edits = spec.edit(options_of(remedy), self._workload)
+        is_made = (bool(edits) and all(map(self._add_edit, edits))) or (
+            spec.in_others_edit and spec.needs in self._made
+        )
+        self._made |= {remedy.name} if is_made else set()
+        return is_made
 
     def _add_edit(self, edit: Edit) -> bool:
         if isinstance(edit, SetKeywords):

@@ -56,6 +56,7 @@ class Workload:
     reduces_gradients: bool = False  # with DDP
     gradients_mb: float = 0.0
     has_model: bool = False
+    norms_or_embeds: bool = False  # it has layer norms or embeddings
     step_line: int | None = None
     model_variable: str | None = None
     workers_keyword: tuple[str, str] | None = None  # the call and the argument, where a trainer makes the loader
@@ -125,6 +126,7 @@ class Spec(Generic[_Options]):
     promise: Callable[[Workload], float] = lambda _: 0.0
     needs: str | None = None  # `tune` tries it only on top of this remedy
     edit: Callable[[_Options, Workload], list[Edit]] = lambda _, __: []
+    in_others_edit: bool = False  # the edit of the remedy that it needs does this too
     implies: Callable[[_Options], list[str]] = lambda _: []  # other remedies that come with it
     workers: Callable[[_Options], int] = lambda _: 0  # that load batches under it
     label: Callable[[_Options], str] | None = None  # in place of the title and the options

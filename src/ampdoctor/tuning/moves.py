@@ -46,6 +46,21 @@ def moves_for(record: Record, leading: str, allowed: Collection[str] = ()) -> li
     return _usable(moves, record, allowed)
 
 
+def together_first(slow: list[Change]) -> list[Change]:
+    """Each of these compiles anew, so a remedy is first tried together with those that only add to it."""
+    ordered = []
+    for move in slow:
+        names = {each.name for each in move.remedies}
+        adding = [
+            each
+            for other in slow
+            for each, spec in zip(other.remedies, specs_of(other), strict=True)
+            if spec.needs in names and spec.fidelity is not Fidelity.CHANGES
+        ]
+        ordered += [Change(remedies=[*move.remedies, *adding])] * bool(adding) + [move]
+    return ordered
+
+
 def refinements(record: Record, best: Setting) -> list[Change]:
     """Other options for the remedies that were kept. The latest kept come first, since the compiler's take longest."""
     return [
@@ -157,3 +172,10 @@ def cures_a_fault(move: Change, record: Record, is_finite: bool) -> bool:
 def replaces(move: Change, earlier: Change) -> bool:
     names = {use.name for use in move.remedies}
     return bool(move.precision and earlier.precision) or any(use.name in names for use in earlier.remedies)
+
+
+def with_its_partners(move: Change, kept: list[Change]) -> Change:
+    """A move that replaces an ingredient of several remedies takes the others over."""
+    earlier = [use for change in kept if move.remedies and replaces(move, change) for use in change.remedies]
+    remedies = list({use.name: use for use in (*earlier, *move.remedies)}.values())
+    return replace(move, remedies=remedies)

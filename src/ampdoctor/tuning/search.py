@@ -89,7 +89,7 @@ class Search:
         self._try_slight_gains_together()
         self._prune()
         afterwards = list(filter(moves.keeps_compiled_code, cheap))
-        self._try_in_turn(list(filter(moves.compiles, found)), afterwards)
+        self._try_in_turn(moves.together_first(list(filter(moves.compiles, found))), afterwards)
         self._try_in_turn(moves.refinements(self._record, self.best.timing.setting), afterwards)
         self._verify()
 
@@ -121,7 +121,7 @@ class Search:
 
     def _try_in_turn(self, slow: list[Change], afterwards: list[Change]) -> None:
         for move in slow:
-            if not moves.suits(move, self.best.timing.setting):
+            if not moves.suits(move, self.best.timing.setting.changed(move)):
                 continue
             if moves.compiles(move) and self._seconds_left() <= _SECONDS_TO_COMPILE:
                 untried = Timing(describe(move), Setting())
@@ -149,9 +149,10 @@ class Search:
             self.log.reject(broken, failure, self._subject.setting.changed(culprit.change))
             sound = self._timer.time(Timing("the best so far", self._setting_of(ingredients[:kept])), self._try_s)
             self.best = Best(sound, ingredients[:kept])
-            for later in ingredients[kept + 1 :] if sound.blocks else ():
-                self._raced.discard(self._marked(self.best.timing.setting.changed(later.change)).key)
-                self._try(later.change, past_budget=True)
+            parts = [Change(remedies=[use]) for use in culprit.change.remedies[:-1]]
+            for later in [*parts, *(each.change for each in ingredients[kept + 1 :])] if sound.blocks else ():
+                self._raced.discard(self._marked(self.best.timing.setting.changed(later)).key)
+                self._try(later, past_budget=True)
             self._prune()
 
     def _setting_of(self, ingredients: list[Ingredient]) -> Setting:
@@ -227,6 +228,7 @@ class Search:
 
     def _try(self, move: Change, past_budget: bool = False) -> bool:
         best = self.best
+        move = moves.with_its_partners(move, [each.change for each in best.ingredients])
         setting = self._marked(best.timing.setting.changed(move))
         is_known = setting.key == best.timing.setting.key or setting.key in self._raced or move in self._failed
         if is_known or not moves.suits(move, setting) or (self.limit and not self.limit.can_judge(move)):

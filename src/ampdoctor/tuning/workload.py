@@ -35,6 +35,7 @@ def workload_of(record: Record, profile: Profile | None) -> Workload:
         reduces_gradients="DistributedDataParallel" in script.parallel and script.ranks > 1,
         gradients_mb=4 * script.parameters / 2**20,
         has_model=bool(script.models),
+        norms_or_embeds=any(name in op.name for op in operators for name in ("layer_norm", "embedding")),
         step_line=script.site[1] if script.site else None,
         model_variable=script.variable,
         workers_keyword=words_for("torch", script).workers_keyword(),

@@ -2,7 +2,7 @@ import pytest
 
 from ampdoctor.edits.settings import Editor
 from ampdoctor.record.script import Optimizer, Phase, Script
-from ampdoctor.record.setting import Change, use
+from ampdoctor.record.setting import Change, RemedyUse, use
 from ampdoctor.remedies.spec import Workload
 
 SOURCE = '''\
@@ -24,6 +24,8 @@ for epoch in range(3):
         (use("compile"), "for epoch", "net.compile()\nfor epoch"),
         (use("compile", mode="reduce-overhead"), "", ""),
         (use("half-weights"), "", ""),
+        (use("fused-loss"), "", ""),
+        (Change(remedies=[RemedyUse("compile"), RemedyUse("fused-loss")]), "for epoch", "net.compile()\nfor epoch"),
         (Change(env={"X": None}), "import torch", "import os\nos.environ.pop('X', None)\nimport torch"),
         (Change(precision="bf16"), "loss =", 'with torch.autocast("cuda", torch.bfloat16):\n            loss ='),
         (use("cuda-graphs"), "", ""),

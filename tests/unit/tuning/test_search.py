@@ -245,7 +245,7 @@ def test_a_remedy_that_changes_results_is_tried_only_if_allowed(allowed):
     assert (use("fp8-linear", smallest=4096) in moves_for(record, "bf16", allowed)) == bool(allowed)
 
 
-def tuned_on_wide_layers(price, launches=0):
+def tuned_on_wide_layers(price, launches=0, judge=None):
     """Most of the step is in layers of three widths. `price` is given the options of each remedy."""
     layers = [Operator("aten::mm", "matmul", ms=3, shapes=[[8192, size], [size, 8192]]) for size in (1024, 2048, 4096)]
     profile = Profile(
@@ -254,7 +254,7 @@ def tuned_on_wide_layers(price, launches=0):
     record = Record(command="run", subject="bf16", environment=Environment(device=GPU, versions={"torchao": "1"}))
     record.script = Script(models=["GPT"], trains=True, autocast=[("cuda", "bf16", None)])
     record.variants = [Variant("bf16", profile=profile)]
-    timer, judge = FormulaTimer(lambda _, remedies: price(remedies)), FormulaJudge()
+    timer, judge = FormulaTimer(lambda _, remedies: price(remedies)), judge or FormulaJudge()
     timing = timer.time(Timing("bf16", Setting("bf16")), 1)
     search = Search(record, Variants({"bf16": timing, "as-written": timing}), timer, judge, 100, ["fp8"])
     search.run()
@@ -271,7 +271,11 @@ def test_options_are_refined_for_as_long_as_that_gains():
 
     best = tuned_on_wide_layers(price)
     kept = {use.name: use.options for use in best.timing.setting.remedies}
-    assert kept == {"compile": {"mode": "max-autotune-no-cudagraphs"}, "fp8-linear": {}}
+    assert kept == {"compile": {"mode": "max-autotune-no-cudagraphs"}, "fused-loss": {}, "fp8-linear": {}}
+    assert [[use.name for use in each.change.remedies] for each in best.ingredients] == [
+        ["fp8-linear"],
+        ["compile", "fused-loss"],
+    ]
     assert [each.speedup for each in best.ingredients] == pytest.approx([1 / 0.7, 1 / 0.72])
 
 
@@ -282,11 +286,23 @@ def test_a_deep_model_is_compiled_by_regions_unless_the_whole_is_faster(launches
     def price(remedies):
         return 1 if "compile" not in remedies else 0.8 if remedies["compile"].get("regional") else whole
 
-    (kept,) = tuned_on_wide_layers(price, launches).timing.setting.remedies
+    kept, _ = tuned_on_wide_layers(price, launches).timing.setting.remedies
     assert (kept.name, kept.options) == ("compile", options)
 
 
-@pytest.mark.parametrize(("compiled", "kept"), [(0.8, {"compile", "fp8-linear", "fused-loss"}), (1.2, set())])
+def test_the_loss_is_compiled_with_the_model_at_once_and_can_fail_its_twin_run_alone():
+    timed = []
+
+    def price(remedies):
+        timed.append(set(remedies))
+        return 0.8 if "compile" in remedies else 1
+
+    assert tuned_on_wide_layers(price) and {"compile"} not in timed
+    best = tuned_on_wide_layers(price, judge=FormulaJudge(lambda _, remedies: "fused-loss" in remedies))
+    assert [use.name for use in best.timing.setting.remedies] == ["compile"]
+
+
+@pytest.mark.parametrize(("compiled", "kept"), [(0.8, {"compile", "fp8-linear", "fused-loss"}), (1.3, set())])
 def test_what_needs_the_compiler_is_tried_only_on_top_of_it(compiled, kept):
     best = tuned_on_wide_layers(lambda remedies: math.prod(compiled if name == "compile" else 0.8 for name in remedies))
     assert {use.name for use in best.timing.setting.remedies} == kept

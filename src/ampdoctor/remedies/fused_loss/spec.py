@@ -18,6 +18,7 @@ SPEC = Spec(
     suggest=lambda workload: NoOptions() if workload.trains and workload.loss_share > _SMALLEST_SHARE else None,
     promise=lambda workload: workload.loss_share / 2,
     needs="compile",
+    in_others_edit=True,
     start=Start.COMPILES,
     warm_up_steps=6,
 )

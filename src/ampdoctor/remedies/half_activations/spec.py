@@ -1,0 +1,21 @@
+from __future__ import annotations
+
+from ..spec import Fidelity, NoOptions, Scope, Spec
+
+SPEC = Spec(
+    title="norms and embeddings in bf16",
+    does="Under bf16 autocast, runs layer norms in bf16 and rounds the results of embeddings to it. A transformer's "
+    "residual stream then stays in bf16, as it does with bf16 weights. The weights themselves stay in fp32, and the "
+    "model's outputs keep their dtypes.",
+    applies="Training spends time on layer norms, embeddings and the casts around them.",
+    numbers="As with bf16 weights and fp32 masters. `tune` judges it as a change of precision.",
+    steps_aside="Until the first update, in validation, where autocast is off or fp16, and once a model gives other "
+    "outputs than it did before that update.",
+    options=NoOptions,
+    scope=Scope.OPERATOR,
+    fidelity=Fidelity.ROUNDS,
+    suggest=lambda workload: (
+        NoOptions() if workload.optimizers and workload.on_gpu and workload.norms_or_embeds else None
+    ),
+    half_only=True,
+)
