@@ -104,7 +104,8 @@ def test_a_sound_job_whose_scaler_skips_its_first_updates_is_not_blamed(project)
 def test_a_script_that_runs_out_of_memory_gets_a_recipe_under_which_it_runs(project):
     project.env["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or freed tensors would go on counting against the limit
     project.write(LIMITED.replace("ROWS", "896").replace("STEPS", "int(__import__('sys').argv[1])"))
-    result = project.call("tune", "--recipe", "r.toml", "train.py", 1000)
+    result = project.call("tune", "--recipe", "r.toml", "--patch", "p.diff", "train.py", 1000)
+    assert "No patch was written" in result.out
     rows = result.variant("as-written")["memory"]["rows"]
     assert max(rows, key=rows.get) == "fp32 activations" and result.finding("out-of-memory")["proof"]
     project.call("apply", "r.toml", "train.py", 3)

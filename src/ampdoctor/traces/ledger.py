@@ -35,6 +35,7 @@ ROWS = (
 # Even queued kernels start about this long after one another.
 _GAP_MS = 0.002
 _MOST_SLOWDOWN = 3
+_HEAVY_ROWS = ("matmul", "convolution", "attention")
 
 
 def scaled_to(profile: Profile, step_ms: float, loader_ms: float, new_shapes_ms: float | None = None) -> Profile:
@@ -51,10 +52,13 @@ def scaled_to(profile: Profile, step_ms: float, loader_ms: float, new_shapes_ms:
     preparing = sum(wait.ms for wait in profile.inputs if wait not in loaders)
     stalled = sum(operator.stall_ms for operator in profile.operators) + sum(wait.ms for wait in profile.stalls)
     launching = max(0.0, ledger[HOST] - stalled) + ledger[SYNC]
+    python_scale = 1.0
     if preparing:
         # The profiler slows the script's own input code too. What the host's slowdown cannot cover is shared out.
-        room = max(0.0, step_ms - loader_ms - work_ms * is_beside)
-        preparing *= min(1.0, room / (preparing + launching / _MOST_SLOWDOWN + work_ms * (not is_beside)))
+        unslowed_ms = work_ms if is_beside else sum(ledger.get(row, 0.0) for row in _HEAVY_ROWS)
+        room = max(0.0, step_ms - loader_ms - unslowed_ms)
+        python_scale = min(1.0, room / (preparing + launching / _MOST_SLOWDOWN + work_ms - unslowed_ms))
+        preparing *= python_scale
     input_ms = loader_ms + preparing
 
     if is_beside:
@@ -72,11 +76,8 @@ def scaled_to(profile: Profile, step_ms: float, loader_ms: float, new_shapes_ms:
     else:
         input_ms = min(input_ms, step_ms)
         # Operators are slowed too here, so not all of the difference is taken from the host.
-        host_scale = (
-            max(1 / _MOST_SLOWDOWN, min(1.0, (step_ms - input_ms - work_ms - stalled) / launching))
-            if launching
-            else 1.0
-        )
+        least = min(1 / _MOST_SLOWDOWN, python_scale)
+        host_scale = max(least, min(1.0, (step_ms - input_ms - work_ms - stalled) / launching)) if launching else 1.0
         computing = work_ms + launching * host_scale + stalled
         work_scale = stall_scale = min(1.25, (step_ms - input_ms) / computing) if computing else 1.0
         host_scale *= work_scale

@@ -152,3 +152,21 @@ def test_the_work_of_a_marked_loop_without_a_model_is_not_called_its_input(model
     profile = Profile("", False, 10, 5, {INPUT: 5}, [], inputs=[Wait(Place("train.py", 3), 5, 1, Cause.PREPARING)])
     claim = input_bound.check(Evidence(profile, script=Script(models=models, manual_steps=True)))
     assert (claim is not None) == blamed
+
+
+def traced_environment(matmul_ms, step_ms):
+    """As recorded for a DQN on a CPU, whose Python the profile slows more than tenfold."""
+    ledger = {INPUT: 25.0, HOST: 11.0, SYNC: 0.0, "matmul": matmul_ms, "other kernels": 1.0}
+    waits = [Wait(Place("dqn.py", 173), 25.0, 10, Cause.PREPARING)]
+    return scaled_to(Profile("", False, 37 + matmul_ms, 1 + matmul_ms, ledger, [], inputs=waits), step_ms, 0.0)
+
+
+def test_slow_matmuls_do_not_pass_for_a_longer_wait_for_input():
+    fp32, bf16 = traced_environment(0.5, 2.5), traced_environment(3.2, 5.8)
+    assert bf16.ledger[INPUT] < fp32.step_ms and bf16.ledger["matmul"] > 2
+
+
+@pytest.mark.parametrize(("versions", "advice"), [({}, "Prepare batches"), ({"gymnasium": "1"}, "Step several")])
+def test_an_environments_steps_cannot_be_prepared_ahead(versions, advice):
+    evidence = Evidence(traced_environment(0.5, 2.5), environment=Environment(versions=versions), script=Script())
+    assert input_bound.check(evidence).finding.advice.startswith(advice)

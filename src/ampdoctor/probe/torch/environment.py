@@ -19,6 +19,8 @@ from . import devices, tf32
 _PACKAGES = (
     "accelerate",
     "diffusers",
+    "gym",
+    "gymnasium",
     "lightning",
     "pytorch_lightning",
     "timm",

@@ -74,7 +74,8 @@ def check(evidence: Evidence) -> Claim | None:
         return None  # with no model in sight, nothing tells its input from its work
     else:
         what = "the host to prepare or upload its input"
-        advice = words.prepare_ahead
+        has_environment = evidence.environment.versions.keys() & {"gym", "gymnasium"}
+        advice = "Step several environments at once, or use a faster one." if has_environment else words.prepare_ahead
     if script and script.ranks > 1 and blocks and blocks[0].rank_loader_ms:
         waits = blocks[0].rank_loader_ms
         facts.append(f"Rank {waits.index(max(waits))} waits longest, and the other ranks wait for it.")
