@@ -2,7 +2,7 @@
 
 from ampdoctor.diagnosis import claims
 from ampdoctor.record.profile import HALF, Profile
-from ampdoctor.record.results import Comparison, Finding
+from ampdoctor.record.results import Comparison, Finding, Proof
 from ampdoctor.record.run import Record
 from ampdoctor.record.setting import AS_WRITTEN, Change
 from ampdoctor.rules import RULES
@@ -29,6 +29,11 @@ def half_name(record: Record) -> str:
     if record.subject == AS_WRITTEN:
         return (record.script and record.script.half) or "The script"
     return record.subject or "Half precision"
+
+
+def cured_name(record: Record, proof: Proof) -> str:
+    """The precision in which it was measured."""
+    return (proof.change and proof.change.precision) or half_name(record)
 
 
 def live_verdict(record: Record) -> str:
@@ -81,7 +86,7 @@ def _speed(record: Record, first: str, comparison: Comparison | None) -> str:
     if proof and record.subject != AS_WRITTEN and proof.change == Change(precision="fp32"):
         return f"{first} The cause is {top.rule}: stay with fp32."
     if proof and proof.step_ms and proof.speedup and proof.speedup >= WORTHWHILE:
-        cure = _cure(record, findings, proof.speedup, proof.step_ms, proof.outside_ratio)
+        cure = _cure(record, findings, proof, proof.speedup, proof.step_ms)
         return f"{first} {cure}" if comparison and comparison.verdict != "undecided" else f"{cure} {first}"
     return f"{first} {_causes(findings)}"
 
@@ -110,21 +115,20 @@ def _comparison(record: Record, step_ms: float, comparison: Comparison | None) -
     return f"Undecided: the timings are too few or too noisy to tell {name} from fp32{spread}."
 
 
-def _cure(record: Record, findings: list[Finding], speedup: float, step_ms: float, outside: float | None) -> str:
+def _cure(record: Record, findings: list[Finding], proof: Proof, speedup: float, step_ms: float) -> str:
     """Against the script as written, which is what the user will compare it with."""
     written = record.variant(AS_WRITTEN)
     before_ms = (written and written.step_ms) or step_ms * speedup
+    name = cured_name(record, proof)
     count, rule = len(findings), findings[0].rule
     cause = f"The cause is {rule}" if count == 1 else f"The first of {count} causes is {rule}"
     if record.subject == AS_WRITTEN:
         gain = f"its remedy makes the step {times(speedup)} faster"
     elif before_ms > _CLEAR_RATIO * step_ms:
-        gain = f"{half_name(record)} with its remedy makes the step {times(before_ms / step_ms)} faster than as written"
+        gain = f"{name} with its remedy makes the step {times(before_ms / step_ms)} faster than as written"
     else:
-        return (
-            f"{cause}, and even with its remedy {half_name(record)} is not clearly faster than the script as written."
-        )
-    return f"{cause}, and {gain}.{claims.for_the_job(record.script, before_ms, step_ms, outside)}"
+        return f"{cause}, and even with its remedy {name} is not clearly faster than the script as written."
+    return f"{cause}, and {gain}.{claims.for_the_job(record.script, before_ms, step_ms, proof.outside_ratio)}"
 
 
 def _reach(interval: tuple[float, float]) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ampdoctor.changes import options_of
 from ampdoctor.diagnosis import claims
-from ampdoctor.diagnosis.verdict import half_name, relation
+from ampdoctor.diagnosis.verdict import cured_name, relation
 from ampdoctor.measure.stats import SMALLEST_EFFECT
 from ampdoctor.notebooks import line_text
 from ampdoctor.record.memory import MemoryUse
@@ -97,10 +97,10 @@ def _variant_table(record: Record) -> Table:
         rows.append([label, step_text(variant), spread, versus, memory, ", ".join(remarks)])
     fp32 = record.variant("fp32")
     proof = next((each.proof for each in record.findings if each.proof and each.kind == "speed"), None)
-    if proof and proof.step_ms and proof.change and not proof.change.precision:
+    if proof and proof.step_ms and proof.change and (proof.change.remedies or not proof.change.precision):
         ratio = fp32.step_ms / proof.step_ms if fp32 and fp32.step_ms else None
         versus = "" if ratio is None else _speed_text(ratio)
-        rows.append([f"{half_name(record)} + remedy", ms(proof.step_ms), "", versus, "", proof.summary])
+        rows.append([f"{cured_name(record, proof)} + remedy", ms(proof.step_ms), "", versus, "", proof.summary])
     return Table("", ["variant", "step", "95%", "vs fp32", "peak memory", ""], rows, {1, 2, 3, 4}, "variants")
 
 

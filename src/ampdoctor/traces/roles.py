@@ -1,6 +1,7 @@
 """Translates a framework's names into the roles and causes that rules go by."""
 
 import re
+from functools import lru_cache
 
 from ampdoctor.record.profile import Cause, Operator, Role
 
@@ -37,9 +38,14 @@ _SYNC_CAUSES = {
 def role_of(operator: Operator) -> Role | None:
     if MATH_ATTENTION in (operator.name, operator.origin):
         return Role.UNFUSED_ATTENTION
-    if any(map(_IM2COL.search, (operator.name, *operator.inner))):
+    return _role_by_names(operator.name, *operator.inner)
+
+
+@lru_cache(4096)
+def _role_by_names(name: str, *inner: str) -> Role | None:
+    if any(map(_IM2COL.search, (name, *inner))):
         return Role.IM2COL_CONVOLUTION
-    return next((role for role, pattern in _ROLES if re.fullmatch(pattern, operator.name)), None)
+    return next((role for role, pattern in _ROLES if re.fullmatch(pattern, name)), None)
 
 
 def call_of(operator: Operator) -> str:

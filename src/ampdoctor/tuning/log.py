@@ -30,7 +30,8 @@ class SearchLog:
         if stats.is_promising(comparison):
             self.note(timing, "open", f"undecided: perhaps {times(comparison.speedup)} faster")
         else:
-            self.note(timing, "dropped", "slower" if comparison.verdict == "slower" else "no clear gain")
+            spread = ": {:.2f}x to {:.2f}x".format(*comparison.interval) if comparison.interval else ""
+            self.note(timing, "dropped", "slower" if comparison.verdict == "slower" else f"no clear gain{spread}")
 
     def final(self, ingredients: list[Ingredient], edits: list[SourceEdit]) -> list[Candidate]:
         """With those called kept, and only those, that the recipe or the diff holds."""

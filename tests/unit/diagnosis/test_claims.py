@@ -9,7 +9,7 @@ from ampdoctor.record.numbers import Check, Numbers
 from ampdoctor.record.results import Comparison, Finding, Proof
 from ampdoctor.record.run import load
 from ampdoctor.record.script import Script
-from ampdoctor.record.setting import Change, SourceEdit
+from ampdoctor.record.setting import Change, RemedyUse, SourceEdit
 
 
 def verdict(comparison, examined=(), findings=()):
@@ -70,3 +70,10 @@ def test_a_difference_that_no_rule_explains_comes_before_speed():
     record = load(DATA / "records/conv_bf16.json")
     record.numbers = Numbers(twin=Check(False, reason="its weights move 0x as far"), differs=True)
     assert live_verdict(record).startswith("bf16 does not follow fp32: its weights move 0x as far, and no rule")
+
+
+def test_a_gain_names_the_precision_in_which_it_was_measured():
+    record = load(DATA / "records/conv_bf16.json")
+    proof = Proof(3.0, None, record.variant("as-written").step_ms / 2, Change("fp32", [RemedyUse("cuda-graphs")]))
+    record.subject, record.findings = "fp16", [Finding("launch-bound", 1, [], proof, "", "")]
+    assert "fp32 with its remedy makes the step 2.0x faster than as written" in live_verdict(record)

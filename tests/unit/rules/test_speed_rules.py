@@ -170,3 +170,12 @@ def test_slow_matmuls_do_not_pass_for_a_longer_wait_for_input():
 def test_an_environments_steps_cannot_be_prepared_ahead(versions, advice):
     evidence = Evidence(traced_environment(0.5, 2.5), environment=Environment(versions=versions), script=Script())
     assert input_bound.check(evidence).finding.advice.startswith(advice)
+
+
+@pytest.mark.parametrize(("fp32_busy_ms", "precision", "unrelated_ms"), [(2, "fp32", 2), (5, None, 0)])
+def test_an_fp32_script_with_an_idle_gpu_gets_its_graphs_in_fp32(fp32_busy_ms, precision, unrelated_ms):
+    half = Profile("", True, 10, 1, {}, [Operator("mm", "matmul", ms=1, launches=200, idle_ms=9)])
+    subject = Variant("bf16", versus_fp32=Comparison("slower", 0.8, None))
+    evidence = Evidence(half, Profile("", True, 8, fp32_busy_ms, {}, []), script=Script(), subject=subject)
+    trial = launch_bound.check(evidence).finding.trials[0]
+    assert (trial.change.precision, trial.unrelated_ms) == (precision, unrelated_ms)

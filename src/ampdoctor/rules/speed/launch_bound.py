@@ -33,6 +33,7 @@ _LONGEST_GAP_MS = 0.25
 _SMALLEST_SHARE = 0.1
 # On the CPU some of every step is Python, so it takes more to be a fault.
 _SMALLEST_CPU_SHARE = 0.4
+_IDLE_SHARE = 0.35
 _OPTIMIZER = "the optimizer"
 _MINOR_SHARE, _MAIN_SHARE = 0.05, 0.25  # of the idle time
 # How many times as large a batch is tried. Training needs the memory, and its learning rate has to follow.
@@ -144,8 +145,9 @@ def _trials(evidence: Evidence, optimizers_share: float) -> list[Trial]:
     is_fixed = not (evidence.subject and shapes_vary(evidence.subject.blocks))
     if is_fixed and not ((script and (script.is_distributed or script.prompts)) or evidence.obstacle("cuda-graphs")):
         advice = words.by_recipe(f"Replay the model's kernels as CUDA graphs{', and fuse the update' if fused else ''}")
-        graphs = Change(remedies=[RemedyUse("cuda-graphs"), *fused])
-        trials.append(Trial(graphs, unrelated_ms=optimizer_ms, advice=advice))
+        lead_ms = _lead_of_own_fp32(evidence)
+        graphs = Change("fp32" if lead_ms else None, [RemedyUse("cuda-graphs"), *fused])
+        trials.append(Trial(graphs, unrelated_ms=optimizer_ms + lead_ms, advice=advice))
     alone = Trial(
         Change(remedies=fused), False, optimizer_ms, f"Use {words.fused_optimizer()}.", is_partial=not is_main
     )
@@ -154,6 +156,14 @@ def _trials(evidence: Evidence, optimizers_share: float) -> list[Trial]:
         advice = words.by_recipe("Decode with a static cache, and replay each token's kernels as CUDA graphs")
         batch.append(Trial(use("static-cache"), advice=advice))
     return trials + (updates + batch if is_main else batch + updates)
+
+
+def _lead_of_own_fp32(evidence: Evidence) -> float:
+    """Where a script in fp32 leaves the GPU so idle that half precision has nothing to offer it, even with graphs."""
+    fp32, script, subject = evidence.baseline, evidence.script, evidence.subject
+    if not (fp32 and script and subject and subject.is_slower_than_fp32) or script.half:
+        return 0.0
+    return max(0.0, evidence.profile.step_ms - fp32.step_ms) if fp32.busy_ms < _IDLE_SHARE * fp32.step_ms else 0.0
 
 
 def _larger_batch(evidence: Evidence) -> list[Trial]:
