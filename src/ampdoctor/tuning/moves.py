@@ -38,9 +38,10 @@ def moves_for(record: Record, leading: str, allowed: Collection[str] = ()) -> li
     """The findings' remedies, and then those that suggest themselves for the half or the leading precision."""
     moves, suggested = finding_moves(record, allowed), []
     advised = {each.name for move in moves for each in move.remedies}
-    for workload in _workloads(record, leading):
+    for workload in reversed(_workloads(record, leading)):
         for name, spec in catalog().items():
             if name not in advised and (options := spec.suggest(workload)) is not None:
+                advised.add(name)  # other options are a refinement's matter, and may compile again
                 suggested.append((bool(spec.needs), -spec.promise(workload), use(name, **_chosen(options))))
     moves += [move for *_, move in sorted(suggested, key=lambda each: each[:2])]
     return _usable(moves, record, allowed)

@@ -414,3 +414,12 @@ def test_the_default_budget_stretches_past_a_small_cause_whose_remedy_failed(rep
     ]
     *_, (waiting, launching) = Prover(timer, subject, [subject], lambda *_: None).prove(findings, 0)
     assert (waiting.advice, bool(launching.proof)) == ("cheaper samples", goes_on)
+
+
+def test_two_precisions_profiles_suggest_one_compile():
+    def variant(name, launches):
+        return Variant(name, profile=Profile("", True, 10, 10, {}, [Operator("aten::mm", "matmul", launches=launches)]))
+
+    variants = [variant("bf16", 2500), variant("fp32", 1500)]
+    record = Record(command="run", subject="bf16", script=Script(models=["GPT"]), variants=variants)
+    assert [move for move in moves_for(record, "fp32") if move.remedies[0].name == "compile"] == [use("compile")]
