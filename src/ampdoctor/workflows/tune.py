@@ -91,7 +91,7 @@ def _recipe_that_fits(fitted: Fitted, folder: Path, wanted: TuneOptions) -> Reco
     if timing is not None:
         record.recipe = Tuning(None, None, timing.setting, timing.step_ms, None, peak_mb=fitted.peak_mb)
         if wanted.patch:
-            record.recipe.patch = "No patch was written, since no twin run could check it."
+            record.notes.append(Note("patch", "No patch was written, since no twin run could check it."))
         record.verdict += " No twin run has checked that, since there is no run to compare it with."
         _write_recipe(record, record.recipe, [folder / "recipe.toml", wanted.recipe])
     return record
