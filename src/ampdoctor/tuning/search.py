@@ -121,12 +121,7 @@ class Search:
 
     def _try_in_turn(self, slow: list[Change], afterwards: list[Change]) -> None:
         for move in slow:
-            if not moves.suits(move, self.best.timing.setting.changed(move)):
-                continue
-            if moves.compiles(move) and self._seconds_left() <= _SECONDS_TO_COMPILE:
-                untried = Timing(describe(move), Setting())
-                self.log.note(untried, "open", "not tried: too little budget was left to compile")
-            elif self._try(move):
+            if self._try(move):
                 # Shorter kernels can leave the host or the optimizer as the limit.
                 self._try_each(afterwards)
                 self._try_slight_gains_together()
@@ -234,8 +229,10 @@ class Search:
         if is_known or not moves.suits(move, setting) or (self.limit and not self.limit.can_judge(move)):
             return False
         self._raced.add(setting.key)
-        if self._seconds_left() <= 0 and not past_budget:
-            self.log.note(Timing(describe(move), setting), "open", "not tried: the budget ran out")
+        compiles = moves.compiles(move)
+        if self._seconds_left() <= (_SECONDS_TO_COMPILE if compiles else 0) and not past_budget:
+            reason = "too little budget was left to compile" if compiles else "the budget ran out"
+            self.log.note(Timing(describe(move), setting), "open", f"not tried: {reason}")
             return False
         self.log.left_open.discard(describe(move))
         race = self._race(Timing(describe(move), setting))

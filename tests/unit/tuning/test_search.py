@@ -246,6 +246,10 @@ def test_a_remedy_that_changes_results_is_tried_only_if_allowed(allowed):
 
 
 def tuned_on_wide_layers(price, launches=0, judge=None):
+    return search_on_wide_layers(price, launches, judge).best
+
+
+def search_on_wide_layers(price, launches=0, judge=None, clock=lambda: 0.0):
     """Most of the step is in layers of three widths. `price` is given the options of each remedy."""
     layers = [Operator("aten::mm", "matmul", ms=3, shapes=[[8192, size], [size, 8192]]) for size in (1024, 2048, 4096)]
     profile = Profile(
@@ -256,9 +260,10 @@ def tuned_on_wide_layers(price, launches=0, judge=None):
     record.variants = [Variant("bf16", profile=profile)]
     timer, judge = FormulaTimer(lambda _, remedies: price(remedies)), judge or FormulaJudge()
     timing = timer.time(Timing("bf16", Setting("bf16")), 1)
+    timer.pool.clock = clock
     search = Search(record, Variants({"bf16": timing, "as-written": timing}), timer, judge, 100, ["fp8"])
     search.run()
-    return search.best
+    return search
 
 
 def test_options_are_refined_for_as_long_as_that_gains():
@@ -302,7 +307,23 @@ def test_the_loss_is_compiled_with_the_model_at_once_and_can_fail_its_twin_run_a
     assert [use.name for use in best.timing.setting.remedies] == ["compile"]
 
 
-@pytest.mark.parametrize(("compiled", "kept"), [(0.8, {"compile", "fp8-linear", "fused-loss"}), (1.3, set())])
+def test_what_was_compiled_together_is_not_called_untried_when_the_budget_ends():
+    compiled = []
+
+    def price(remedies):
+        compiled.extend(remedies.keys() & {"compile"})
+        return 0.8 if "compile" in remedies else 1
+
+    search = search_on_wide_layers(price, clock=lambda: 60.0 if compiled else 0.0)
+    assert [use.name for use in search.best.timing.setting.remedies] == ["compile", "fused-loss"]
+    untried = {each.summary for each in search.log.candidates if each.fate == "open"}
+    assert untried and untried.isdisjoint(describe(use(name)) for name in ("compile", "fused-loss"))
+
+
+ALL_COMPILED = {"compile", "fp8-linear", "fused-loss"}
+
+
+@pytest.mark.parametrize(("compiled", "kept"), [(0.8, ALL_COMPILED), (1.2, ALL_COMPILED), (1.3, set())])
 def test_what_needs_the_compiler_is_tried_only_on_top_of_it(compiled, kept):
     best = tuned_on_wide_layers(lambda remedies: math.prod(compiled if name == "compile" else 0.8 for name in remedies))
     assert {use.name for use in best.timing.setting.remedies} == kept
