@@ -242,7 +242,7 @@ class BlockResult:
     bytes_in_use: tuple[int, int] = (0, 0)  # before and after
     new_shapes: int = 0
     disturbed: bool = False  # the script did something that is no part of a step
-    # Validation, rollouts and saving, in the untimed steps too: for each its step and its seconds.
+    # Validation, rollouts and saving since the block before: for each its step and its seconds.
     pauses: list[tuple[int, float]] = field(default_factory=list)
     cold_shapes: int = 0  # new to this setting
     shapes: ShapeCounts = ShapeCounts()

@@ -1,9 +1,12 @@
 """The time outside the step, from few pauses."""
 
 import pytest
+import torch
+from in_process import mlp, running
 
 from ampdoctor.measure.outside import OutsideTime
 from ampdoctor.measure.timings import Timing
+from ampdoctor.probe import wire
 from ampdoctor.record.setting import Setting, use
 
 WRITTEN, BF16 = Timing("fp32", Setting("fp32"), is_as_written=True), Timing("bf16", Setting("bf16"))
@@ -26,3 +29,12 @@ def test_settings_are_compared_within_a_process_and_only_with_enough_pauses():
         assert outside.ratio(CURED) is None
         outside.note(launch, timing, [(10, 9.0), (20, seconds), (30, seconds)], 40)
     assert [outside.ratio(each) for each in (WRITTEN, BF16, CURED)] == pytest.approx([1.0, 1.2, 1.8])
+
+
+def test_a_pause_between_blocks_is_not_lost(tmp_path):
+    model = mlp()
+    with running(lambda: (model(torch.ones(2, 32)), torch.save({}, tmp_path / "saved")), "ieee") as order:
+        before = order(wire.TimeBlock(2)).pauses
+        order(wire.CheckFinite())
+        steps = [step for step, _ in before + order(wire.TimeBlock(2, 1)).pauses]
+    assert len(steps) >= 6 and steps == list(range(steps[0], steps[0] + len(steps)))

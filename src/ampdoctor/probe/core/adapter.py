@@ -187,7 +187,6 @@ class Adapter(wire.Probe, ABC):
             self.surroundings.status.note_work(kind)
 
     def carry_out(self, request: wire.Request) -> wire.Steps[Any]:
-        self.timer.begin_order()
         if request.setting is not None:
             self._take_on(request.setting)
         if request.order.round is not None:

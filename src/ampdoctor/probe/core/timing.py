@@ -29,8 +29,8 @@ class BlockTimer:
         self._loader_s = self._paused_s = self._own_s = 0.0
         self._paused_at: float | None = None
         self._timing = False
-        self._step, self._outside_since = 0, 0.0
-        self._pauses: dict[int, float] = {}  # by step, since the latest order began
+        self._step = 0
+        self._pauses: dict[int, float] = {}  # by step, since the latest block ended
         self.same_batches = SameBatches()
         self.tokens = self._cold_shapes = self._input_values = 0
         self._shapes: Counter[tuple[tuple[int, ...], ...]] = Counter()
@@ -49,9 +49,6 @@ class BlockTimer:
     def new_shapes_since(self, seen: int) -> int:
         """The very first shape is not new."""
         return self.shapes_seen - max(1, seen)
-
-    def begin_order(self) -> None:
-        self._pauses.clear()
 
     def next_step(self) -> None:
         self._resume()
@@ -74,11 +71,9 @@ class BlockTimer:
         self.in_foreign_call = is_foreign
         self.foreign_calls += is_foreign
         if not is_foreign:
-            return self._resume()
-        if self._timing and self._paused_at is None:
-            self._device().synchronize()
-            self._paused_at = now()
-        self._outside_since = self._outside_since or now()
+            self._resume()
+        elif self._paused_at is None:
+            self._paused_at = self._settled_time()
 
     def leave_out(self, seconds: float) -> None:
         """For work of ampdoctor's own, during which the device had nothing to do."""
@@ -104,7 +99,6 @@ class BlockTimer:
         begin = now()
         for _ in range(steps):
             yield
-        self._resume()
         device = self._device()  # a remedy may have moved the model
         device.synchronize()
         seconds = now() - begin - self._paused_s - self._own_s
@@ -112,6 +106,7 @@ class BlockTimer:
         # A setting plans, autotunes or compiles once for an epoch's short last batch, which is no part of a step.
         met_rare_shape = self._cold_shapes > 0 and len(self._shapes) <= _FEW_SHAPES
         disturbed, self.disturbed = met_rare_shape or self.disturbed, False
+        pauses, self._pauses = self._pauses, {}
         counts = list(self._shapes.values())
         return wire.BlockResult(
             seconds,
@@ -120,7 +115,7 @@ class BlockTimer:
             (memory, device.memory_in_use()),
             self.new_shapes_since(shapes),
             disturbed,
-            list(self._pauses.items()),
+            [pause for pause in pauses.items() if pause[0]],  # step 0 is the script's set-up
             self._cold_shapes,
             wire.ShapeCounts(sum(counts), len(counts), counts.count(1), counts.count(2), self._usual_length()),
             self.tokens,
@@ -140,9 +135,12 @@ class BlockTimer:
 
     def _resume(self) -> None:
         if self._paused_at is not None:
+            seconds, self._paused_at = self._settled_time() - self._paused_at, None
+            self._paused_s += seconds
+            self._pauses[self._step] = self._pauses.get(self._step, 0.0) + seconds
+
+    def _settled_time(self) -> float:
+        """Outside a block, a wait for the device would hide that the script's own timers lack one."""
+        if self._timing:
             self._device().synchronize()
-            self._paused_s += now() - self._paused_at
-            self._paused_at = None
-        if self._outside_since:
-            self._pauses[self._step] = self._pauses.get(self._step, 0.0) + now() - self._outside_since
-            self._outside_since = 0.0
+        return now()
