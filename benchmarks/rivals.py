@@ -16,10 +16,16 @@ from torch import nn
 _NORMS = (nn.BatchNorm2d,)  # cuDNN wants their weights in fp32
 
 
-def set_up(path):
-    """Runs a script up to its loop. Gives its model, its device and the arguments of a step."""
+def run_up_to_loop(path):
+    """Gives the script's variables."""
     script = {}
     exec(compile(ast.Module(ast.parse(Path(path).read_bytes()).body[:-1], []), path, "exec"), script)
+    return script
+
+
+def set_up(path):
+    """Gives a script's model, its device and the arguments of a step."""
+    script = run_up_to_loop(path)
     return script["model"], script["device"], (script["batch"],) if "batch" in script else (script["x"], script["y"])
 
 

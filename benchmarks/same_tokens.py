@@ -3,19 +3,18 @@
 python benchmarks/same_tokens.py RECIPE
 """
 
-import ast
 import sys
 
 import torch
+from rivals import run_up_to_loop
 from rows import report
 from shared import HERE
 
 import ampdoctor
 
 PROMPTS = 20
-(recipe,), script, sys.argv = sys.argv[1:], {}, sys.argv[:1]
-*set_up, _ = ast.parse((HERE / "models/generate.py").read_bytes()).body
-exec(compile(ast.Module(set_up, []), "generate.py", "exec"), script)
+recipe = sys.argv.pop()  # the script would take it for a rival's name
+script = run_up_to_loop(HERE / "models/generate.py")
 prompts = torch.randint(1, 50000, (PROMPTS, 1, 32), device=script["device"])
 
 

@@ -118,11 +118,11 @@ class Editor(cst.CSTTransformer):
         if remedy.name in self._script.edit_obstacles:
             return False
         spec = catalog()[remedy.name]
+        if spec.in_others_edit:
+            return spec.needs in self._made
         edits = spec.edit(options_of(remedy), self._workload)
-        is_made = (bool(edits) and all(map(self._add_edit, edits))) or (
-            spec.in_others_edit and spec.needs in self._made
-        )
-        self._made |= {remedy.name} if is_made else set()
+        if is_made := bool(edits) and all(map(self._add_edit, edits)):
+            self._made.add(remedy.name)
         return is_made
 
     def _add_edit(self, edit: Edit) -> bool:

@@ -51,14 +51,15 @@ class OutsideTime:
 
     def ratio(self, timing: Timing) -> float | None:
         """How many times as long it takes as in the script as written. Only pauses of one process are compared."""
-        launches = list(self._launches.values())[::-1]
-        for launch in launches:
-            for beside in sorted(launch.pauses_ms, key=lambda key: key != AS_WRITTEN):
-                first = None if beside == _key(timing) != AS_WRITTEN else launch.ratio(_key(timing), beside)
-                second = next(filter(None, (each.ratio(beside, AS_WRITTEN) for each in launches)), None)
-                if first and second:
+        key = _key(timing)
+        for launch in reversed(self._launches.values()):
+            for beside in (AS_WRITTEN, *(other for other in launch.pauses_ms if other not in (AS_WRITTEN, key))):
+                if (first := launch.ratio(key, beside)) and (second := self._beside_written(beside)):
                     return first * second
         return None
+
+    def _beside_written(self, key: str) -> float | None:
+        return next(filter(None, (each.ratio(key, AS_WRITTEN) for each in reversed(self._launches.values()))), None)
 
 
 def _key(timing: Timing) -> str:

@@ -119,7 +119,7 @@ def with_even_loading(reference: Sequence[Block], other: Sequence[Block]) -> lis
 
 
 def is_settled(comparison: Comparison, widest: float = WIDEST_REACH) -> bool:
-    """Whether more rounds would change neither the verdict nor the digits that matter."""
+    """Whether more rounds would change neither the verdict nor the digits that matter. At infinity, none do."""
     if comparison.interval is None or comparison.verdict == "undecided":
         return False
     if widest == math.inf:

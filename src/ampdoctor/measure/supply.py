@@ -38,8 +38,7 @@ class Supply:
         return max([self._workers, self._workers_by_process.get(timing.lasting_key, 0), *added])
 
     def loads_itself(self, timing: Timing) -> bool:
-        is_bypassed = any(spec.bypasses_loader for spec in specs_of(timing.setting))
-        return self._loads_on_host and not (self.workers_for(timing) or self.has_own_queue or is_bypassed)
+        return self._loads_on_host and not (self.workers_for(timing) or self.has_own_queue or _bypasses_loader(timing))
 
     def keeps_waiting(self, timing: Timing) -> bool:
         # Workers are added only where the step waits for them.
@@ -59,7 +58,7 @@ class Supply:
 
     def _paces_for(self, timing: Timing) -> list[float]:
         """On a CPU the workers compete with the step, so each setting gives them another pace."""
-        is_unknowable = self._on_cpu or any(spec.bypasses_loader for spec in specs_of(timing.setting))
+        is_unknowable = self._on_cpu or _bypasses_loader(timing)
         return [] if is_unknowable else self._paces_ms[timing.lasting_key, self.workers_for(timing)]
 
     def _steps_until_waiting(self, timing: Timing, block: Block, settle: int, reply: wire.BlockResult) -> int:
@@ -73,6 +72,10 @@ class Supply:
             return steps
         paces.clear()  # they have become faster, as when a disk's cache has filled
         return 0
+
+
+def _bypasses_loader(timing: Timing) -> bool:
+    return any(spec.bypasses_loader for spec in specs_of(timing.setting))
 
 
 def _waits(blocks: Collection[Block]) -> bool:

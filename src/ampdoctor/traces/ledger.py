@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ampdoctor.record.profile import Cause, Profile, Wait
+from ampdoctor.record.profile import HEAVY, Cause, Profile, Wait
 from ampdoctor.traces.pacing import at_step
 
 INPUT, HOST, SYNC, REMAINDER = "waiting for input", "host overhead", "synchronisation", "remainder"
@@ -35,7 +35,7 @@ ROWS = (
 # Even queued kernels start about this long after one another.
 _GAP_MS = 0.002
 _MOST_SLOWDOWN = 3
-_HEAVY_ROWS = ("matmul", "convolution", "attention")
+_HEAVY_ROWS = dict.fromkeys(ROW_OF_KIND[kind] for kind in HEAVY)
 
 
 def scaled_to(profile: Profile, step_ms: float, loader_ms: float, new_shapes_ms: float | None = None) -> Profile:
