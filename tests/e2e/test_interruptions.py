@@ -132,7 +132,7 @@ def test_repeated_signals_are_obeyed_only_after_a_grace(monkeypatch, deferred, r
 def test_a_process_that_outlives_sigkill_is_given_up_on(tmp_path, monkeypatch):
     target = target_of(["--", "sleep", "20"], None)
     sandbox = Sandbox(tmp_path, target.command, with_network=False, is_wanted=True)
-    started = launch.Launch(sandbox, target, tmp_path, wire.Measuring(), Setting())
+    started = launch.Launch(target, tmp_path, launch.Room(), sandbox, wire.Measuring(), Setting())
     supervisor = started._process
     supervisor.send_signal(signal.SIGSTOP)  # as if it waited for a process that is stuck in a driver
     monkeypatch.setattr(launch, "_EXITING_S", 0.1)

@@ -65,12 +65,20 @@ class Prover:
                 is_unfinished = is_unfinished or not (tried.blocks or tried.error)
                 yield list(findings)
 
+    def first_to_time(self, findings: list[Finding]) -> Timing | None:
+        trials = [trial for each in findings if RULES[each.rule].cure is Cure.TIMING for trial in each.trials]
+        return self._untimed(trials[0]) if trials and not self._earlier(self._untimed(trials[0])) else None
+
+    def _untimed(self, trial: Trial) -> Timing:
+        return Timing(describe(trial.change), self.subject.setting.changed(trial.change))
+
+    def _earlier(self, tried: Timing) -> Timing | None:
+        alike = (each for each in self.measured if each.setting.key == tried.setting.key)
+        return next((each for each in alike if each.blocks or each.error), None)
+
     def _timed(self, trial: Trial, seconds: float) -> Timing:
-        tried = Timing(describe(trial.change), self.subject.setting.changed(trial.change))
-        known = (
-            each for each in self.measured if each.setting.key == tried.setting.key and (each.blocks or each.error)
-        )
-        if (earlier := next(known, None)) or seconds <= 0:
+        tried = self._untimed(trial)
+        if (earlier := self._earlier(tried)) or seconds <= 0:
             return earlier or tried
         # Where it can be, the subject is timed again beside it, so that both see the same process.
         beside = self.timer.pool.can_share(tried, self.subject)

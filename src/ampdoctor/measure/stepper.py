@@ -130,6 +130,7 @@ class Stepper:
             first.new_shapes,
             waits if len(replies) > 1 else [],
         )
+        self._pool.room.note_tensors(block.peak_memory_mb)
         self.outside.note(self._pool.launches, tally.timing, first.pauses, self._pool.step)
         if self.leaks.note(tally.timing.setting, block.growth_mb, first.bytes_in_use[1] / _MB, self._pool.step):
             self._pool.limit_steps(self.leaks.reach(tally.timing.setting))

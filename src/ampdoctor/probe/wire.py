@@ -584,6 +584,7 @@ class FollowTwin(Order[TwinSteps]):
     detailed: bool  # report more than the losses
     tensors: bool  # report how the state has moved
     other_draws: bool  # go on with other random numbers
+    skipped: Optional[str] = None  # as in `Conditions`; the run starts before the other one has shown it
     reply = TwinSteps
 
     @property

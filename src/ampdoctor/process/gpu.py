@@ -2,8 +2,9 @@
 
 import contextlib
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ampdoctor.record.environment import GpuState
 
@@ -12,6 +13,37 @@ _INTERVAL_S = 0.25
 _REASONS = {"power": 0x4 | 0x80, "thermal": 0x20 | 0x40}
 # An idle GPU lowers its clock of its own accord.
 _BUSY_PERCENT = 50
+
+
+class GpuMemory(NamedTuple):
+    used_mb: float
+    total_mb: float
+
+
+def memory_by_gpu() -> dict[str, GpuMemory]:
+    """By UUID. Empty where there is no NVIDIA driver."""
+    found = {}
+    with contextlib.suppress(Exception):
+        nvml = _started_nvml()
+        for uuid, handle in _handles(nvml):
+            with contextlib.suppress(nvml.NVMLError):
+                memory = nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2)  # without the driver's own
+                found[uuid] = GpuMemory(memory.used / 2**20, memory.total / 2**20)
+    return found
+
+
+def _started_nvml() -> Any:
+    import pynvml
+
+    pynvml.nvmlInit()
+    return pynvml
+
+
+def _handles(nvml: Any) -> Iterator[tuple[str, Any]]:
+    for index in range(nvml.nvmlDeviceGetCount()):
+        with contextlib.suppress(nvml.NVMLError):  # a cluster may hide other jobs' cards
+            handle = nvml.nvmlDeviceGetHandleByIndex(index)
+            yield str(nvml.nvmlDeviceGetUUID(handle)).removeprefix("GPU-"), handle
 
 
 @dataclass
@@ -29,15 +61,10 @@ class GpuWatch:
         self._stop = threading.Event()
         self._nvml: Any = None
         with contextlib.suppress(Exception):
-            import pynvml
-
-            pynvml.nvmlInit()
-            self._nvml = pynvml
-            for index in range(pynvml.nvmlDeviceGetCount()):
-                with contextlib.suppress(pynvml.NVMLError):  # a cluster may hide other jobs' cards
-                    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                    others = len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
-                    self._gpus[str(pynvml.nvmlDeviceGetUUID(handle)).removeprefix("GPU-")] = _Watched(handle, others)
+            self._nvml = nvml = _started_nvml()
+            for uuid, handle in _handles(nvml):
+                with contextlib.suppress(nvml.NVMLError):
+                    self._gpus[uuid] = _Watched(handle, len(nvml.nvmlDeviceGetComputeRunningProcesses(handle)))
             threading.Thread(target=self._sample, daemon=True).start()
 
     def state(self, uuid: str | None) -> GpuState | None:

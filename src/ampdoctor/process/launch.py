@@ -22,6 +22,7 @@ from ampdoctor.probe import codec, wire
 from ampdoctor.process import tidy
 from ampdoctor.process.attaching import start_up_files
 from ampdoctor.process.ended import Ended
+from ampdoctor.process.room import Room
 from ampdoctor.process.sandbox.sandbox import Sandbox
 from ampdoctor.process.target import Target
 from ampdoctor.record.setting import Setting
@@ -68,9 +69,9 @@ class Running(Protocol):
 
 class Launch:
     def __init__(
-        self, sandbox: Sandbox, target: Target, run_folder: Path, plan: wire.Measuring, setting: Setting
+        self, target: Target, run_folder: Path, room: Room, sandbox: Sandbox, plan: wire.Measuring, setting: Setting
     ) -> None:
-        self._sandbox = sandbox
+        self._sandbox, self._room = sandbox, room
         self.progress = wire.Progress()
         self.several_nodes = False
         self._log = run_folder / "script.log"
@@ -96,7 +97,10 @@ class Launch:
         }
         self.folder = Path(tempfile.mkdtemp(prefix="launch-", dir=sandbox.scratch))
         self._cleanup.callback(shutil.rmtree, self.folder, ignore_errors=True)
-        address = sandbox.sockets / "socket"
+        address = sandbox.sockets / self.folder.name.removeprefix("launch-")
+        if sandbox.is_beside:  # the others' output must not pass for its own
+            self._cleanup.callback(_move_to_end, own_log := self._log.with_name(f"{self.folder.name}.log"), self._log)
+            self._log = own_log
         self._listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
         self._listener.bind(str(address))
         self._cleanup.callback(address.unlink, missing_ok=True)
@@ -143,7 +147,7 @@ class Launch:
         is_private = self._sandbox.protection == "namespaces"
         segments = [] if is_private else tidy.shared_memory_of(processes, self._shared_memory)
         # A process that is stuck in a driver outlives SIGKILL, and must not cost the user the record.
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        with self._room.ending(processes if is_private else []), contextlib.suppress(subprocess.TimeoutExpired):
             supervisor.communicate(timeout=_EXITING_S)
         for segment in segments:
             segment.unlink(missing_ok=True)
@@ -257,3 +261,9 @@ class Launch:
                 return "\n".join(log.read().decode(errors="replace").splitlines()[-_LOG_TAIL_LINES:])
         except OSError:
             return ""
+
+
+def _move_to_end(part: Path, whole: Path) -> None:
+    with contextlib.suppress(OSError), part.open("rb") as source, whole.open("ab") as target:
+        shutil.copyfileobj(source, target)
+        part.unlink()

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,9 @@ from ampdoctor.process.device_lock import DeviceLock
 from ampdoctor.process.ended import Ended
 from ampdoctor.process.failures import Blame, Circumstances, Failure
 from ampdoctor.process.launch import Launch, Running
+from ampdoctor.process.room import Room
 from ampdoctor.process.sandbox.sandbox import Sandbox
+from ampdoctor.process.spares import Spares, Start
 from ampdoctor.process.target import Target
 from ampdoctor.record.setting import AS_WRITTEN, Setting
 
@@ -87,7 +89,11 @@ class ProcessPool:
         self.start_up_s = 0.0
         self.gpu_uuid: str | None = None
         self.several_nodes = False  # such a job cannot be started again from one of them
-        self._launcher = launcher or partial(Launch, self.sandbox, target, folder)
+        self.room = Room()
+        self._launcher = launcher or partial(Launch, target, folder, self.room, self.sandbox)
+        self._spares = Spares(self.sandbox, partial(Launch, target, folder, self.room))
+        self._may_start_together = False
+        self._expected: list[Configuration] = []
         self._process: _Process | None = None
         self._plan = wire.Measuring()
         self._history = History()
@@ -103,6 +109,7 @@ class ProcessPool:
 
     def __exit__(self, *_: object) -> None:
         self.release()
+        self._spares.close()
         self.sandbox.close()
 
     @property
@@ -201,6 +208,11 @@ class ProcessPool:
                         self._restarts, self.gpu_uuid = observed.restarts, observed.environment.device.uuid
                         if time.monotonic() - began > _OBSERVED_S:
                             break
+                # Other frameworks take most of a GPU's memory whatever they need, and ranks do not wait for long.
+                self._may_start_together = (
+                    self.is_sandboxed and observed.framework == "torch" and not observed.script.parallel
+                )
+                self.room.needs_gpu = observed.environment.device.kind != "cpu"
                 return observed
             except Ended as ended:
                 self._prepare_another_search(ended)
@@ -239,6 +251,23 @@ class ProcessPool:
             with self.lock.take():
                 launch.request(wire.Observe(steps), None, self.options.timeout)
         self.release()
+
+    def expect(self, configuration: Configuration | None) -> None:
+        """The next one to be timed. It is started along with any twin runs that come first."""
+        self._expected = [configuration] if configuration else []
+
+    def start_twins(self, twins: Sequence[Configuration], conditions: wire.Conditions) -> None:
+        """All at once, as far as there is room. `twin` then finds them waiting."""
+        starts = [self._start_of(twin, conditions) for twin in twins]
+        starts += [self._start_of(configuration) for configuration in self._expected]
+        if len(starts) < 2 or any(map(self._spares.has, starts)) or not self._may_start_together:
+            return
+        with self._starting():
+            self._spares.close()
+            starts = starts[: self.room.copies()]
+            if len(starts) > 1 and self.sandbox.keeps_launches_apart():
+                self.options.progress(f"Starting the script again, {len(starts)} times side by side")
+                self._spares.start(starts, self.options.timeout)
 
     @contextlib.contextmanager
     def twin(self, configuration: Configuration, conditions: wire.Conditions) -> Iterator[Running]:
@@ -289,20 +318,36 @@ class ProcessPool:
     def _start(self, configuration: Configuration, twin: wire.Conditions | None = None) -> _Process:
         if self.several_nodes:
             raise LaunchLost(Failure(Blame.THIS_SETTING, _NO_RESTART))
+        start = self._start_of(configuration, twin)
+        with self._starting():
+            self.launches += 1
+            spare = self._spares.take(start)
+            if twin is None:
+                self._expected = []
+                self._spares.close()  # their own threads could disturb a timing
+            if spare is None:
+                again = f" again, for {configuration.name}" if self.launches > 1 else ""
+                self.options.progress(f"Starting the script{again}")
+                process = self._greeted(configuration, start.plan)
+            else:
+                self._process = process = _Process(spare, self.process_key(configuration), has_searched=False)
+        self.several_nodes = process.launch.several_nodes
+        return process
+
+    def _start_of(self, configuration: Configuration, twin: wire.Conditions | None = None) -> Start:
+        from_the_start = configuration.from_the_start or self._needs_restart(configuration)
+        setting = for_probe(configuration.setting) if from_the_start else None
+        return Start(configuration, replace(self._plan, setting=setting, twin=twin))
+
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[None]:
         began = time.monotonic()
         try:
             with self.clock.stopped():
                 self.release()
-                self.launches += 1
-                again = f" again, for {configuration.name}" if self.launches > 1 else ""
-                self.options.progress(f"Starting the script{again}")
-                from_the_start = configuration.from_the_start or self._needs_restart(configuration)
-                setting = for_probe(configuration.setting) if from_the_start else None
-                process = self._greeted(configuration, replace(self._plan, setting=setting, twin=twin))
+                yield
         finally:
             self.start_up_s += time.monotonic() - began
-        self.several_nodes = process.launch.several_nodes
-        return process
 
     def _patience_s(self, configuration: Configuration, order: object) -> float | None:
         """Only for the first step, since a later one that is slow has met the script's validation or saving."""

@@ -29,7 +29,7 @@ from ampdoctor.process.pool import ProcessPool
 from ampdoctor.record.environment import Environment
 from ampdoctor.record.profile import HALF, Place
 from ampdoctor.record.replies import saved_as
-from ampdoctor.record.results import OUT_OF_MEMORY, Rank
+from ampdoctor.record.results import OUT_OF_MEMORY, Finding, Rank
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Holder, Phase, Script
 from ampdoctor.record.setting import AS_WRITTEN
@@ -85,17 +85,23 @@ def stages(pool: ProcessPool) -> Iterator[Examination]:
             yield (examined := stage(examined))
         yield (examined := with_gpu_state(examined, gpu))
     judge = examined.twin_judge()
+    prover = Prover(examined.timer, examined.subject, examined.variants.distinct(), judge.edit)
     if pool.options.twin_runs:
         yield (examined := _clocked(numbers.follow_values)(examined))
+        if examined.script.half:
+            pool.expect(prover.first_to_time(_findings(examined)) if pool.options.prove else examined.subject)
         yield (examined := _clocked(partial(numbers.compare_with_fp32, judge=judge))(examined))
-    findings = [with_edits(finding, examined) for finding in examined.judged().findings]
+    findings = _findings(examined)
     yield replace(examined, findings=findings)
     if pool.options.prove:
         seconds = max(0.0, budget - pool.clock())
-        prover = Prover(examined.timer, examined.subject, examined.variants.distinct(), judge.edit)
         for proven in prover.prove(findings, seconds):
             yield (examined := replace(examined, findings=proven))
         yield from cured(replace(examined, findings=examined.findings or findings), judge)
+
+
+def _findings(examined: Examination) -> list[Finding]:
+    return [with_edits(finding, examined) for finding in examined.judged().findings]
 
 
 def cured(examined: Examination, judge: Judge) -> Iterator[Examination]:

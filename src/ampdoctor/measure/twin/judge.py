@@ -91,6 +91,7 @@ class Judge:
         """
         conditions = replace(self._conditions, curve_steps=0, steady=True, autotunes=False)
         conditions = replace(conditions, steps=min(conditions.steps, self._steps_against_fp32))
+        self.runs.start_together([setting, Setting("fp32")], conditions)
         own = self.runs.get(setting, conditions)
         if own.failure and not own.reached:
             return Numbers(not_examined_because=f"its twin run failed ({own.failure})")
@@ -180,6 +181,7 @@ class Judge:
     def _pair(
         self, reference: Setting, candidate: Setting, conditions: Conditions, bounds: Bounds, keeps_dtypes: bool = True
     ) -> Pair:
+        self.runs.start_together([reference, candidate], conditions)
         conditions = self._reachable(reference, conditions)
         ours = self.runs.get(reference, conditions)
         theirs = ours if ours.failure else self.runs.get(candidate, conditions)

@@ -1,9 +1,9 @@
 """Starts one run of a twin pair, and collects what it reports."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from ampdoctor.changes import describe
 from ampdoctor.probe.wire import Conditions, FollowTwin, Movement, TwinStep, TwinSteps, Vector
@@ -54,6 +54,12 @@ class Runs:
             self._made[key] = self.make(setting, conditions)
         return self._made[key]
 
+    def start_together(self, settings: list[Setting], conditions: Conditions) -> None:
+        """Not with recorded batches, which the first run has yet to write."""
+        unmade = {each.key: each for each in settings if (each.key, conditions) not in self._made}
+        if unmade and conditions.batches is None:
+            self.pool.start_twins(list(map(twin_of, unmade.values())), replace(conditions, skipped=None))
+
     def keep(self, run: TwinRun, setting: Setting, conditions: Conditions) -> None:
         """For conditions that would make no difference to it."""
         self._made[setting.key, conditions] = run
@@ -62,7 +68,7 @@ class Runs:
         pool, run, name = self.pool, TwinRun(), describe(setting)
         twin = twin_of(setting)
         try:
-            with pool.twin(twin, conditions) as launch:
+            with pool.twin(twin, replace(conditions, skipped=None)) as launch:
                 done, total = 0, max(conditions.steps, conditions.curve_steps)
                 while done < total and run.failure is None:
                     pool.options.progress(f"Twin run of {name}, step {done} of {total}")
@@ -84,7 +90,7 @@ class Runs:
 
 def twin_of(setting: Setting) -> Configuration:
     # The order of a set of strings, such as a vocabulary, must be the same in both runs.
-    seeded = replace(setting, env={"PYTHONHASHSEED": "0", **setting.env})
+    seeded = structs.replace(setting, env={"PYTHONHASHSEED": "0", **setting.env})
     return Configuration(f"a twin run of {describe(setting)}", seeded, alone=True)
 
 
@@ -92,7 +98,7 @@ def _next_order(conditions: Conditions, done: int, total: int) -> FollowTwin:
     is_detailed = done < conditions.steps
     steps = min(_STEPS_AN_ORDER, (conditions.steps if is_detailed else total) - done)
     draws_anew = bool(conditions.nudge) and done == conditions.steps
-    return FollowTwin(steps, is_detailed, tensors=done + steps == conditions.steps, other_draws=draws_anew)
+    return FollowTwin(steps, is_detailed, done + steps == conditions.steps, draws_anew, conditions.skipped)
 
 
 def _add(run: TwinRun, replies: list[TwinSteps], is_detailed: bool) -> None:

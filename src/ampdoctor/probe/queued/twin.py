@@ -24,7 +24,7 @@ class Twin:
         self._plan, self._has_scaler = plan, has_scaler
         self._step, self._done = wire.TwinStep(), 0
         self._steps: list[wire.TwinStep] = []
-        self._is_detailed, self._is_last = True, False
+        self._is_detailed, self._is_last, self._skipped = True, False, ""
         self._start: dict[str, Any] = {}  # sketches
         self._undone: dict[str, Any] = {}
         self._kept: dict[str, Any] = {}  # values to go back to
@@ -36,7 +36,7 @@ class Twin:
     def follow(self, order: wire.FollowTwin, problem: Callable[[], str | None]) -> wire.Steps[wire.TwinSteps]:
         if order.other_draws:
             chance.seed(1000)
-        self._is_detailed, self._steps = order.detailed, []
+        self._is_detailed, self._steps, self._skipped = order.detailed, [], order.skipped or ""
         for number in range(order.steps):
             self._is_last = order.tensors and number == order.steps - 1
             yield
@@ -88,7 +88,7 @@ class Twin:
 
     def _was_skipped(self, step: int) -> bool:
         """By the other run's loss scale, so that this one must leave that update out too."""
-        return step >= 0 and (self._plan.skipped or "")[step : step + 1] == "x"
+        return step >= 0 and self._skipped[step : step + 1] == "x"
 
     def _note_skip(self, name: str, weight: Any) -> None:
         before, self._latest[name] = self._latest.get(name), on_host(weight).copy()

@@ -1,6 +1,7 @@
 """Chooses the protection that this machine offers, and starts each launch of the job under it."""
 
 import contextlib
+import copy
 import json
 import os
 import re
@@ -31,6 +32,7 @@ _SUPERVISOR = (
 _JANITOR = 'cat > /dev/null; chmod -R u+rwX "$@"; rm -rf "$@"'
 _TRIAL_S, _EXITING_S = 30.0, 40.0
 _LEAST_FREE_BYTES, _RESERVE_BYTES = 16 << 20, 1 << 30
+_LARGEST_COPY_BYTES = 512 << 20
 _SHARED_MEMORY = Path("/dev/shm")
 _PASSING_SEGMENT = re.compile(r"sem\.|torch_|psm_|nccl-|cuda\.shm|pulse-|__KMP_")
 _MPS_PIPES = "/tmp/nvidia-mps"
@@ -63,6 +65,7 @@ class Sandbox:
         self._folder, self._is_wanted, self._own_processes = folder, is_wanted, True
         self._janitor: subprocess.Popen[bytes] | None = None
         self._reserve = 0
+        self._parent: Sandbox | None = None
         self._may_carry, self._has_searched = True, False
         named = (word.rpartition("=")[2] for word in command[1:])
         self._prepared = {os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir(), *filter(os.path.isdir, named)}
@@ -70,7 +73,31 @@ class Sandbox:
     @property
     def exchange(self) -> Path:
         """A folder that the job can really write to, and that lasts from launch to launch."""
-        return self.scratch / "exchange"
+        return (self._parent or self).scratch / "exchange"
+
+    @property
+    def is_beside(self) -> bool:
+        return self._parent is not None
+
+    @property
+    def _compiled(self) -> Path:
+        """What launches beside this sandbox have compiled. A layer that is in use cannot take it."""
+        return (self._parent or self).scratch / "compiled"
+
+    def keeps_launches_apart(self) -> bool:
+        """Their files and their ports. Each needs a copy of what earlier launches have left."""
+        if self.protection != "namespaces" or self.has_network:
+            return False
+        return sum(path.lstat().st_size for path in (self.scratch / "layers").rglob("*")) < _LARGEST_COPY_BYTES
+
+    def beside(self) -> "Sandbox":
+        """For one launch, which passes on only compiled code. This sandbox must have no launch running."""
+        self._take_compiled()
+        other = copy.copy(self)
+        other._parent, other.scratch = self, Path(tempfile.mkdtemp(prefix="beside-", dir=self.scratch))
+        shutil.copytree(self.scratch / "layers", other.scratch / "layers", symlinks=True)
+        _lay_out(other.scratch)
+        return other
 
     def open(self) -> None:
         if self._janitor is not None:
@@ -109,6 +136,8 @@ class Sandbox:
     ) -> "subprocess.Popen[bytes]":
         """Closing the result's standard input ends the job. `files` exist for the job alone, where that is possible."""
         assert self._janitor is not None and self._janitor.stdin is not None
+        if self._parent is None:
+            self._take_compiled()
         orders = Orders(self.protection, str(self.scratch), self.has_network, self._own_processes, command, environment)
         orders.shared, orders.held = (
             [str(own_folder), str(self.sockets), str(self.exchange)],
@@ -137,6 +166,10 @@ class Sandbox:
     def finish_launch(self, work_began_ns: int, unfinished: Collection[str]) -> None:
         """Once the job's processes have gone."""
         layers, kept = self.scratch / "layers", self.scratch / "kept"
+        if self._parent is not None:
+            carry_over(layers, self._compiled, 0, unfinished)
+            _remove(self.scratch)
+            return
         if self._may_carry:
             carry_over(layers, kept, work_began_ns, unfinished)
         for name in ("layers", "work", "deleted", "temporary"):
@@ -170,6 +203,10 @@ class Sandbox:
     def is_nearly_full(self) -> bool:
         """Other programs may need that disk too."""
         return shutil.disk_usage(self.scratch).free < self._reserve
+
+    def _take_compiled(self) -> None:
+        if self._may_carry:
+            carry_over(self._compiled, self.scratch / "layers", 0, ())
 
     def _choose(self) -> None:
         reasons: dict[Protection, str] = {}

@@ -32,6 +32,7 @@ class Twin(Tap):
         self._steps: list[wire.TwinStep] = []
         self._step, self._calls = wire.TwinStep(), 0
         self._is_detailed, self._done, self._scale = True, 0, 1.0
+        self._skipped = ""
         self._start: dict[str, torch.Tensor] | None = None
         self._held: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # the weight, and its first value
         self._weights: dict[str, torch.Tensor] = {}  # of a job without an optimizer
@@ -50,7 +51,7 @@ class Twin(Tap):
             self._begin()
         if order.other_draws:
             chance.seed_everything(_SEED + 1000 + own_rank())
-        self._is_detailed = order.detailed
+        self._is_detailed, self._skipped = order.detailed, order.skipped or ""
         scaling = self._job.precision.scaling
         for _ in range(order.steps):
             yield
@@ -63,7 +64,7 @@ class Twin(Tap):
         return wire.TwinSteps(steps, self._movements() if order.tensors else {}, self._epochs, self._runner.problem)
 
     def skips_update(self) -> bool:
-        return (self._plan.skipped or "")[self._done : self._done + 1] == "x"
+        return self._skipped[self._done : self._done + 1] == "x"
 
     def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
         def watched(*args: Any, **kwargs: Any) -> Any:
