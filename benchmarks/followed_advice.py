@@ -21,7 +21,7 @@ from ampdoctor.edits.hunks import edited_files
 from ampdoctor.record.run import load
 from ampdoctor.record.setting import AS_WRITTEN, Hunk, SourceEdit
 
-STARTED_AT_ONCE = 3
+STARTED_AT_ONCE = 6
 
 
 def claimed_gain(record):
