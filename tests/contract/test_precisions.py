@@ -260,3 +260,21 @@ def test_a_training_jobs_rollouts_get_no_autocast_and_its_teacher_does(remedies)
         assert seen == {student: True, teacher: True}
         with torch.no_grad():
             assert torch.equal(student(x), nn.functional.linear(x, student.weight, student.bias))
+
+
+@pytest.mark.parametrize(("later", "dtype"), [([False], torch.bfloat16), ([False, True], torch.float32)])
+def test_a_variant_holds_after_the_script_flips_autocast_unless_one_step_has_it_both_ways(later, dtype):
+    model, computed_in, steps = nn.Linear(8, 8), {}, iter([[True]] * 8 + [later] * 20)
+    model.register_forward_hook(lambda _, __, output: computed_in.update({amp[0]: output.dtype}))
+    amp = [True]
+
+    def step():
+        losses = []
+        for amp[0] in next(steps):
+            with torch.autocast("cpu", enabled=amp[0]):
+                losses.append(model(torch.ones(2, 8)).sum())
+        sum(losses).backward()
+
+    with running(step, "bf16") as order:
+        order(wire.TimeBlock(16))
+    assert computed_in[False] is dtype

@@ -301,3 +301,23 @@ def test_calls_without_gradients_are_replayed_only_if_they_belong_to_the_step(re
                 for _ in range(0 if step % every else every):
                     model(x)
     assert before > 0 and (len(replays) > before) == is_replayed
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_torchs_own_transformer_is_replayed_though_it_inspects_its_mask(monkeypatch, device):
+    weights = []
+    monkeypatch.setattr(
+        Graph, "replay", lambda graph, x, real=Graph.replay: weights.append(len(graph._sources)) or real(graph, x)
+    )
+
+    def job():
+        layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+        model, x = nn.TransformerEncoder(layer, 2).to(device), torch.randn(3, 5, 8, device=device)
+        causal = nn.Transformer.generate_square_subsequent_mask(5, device)
+        for mask in [causal] * 6 + [causal.T.contiguous()] * 2:
+            (model(x, mask=mask) * x).sum().backward()
+        return [weight.grad for weight in model.parameters()]
+
+    plain, replayed, said = twins(job, remedies=GRAPHS, device=device)
+    torch.testing.assert_close(replayed, plain, atol=1e-4, rtol=1e-4)
+    assert max(weights) == len(plain) and not said

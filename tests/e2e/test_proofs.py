@@ -125,6 +125,22 @@ def test_rollouts_count_as_time_outside_the_step(project):
     assert "of the job's time lies outside the step" in result.out
 
 
+@pytest.mark.parametrize("every", [350, 10**5])
+def test_sampling_that_was_seen_only_at_the_start_is_waited_for_or_noted(project, every):
+    loop = f"""
+        import time
+        for step in range(10**5):
+            train(), time.sleep(0.02)
+            for _ in range(100 if step % {every} == 0 else 0):
+                with torch.no_grad():
+                    model(x), time.sleep(0.01)
+    """
+    result = project.run(GRADIENTS, loop, options=("--budget", "30" if every == 350 else "1", "--no-prove"))
+    if every == 350:
+        assert 2.5 < result.record["script"]["outside_ms"] < 6
+    assert ("outside" in [note["topic"] for note in result.record["notes"]]) == (every != 350)
+
+
 @recent
 def test_a_single_call_of_generate_is_repeated_and_given_in_tokens(project):
     script = """

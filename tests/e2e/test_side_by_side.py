@@ -1,7 +1,15 @@
 import os
+import sys
 
+import psutil
 import pytest
 from conftest import GRADIENTS
+
+from ampdoctor.probe import wire
+from ampdoctor.process.configuration import Configuration
+from ampdoctor.process.pool import Options, ProcessPool
+from ampdoctor.process.target import Target
+from ampdoctor.record.setting import Setting
 
 pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 
@@ -42,3 +50,19 @@ def test_a_start_that_fails_beside_others_is_made_again_alone(project):
     result = project.run(refuses, GRADIENTS, LOOP, options=("--budget", "1"))
     progress = logs_of(project)["progress.log"]
     assert "side by side" in progress and "for a twin run" in progress and result.record["numbers"]["twin"]["passed"]
+
+
+def test_a_process_that_waits_for_its_turn_is_stopped_and_then_serves(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    first, second = (Configuration(name, Setting(args=[name])) for name in ("first", "second"))
+
+    def stopped():
+        return [each.cmdline()[-1] for each in psutil.Process().children(True) if each.status() == "stopped"]
+
+    target = Target([sys.executable, str(project.write(GRADIENTS, LOOP))], [])
+    with ProcessPool(target, project.home.parent, Options()) as pool:
+        pool.observe()
+        pool.expect([first, second])
+        pool.request(first, wire.Observe(1), 60)
+        assert "second" in stopped() and "first" not in stopped()
+        assert pool.request(second, wire.TimeBlock(2), 60)[0].seconds > 0 and not stopped()

@@ -4,7 +4,7 @@ import difflib
 import io
 import os
 import tokenize
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from ampdoctor.errors import BadInput
@@ -37,11 +37,17 @@ def can_combine(edits: Iterable[SourceEdit]) -> bool:
     return True
 
 
-def unified_diff(edits: Iterable[SourceEdit]) -> bytes:
-    """For `git apply` or `patch -p1` in the current folder."""
+def folder_of_diff(edits: Sequence[SourceEdit]) -> str:
+    """The current one if it holds all the files, since neither `git apply` nor `patch` follows a path out of it."""
+    folders, here = [os.path.dirname(os.path.abspath(hunk.file)) for edit in edits for hunk in edit.hunks], os.getcwd()
+    return here if os.path.commonpath([here, *folders]) == here else os.path.commonpath(folders)
+
+
+def unified_diff(edits: Sequence[SourceEdit]) -> bytes:
+    """For `git apply` or `patch -p1` in `folder_of_diff`."""
     parts: list[bytes] = []
     for file, after in edited_files(edits).items():
-        name = os.path.relpath(file)
+        name = os.path.relpath(file, folder_of_diff(edits))
         old, new = (os.fsencode(f"{side}/{name}") + b"\t" * (" " in name) for side in "ab")
         before = source_of(file).splitlines(True)
         parts += difflib.diff_bytes(difflib.unified_diff, before, after.splitlines(True), old, new)

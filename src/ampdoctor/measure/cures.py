@@ -13,6 +13,7 @@ from ampdoctor.measure.timer import Timer
 from ampdoctor.measure.timings import Timing
 from ampdoctor.measure.twin.judge import Judge
 from ampdoctor.probe import wire
+from ampdoctor.record.memory import MemoryUse
 from ampdoctor.record.numbers import Check, Numbers
 from ampdoctor.record.results import Finding, Proof, Trial
 from ampdoctor.record.run import Record
@@ -39,6 +40,9 @@ class Cures:
         by_rule = {finding.rule: finding for finding in findings}
         for finding in findings:
             rule = RULES[finding.rule]
+            if rule.cure is Cure.LESS_MEMORY and (shared := self._cured_with_speed(finding, findings)):
+                by_rule[rule.name] = shared
+                yield list(by_rule.values())
             for trial in finding.trials if rule.cure is not Cure.TIMING and rule.name in by_rule else ():
                 if by_rule[rule.name].status == "untested":
                     by_rule[rule.name] = tried = self._tried(by_rule[rule.name], trial)
@@ -61,12 +65,28 @@ class Cures:
             return replace(finding, untested_because=f"{tried.name}: {check.reason}")
         return _proven(finding, trial, replace(self._timed(tried, trial), check=check))
 
-    def _with_less_memory(self, finding: Finding, trial: Trial, tried: Timing) -> Finding:
+    def _cured_with_speed(self, finding: Finding, findings: list[Finding]) -> Finding | None:
+        """An edit of the very line that holds the memory may cure both, and unlike recomputing it costs no time."""
+        lines = {(place.file, place.line) for place in finding.where[:1]}
+        for other in findings:
+            proof, change = other.proof, other.proof and other.proof.change
+            is_same_line = any((place.file, place.line) in lines for place in other.where[:1])
+            if other.kind == "speed" and proof and change and change.edits and is_same_line:
+                before, after = self._memories(Timing(proof.summary, self.subject.setting.changed(change)))
+                if before and after and after.peak_mb <= (1 - _SMALLEST_SAVING) * before.peak_mb:
+                    cured = _proven(finding, Trial(change, advice=other.advice), replace(proof, peak_mb=after.peak_mb))
+                    return replace(cured, cost_mb=before.peak_mb - after.peak_mb)
+        return None
+
+    def _memories(self, tried: Timing) -> tuple[MemoryUse | None, MemoryUse | None]:
         subject = self.record.variant(self.record.subject)
         before = subject.memory if subject else None
         if before and self.timer.batches_vary:
             before = memory_after_trials(self.timer, self.subject)  # its batch has gone since
-        after = memory_after_trials(self.timer, tried)
+        return before, memory_after_trials(self.timer, tried)
+
+    def _with_less_memory(self, finding: Finding, trial: Trial, tried: Timing) -> Finding:
+        before, after = self._memories(tried)
         if before is None or after is None:
             return replace(finding, untested_because=f"{tried.name}: it could not run")
         if after.peak_mb > (1 - _SMALLEST_SAVING) * before.peak_mb:

@@ -8,6 +8,7 @@ from ampdoctor.measure.timings import Timing
 from ampdoctor.record.setting import AS_WRITTEN
 
 _FEWEST_TO_COMPARE = 3  # a setting's first pause may hold its warm-up
+_NOTABLE_SHARE = 0.1
 
 
 @dataclass
@@ -30,7 +31,17 @@ class _Launch:
 
 class OutsideTime:
     def __init__(self) -> None:
+        self.early_s = 0.0  # the script's pause at its start, which does not tell how often it pauses
         self._launches: dict[int, _Launch] = defaultdict(_Launch)
+
+    @property
+    def steps_seen(self) -> int:
+        return max((each.last_step for each in self._launches.values()), default=0)
+
+    def is_awaited(self, step_s: float) -> bool:
+        """Whether the early pause would be a notable share of the job, were it to come again now."""
+        has_paused = any(each.steps for each in self._launches.values())
+        return not has_paused and self.early_s > _NOTABLE_SHARE * self.steps_seen * step_s
 
     def note(self, launch: int, timing: Timing, pauses: list[tuple[int, float]], reached: int) -> None:
         """Each pause has its step and its seconds."""

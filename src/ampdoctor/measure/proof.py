@@ -65,9 +65,17 @@ class Prover:
                 is_unfinished = is_unfinished or not (tried.blocks or tried.error)
                 yield list(findings)
 
-    def first_to_time(self, findings: list[Finding]) -> Timing | None:
-        trials = [trial for each in findings if RULES[each.rule].cure is Cure.TIMING for trial in each.trials]
-        return self._untimed(trials[0]) if trials and not self._earlier(self._untimed(trials[0])) else None
+    def to_time(self, findings: list[Finding]) -> list[Timing]:
+        """What `prove` may time, in its order."""
+        timed = [each for each in findings if RULES[each.rule].cure is Cure.TIMING][:_MOST_FINDINGS]
+        trials = [trial for each in timed if not _is_hidden(each, findings) for trial in each.trials]
+        return [tried for tried in map(self._untimed, trials) if not self._earlier(tried)]
+
+    def _base_of(self, trial: Trial) -> Timing:
+        """A remedy that is tried in another precision must not get the credit for that precision's gain."""
+        change = trial.change
+        alone = self._earlier(Timing("", Setting(change.precision))) if change.precision and change.remedies else None
+        return alone if alone and alone.ran else self.subject
 
     def _untimed(self, trial: Trial) -> Timing:
         return Timing(describe(trial.change), self.subject.setting.changed(trial.change))
@@ -81,15 +89,16 @@ class Prover:
         if (earlier := self._earlier(tried)) or seconds <= 0:
             return earlier or tried
         # Where it can be, the subject is timed again beside it, so that both see the same process.
-        beside = self.timer.pool.can_share(tried, self.subject)
+        base = self._base_of(trial)
+        beside = self.timer.pool.can_share(tried, base)
         looks = [min(_SECONDS_A_TRIAL, seconds), *[_SECONDS_TO_RETIME] * (seconds > _SECONDS_A_TRIAL)]
-        race = self.timer.race(tried, self.subject.anew() if beside else self.subject, looks, beside)
+        race = self.timer.race(tried, base.anew() if beside else base, looks, beside)
         self._references.append(race.reference)
         self.measured = [*self.measured, race.challenger]
         return race.challenger
 
     def _after(self, finding: Finding, trial: Trial, tried: Timing, seconds: float, is_unfinished: bool) -> Finding:
-        subject, remedy = self.subject, describe(trial.change)
+        subject, remedy = self._base_of(trial), describe(trial.change)
         if not tried.ran:
             return replace(
                 finding, untested_because=finding.untested_because or f"{remedy}: {tried.error or _NO_BUDGET}"

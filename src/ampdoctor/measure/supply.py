@@ -28,6 +28,7 @@ class Supply:
         self._workers, self._on_cpu = script.loader.workers if script.loader else 0, on_cpu
         self._workers_by_process: dict[str, int] = {}  # an edit or an argument may have changed them
         self._latest: deque[Block] = deque(maxlen=_BLOCKS_REMEMBERED)  # of any setting, warm-ups too
+        self._latest_key = ""  # of that block's setting
         self._paces_ms: dict[tuple[str, int], list[float]] = defaultdict(list)  # by process and workers
 
     def note_workers(self, timing: Timing, workers: int) -> None:
@@ -46,9 +47,15 @@ class Supply:
         would_wait = bool(paces) and 1000 * (timing.step_s or math.inf) < median(paces)
         return is_added or would_wait or _waits(timing.blocks[-1:]) or _waits(self._latest)
 
+    def steps_to_settle(self, timing: Timing) -> int:
+        """Or a block would begin inside a burst of batches whose first steps took another setting's time."""
+        is_paced = _waits(list(self._latest)[-1:]) or _waits(self._latest)
+        return self.workers_for(timing) if is_paced and timing.setting.key != self._latest_key else 0
+
     def sustains(self, timing: Timing, block: Block, settle: int, replies: list[wire.BlockResult]) -> bool:
         """Whether the workers could keep up this block's pace."""
         self._latest.append(block)
+        self._latest_key = timing.setting.key
         drained = [reply for reply in replies if _drained_queue(reply, block.steps, self.has_own_queue)]
         stored = [_steps_to_drain(reply, block.steps) for reply in drained if self.has_own_queue]
         self.steps_to_drain = max([self._steps_until_waiting(timing, block, settle, replies[0]), *stored])

@@ -1,5 +1,6 @@
 """Times settings against one another, in as few launches as the script's length allows."""
 
+import contextlib
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
@@ -27,6 +28,10 @@ _FEWEST_BRIEF_GPU_STEPS = 8
 _BLOCKS_BEFORE_MEMORY_ENDS = 40
 # A GPU's step that waits this much for workers runs at their pace. On a CPU it would compete with them.
 _PACED_SHARE = 0.2
+_PAUSED_ONCE = (
+    "The script validated or sampled for about {:.1f} s at its start, and not again in {:,} steps. If it does so "
+    "later, the job gains less than the step."
+)
 
 
 @dataclass(frozen=True)
@@ -160,6 +165,19 @@ class Timer:
         again = self.time(reference.anew(), seconds)
         return again if again.blocks else reference
 
+    def await_pause(self, timing: Timing, seconds: float) -> None:
+        """Runs on until the script validates or samples again, which tells how often it does."""
+        pool, stepper, step_s = self.pool, self._stepper, timing.step_s or 1.0
+        deadline, steps, tally = pool.clock() + seconds, schedule.block_steps(step_s), Tally(timing.anew())
+        pool.limit_steps(stepper.leaks.reach(timing.setting))
+        with contextlib.suppress(LaunchLost), pool.lock.take():
+            while self.outside.is_awaited(step_s) and pool.is_warm(timing) and pool.steps_left(timing) > steps:
+                if pool.clock() > deadline:
+                    stepper.notes["outside"] = _PAUSED_ONCE.format(self.outside.early_s, self.outside.steps_seen)
+                    break
+                pool.options.progress("Running on, to see how often the script validates")
+                stepper.block(tally, steps)
+
     def ask(self, timing: Timing, order: wire.Order[_Reply]) -> Answer[_Reply]:
         """Has an order carried out under a warm setting. A failure here says nothing against its timing."""
         pool, stepper, tally = self.pool, self._stepper, Tally(timing.anew())
@@ -265,6 +283,10 @@ class Timer:
             self._round_steps = (steps, settle + 1) if stepper.shapes.vary else (0, 0)
         is_matched = self._round_steps[0] > 0
         steps, settle = self._round_steps if is_matched else (steps, settle)
+        if not is_matched:
+            settle = max(
+                settle, min(stepper.supply.steps_to_settle(tally.timing), self.pool.steps_left(tally.timing) - steps)
+            )
         for _ in range(_MOST_TAKES_OF_A_BLOCK):
             block, is_sound = (
                 stepper.steady_block(tally, steps, settle, number)
@@ -282,6 +304,9 @@ class Timer:
         block.round = number
         block.paced = self._has_workers and block.loader_ms > _PACED_SHARE * block.step_ms
         block.loads_itself = stepper.supply.loads_itself(tally.timing)
+        if block.paced and block.steps >= (workers := stepper.supply.workers_for(tally.timing)):
+            # Shorter ones were taken before the workers were known to set the pace, and hold a part of a burst.
+            tally.timing = replace(tally.timing, blocks=tuple(each for each in tally.blocks if each.steps >= workers))
         tally.add(block)
         self._spread_new_shapes(tally)
 

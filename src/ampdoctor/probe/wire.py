@@ -221,6 +221,7 @@ class Observation:
     framework: Optional[str] = None
     restarts: bool = False  # a precision can be set only from the script's start
     by_library: bool = False
+    early_pause_s: float = 0.0  # for validation or sampling, before the step was found
 
 
 @dataclass(frozen=True)

@@ -131,6 +131,12 @@ class Launch:
     def follow(self) -> None:
         self._replies(float("inf"), stop_on_error=False)
 
+    def send_signal(self, number: int) -> None:
+        """To every process of the job."""
+        for process in tidy.job_processes(self._process.pid) if self._process else ():
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+
     def close(self) -> None:
         if self._process is not None:
             if self.several_nodes and self._connection is not None:
@@ -242,9 +248,7 @@ class Launch:
     def _hung(self) -> Ended:
         assert self._process is not None
         processes = tidy.job_processes(self._process.pid)
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                process.send_signal(signal.SIGURG)
+        self.send_signal(signal.SIGURG)
         used_s = tidy.processor_seconds(processes)
         time.sleep(_LAST_LOOK_S)
         ended = self._ended(None)

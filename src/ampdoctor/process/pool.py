@@ -91,9 +91,10 @@ class ProcessPool:
         self.several_nodes = False  # such a job cannot be started again from one of them
         self.room = Room()
         self._launcher = launcher or partial(Launch, target, folder, self.room, self.sandbox)
-        self._spares = Spares(self.sandbox, partial(Launch, target, folder, self.room))
-        self._may_start_together = False
-        self._expected: list[Configuration] = []
+        self._spares = Spares(
+            self.sandbox, self.room, partial(Launch, target, folder, self.room), options.progress, options.timeout
+        )
+        self.may_start_together = False
         self._process: _Process | None = None
         self._plan = wire.Measuring()
         self._history = History()
@@ -209,7 +210,7 @@ class ProcessPool:
                         if time.monotonic() - began > _OBSERVED_S:
                             break
                 # Other frameworks take most of a GPU's memory whatever they need, and ranks do not wait for long.
-                self._may_start_together = (
+                self.may_start_together = (
                     self.is_sandboxed and observed.framework == "torch" and not observed.script.parallel
                 )
                 self.room.needs_gpu = observed.environment.device.kind != "cpu"
@@ -247,27 +248,15 @@ class ProcessPool:
     def replay(self, steps: int) -> None:
         """Runs the script as written for some steps, for the sake of its clock readings."""
         with contextlib.suppress(Ended):
-            launch = self._start(_WRITTEN).launch
+            launch = self._start(_WRITTEN, is_expected=False).launch
             with self.lock.take():
                 launch.request(wire.Observe(steps), None, self.options.timeout)
         self.release()
 
-    def expect(self, configuration: Configuration | None) -> None:
-        """The next one to be timed. It is started along with any twin runs that come first."""
-        self._expected = [configuration] if configuration else []
-
-    def start_twins(self, twins: Sequence[Configuration], conditions: wire.Conditions) -> None:
-        """All at once, as far as there is room. `twin` then finds them waiting."""
-        starts = [self._start_of(twin, conditions) for twin in twins]
-        starts += [self._start_of(configuration) for configuration in self._expected]
-        if len(starts) < 2 or any(map(self._spares.has, starts)) or not self._may_start_together:
-            return
-        with self._starting():
-            self._spares.close()
-            starts = starts[: self.room.copies()]
-            if len(starts) > 1 and self.sandbox.keeps_launches_apart():
-                self.options.progress(f"Starting the script again, {len(starts)} times side by side")
-                self._spares.start(starts, self.options.timeout)
+    def expect(self, configurations: Sequence[Configuration], twin: wire.Conditions | None = None) -> None:
+        """Their processes are started along with the next one, as far as there is room. Twin runs go first."""
+        starts = [self._start_of(configuration, twin) for configuration in configurations]
+        self._spares.expect(starts if self.may_start_together else [])
 
     @contextlib.contextmanager
     def twin(self, configuration: Configuration, conditions: wire.Conditions) -> Iterator[Running]:
@@ -315,16 +304,15 @@ class ProcessPool:
         with self.clock.stopped():
             yield
 
-    def _start(self, configuration: Configuration, twin: wire.Conditions | None = None) -> _Process:
+    def _start(
+        self, configuration: Configuration, twin: wire.Conditions | None = None, is_expected: bool = True
+    ) -> _Process:
         if self.several_nodes:
             raise LaunchLost(Failure(Blame.THIS_SETTING, _NO_RESTART))
         start = self._start_of(configuration, twin)
         with self._starting():
             self.launches += 1
-            spare = self._spares.take(start)
-            if twin is None:
-                self._expected = []
-                self._spares.close()  # their own threads could disturb a timing
+            spare = self._spares.take(start, is_expected)
             if spare is None:
                 again = f" again, for {configuration.name}" if self.launches > 1 else ""
                 self.options.progress(f"Starting the script{again}")
@@ -337,7 +325,7 @@ class ProcessPool:
     def _start_of(self, configuration: Configuration, twin: wire.Conditions | None = None) -> Start:
         from_the_start = configuration.from_the_start or self._needs_restart(configuration)
         setting = for_probe(configuration.setting) if from_the_start else None
-        return Start(configuration, replace(self._plan, setting=setting, twin=twin))
+        return Start(replace(self._plan, setting=setting, twin=twin), configuration.lasting_key, configuration.setting)
 
     @contextlib.contextmanager
     def _starting(self) -> Iterator[None]:

@@ -1,58 +1,90 @@
 """Starts the job several times at once, for stages that would each wait for a start of their own.
 
-Each spare has a sandbox to itself, and waits at its first step. One that fails on the way there is forgotten, so that
-the usual start meets the same failure and explains it.
+Each spare has a sandbox to itself. It is stopped at its first step, so that none of its threads disturbs a timing. One
+that fails on the way there is forgotten: the usual start then meets the same failure, and explains it.
 """
 
+import signal
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ampdoctor.errors import BadInput
 from ampdoctor.probe import wire
-from ampdoctor.process.configuration import Configuration
 from ampdoctor.process.ended import Ended
-from ampdoctor.process.launch import Follower, Outgrown, Running
+from ampdoctor.process.launch import Follower, Launch, Outgrown
+from ampdoctor.process.room import Room
 from ampdoctor.process.sandbox.sandbox import Sandbox
 from ampdoctor.record.setting import Setting
 
 _FAILURES = (Ended, Outgrown, Follower, BadInput, OSError)
+_MOST_AT_ONCE = 6
 
 
 @dataclass(frozen=True)
 class Start:
-    configuration: Configuration
+    """Equal ones give the same process."""
+
     plan: wire.Measuring
+    lasting_key: str
+    setting: Setting = field(compare=False)
 
-    def suits(self, other: "Start") -> bool:
-        return self.plan == other.plan and self.configuration.lasting_key == other.configuration.lasting_key
 
-
+@dataclass
 class Spares:
-    def __init__(self, sandbox: Sandbox, launcher: Callable[[Sandbox, wire.Measuring, Setting], Running]) -> None:
-        self._sandbox, self._launcher = sandbox, launcher
-        self._waiting: list[tuple[Start, Running]] = []
+    sandbox: Sandbox
+    room: Room
+    launcher: Callable[[Sandbox, wire.Measuring, Setting], Launch]
+    progress: Callable[[str], None]
+    timeout: float
+    _expected: list[Start] = field(default_factory=list)
+    _waiting: list[tuple[Start, Launch]] = field(default_factory=list)
+    _copies: int = 1
 
-    def start(self, starts: Sequence[Start], timeout: float) -> None:
-        for start in starts:
-            try:
-                launch = self._launcher(self._sandbox.beside(), start.plan, start.configuration.setting)
-            except _FAILURES:
-                continue
-            self._waiting.append((start, launch))
-        for start, launch in list(self._waiting):
-            try:
-                launch.greeting(timeout)
-            except _FAILURES:
-                self._waiting.remove((start, launch))
-                launch.close()
+    def expect(self, starts: Sequence[Start]) -> None:
+        known, ahead = [start for start, _ in self._waiting], [*starts, *self._expected]
+        self._expected = [start for at, start in enumerate(ahead) if start not in (*known, *ahead[:at])]
 
-    def has(self, wanted: Start) -> bool:
-        return any(start.suits(wanted) for start, _ in self._waiting)
-
-    def take(self, wanted: Start) -> Running | None:
-        index = next((index for index, (start, _) in enumerate(self._waiting) if start.suits(wanted)), None)
-        return None if index is None else self._waiting.pop(index)[1]
+    def take(self, wanted: Start, is_expected: bool) -> Launch | None:
+        """None where it is to be started alone. No other launch may be running."""
+        if is_expected:
+            self._expected = [start for start in self._expected if start != wanted]
+        if not (is_expected and self._index(wanted) is not None):
+            self._start_with_expected(wanted)
+        if (index := self._index(wanted)) is None:
+            return None
+        launch = self._waiting.pop(index)[1]
+        launch.send_signal(signal.SIGCONT)
+        return launch
 
     def close(self) -> None:
         while self._waiting:
             self._waiting.pop()[1].close()
+
+    def _index(self, wanted: Start) -> int | None:
+        return next((index for index, (start, _) in enumerate(self._waiting) if start == wanted), None)
+
+    def _start_with_expected(self, wanted: Start) -> None:
+        if self._expected and not self._waiting:
+            self._copies = min(_MOST_AT_ONCE, self.room.copies())
+        while self._waiting and len(self._waiting) >= self._copies:
+            self._waiting.pop()[1].close()
+        others = self._expected[: self._copies - len(self._waiting) - 1]
+        if not others or not self.sandbox.keeps_launches_apart():
+            return
+        self._expected = self._expected[len(others) :]
+        self.progress(f"Starting the script again, {len(others) + 1} times side by side")
+        started = [each for start in (wanted, *others) if (each := self._launched(start))]
+        for start, launch in started:
+            try:
+                launch.greeting(self.timeout)
+                launch.send_signal(signal.SIGSTOP)
+            except _FAILURES:
+                self._waiting.remove((start, launch))
+                launch.close()
+
+    def _launched(self, start: Start) -> tuple[Start, Launch] | None:
+        try:
+            self._waiting.append((start, self.launcher(self.sandbox.beside(), start.plan, start.setting)))
+        except _FAILURES:
+            return None
+        return self._waiting[-1]

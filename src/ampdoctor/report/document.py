@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from itertools import takewhile
 
 from ampdoctor.changes import options_of
 from ampdoctor.diagnosis import claims
@@ -143,6 +144,7 @@ def _item(record: Record, position: int, finding: Finding) -> Item:
     lines += places[:2] if more <= 0 else [places[0], f"{places[1]}   and {more} more"] if len(places) > 1 else places
     advice_at = len(lines)
     lines.append(f"Do this: {finding.advice}")
+    is_repeat = _repeats_edit(record, finding)
     if finding.proof:
         proof = finding.proof
         effects = ["this is cured"] if finding.severity == "wrong" else []
@@ -152,12 +154,21 @@ def _item(record: Record, position: int, finding: Finding) -> Item:
             pace = _speed_text(proof.speedup) if is_clear else "not clearly slower"
             effects.append(f"the step is {pace}{_per_sample(proof)}")
         lines.append(f"Measured with {proof.summary}: {', and '.join(effects)}.")
-        lines += [check_text(finding.proof.check)] if finding.proof.check else []
+        lines += [check_text(finding.proof.check)] if finding.proof.check and not is_repeat else []
     elif kept := gain_in_recipe(finding, record.recipe):
         lines.append(f"Not proven alone. Within the recipe, {kept}.")
     elif finding.untested_because:
         lines.append(f"Not proven by {finding.untested_because}.")
-    return Item("   ".join(heading), lines, advice_at, finding, _diff(record, finding))
+    return Item("   ".join(heading), lines, advice_at, finding, [] if is_repeat else _diff(record, finding))
+
+
+def _repeats_edit(record: Record, finding: Finding) -> bool:
+    """One edit may cure two findings."""
+    change, earlier = (
+        finding.proof and finding.proof.change,
+        takewhile(lambda each: each is not finding, record.findings),
+    )
+    return bool(change and change.edits) and any(each.proof and each.proof.change == change for each in earlier)
 
 
 def _per_sample(proof: Proof) -> str:

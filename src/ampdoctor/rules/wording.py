@@ -18,6 +18,8 @@ def ms(value: float, digits: int = 3) -> str:
 
 
 def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{number(seconds, 2)} seconds"
     return f"{number(seconds / 3600, 2)} hours" if seconds >= 5400 else f"{number(seconds / 60, 2)} minutes"
 
 

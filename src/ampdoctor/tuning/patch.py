@@ -4,7 +4,7 @@ from functools import reduce
 from pathlib import Path
 
 from ampdoctor.changes import options_of
-from ampdoctor.edits.hunks import can_combine, hunks_between, unified_diff
+from ampdoctor.edits.hunks import can_combine, folder_of_diff, hunks_between, unified_diff
 from ampdoctor.errors import AmpdoctorError
 from ampdoctor.frameworks import words_for
 from ampdoctor.frameworks.options import choosing
@@ -89,6 +89,8 @@ def write_patch(
         f"The patch is in {path}. A patched copy took {ms(patched.step_ms)} a step, "
         f"{times(written_ms / patched.step_ms)} the speed as written, and passed its twin run."
     )
+    if (folder := folder_of_diff([edit, *fitting])) != str(Path.cwd()):
+        text += f" Apply it in {folder}."
     if tuning and patched.step_ms > _NEAR_THE_RECIPE * tuning.step_ms:
         text += f" The recipe is {times(patched.step_ms / tuning.step_ms)} faster still."
     return f"{text} It leaves out what is no safe edit: {left_out}." if left_out else text

@@ -41,7 +41,7 @@ from ampdoctor.workflows.examination import Examination, record_of
 from ampdoctor.workflows.out_of_memory import diagnose_out_of_memory
 
 DEFAULT_BUDGET_S = 30.0
-_VERDICT_SHARE, _SIDE_SHARE = 0.4, 0.1
+_VERDICT_SHARE, _SIDE_SHARE, _PAUSE_SHARE = 0.4, 0.1, 0.3
 _OVERTIME_S = 20.0  # which the default budget adds for a verdict that is still undecided
 # After this share of the budget, the proofs need the rest more than these variants need a profile.
 _PROFILING_SHARE, _SIDE_VARIANTS = 0.6, ("ieee", "tf32")
@@ -76,20 +76,16 @@ def stages(pool: ProcessPool) -> Iterator[Examination]:
                 yield (examined := profile(examined, timing, index))
                 if pool.restarts:  # while its process is there
                     examined = _clocked(partial(_with_memory, timing=timing))(examined)
-        for stage in (
-            notice_fixed_half,
-            _clocked(_measure_memory),
-            _clocked(numbers.inspect_values),
-            _read_stopwatches,
-        ):
+        for stage in (notice_fixed_half, _clocked(_measure_memory), _clocked(numbers.inspect_values)):
             yield (examined := stage(examined))
         yield (examined := with_gpu_state(examined, gpu))
     judge = examined.twin_judge()
     prover = Prover(examined.timer, examined.subject, examined.variants.distinct(), judge.edit)
+    if pool.may_start_together and pool.options.twin_runs:
+        pool.expect(prover.to_time(_findings(examined)) if pool.options.prove else [examined.subject])
+    yield (examined := _read_stopwatches(examined))
     if pool.options.twin_runs:
         yield (examined := _clocked(numbers.follow_values)(examined))
-        if examined.script.half:
-            pool.expect(prover.first_to_time(_findings(examined)) if pool.options.prove else examined.subject)
         yield (examined := _clocked(partial(numbers.compare_with_fp32, judge=judge))(examined))
     findings = _findings(examined)
     yield replace(examined, findings=findings)
@@ -134,6 +130,7 @@ def observe(pool: ProcessPool) -> Examination:
     script.files = observed.files
     script.origins = origins_of(script, observed.options)
     timer, pool.own_precision = Timer(pool, device, script), equal_variant(script) or AS_WRITTEN
+    timer.outside.early_s = observed.early_pause_s
     return Examination(timer, device, environment, script, variants_for(script, device, observed.unavailable))
 
 
@@ -187,6 +184,7 @@ def _time_variants(examined: Examination, budget: float) -> Iterator[Examination
             timed = timer.compare(pair, variants["fp32"], _OVERTIME_S, widest=math.inf)
             variants = variants.updated(timed.timings)
         variants = with_side_variants(timer, variants, _SIDE_SHARE * budget)
+        timer.await_pause(variants[AS_WRITTEN], _PAUSE_SHARE * budget)
     except TimingInterrupted as interrupted:
         yield replace(examined, variants=variants.updated(interrupted.timed.timings))
         raise

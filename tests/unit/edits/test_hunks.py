@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from ampdoctor.edits.hunks import Conflict, can_combine, edited_files, hunks_between, unified_diff
+from ampdoctor.edits.hunks import Conflict, can_combine, edited_files, folder_of_diff, hunks_between, unified_diff
 from ampdoctor.record.setting import SourceEdit
 
 TEXT = "# coding: {}\r\nname = 'é'\r\na = 1\r\nb = 2\x0c\r\nc = 3"
@@ -30,3 +30,13 @@ def test_edits_of_one_line_or_of_a_changed_file_are_refused(tmp_path):
     path.write_text("a = 5\n")
     with pytest.raises(Conflict, match="changed meanwhile"):
         edited_files([first])
+
+
+def test_a_diff_for_a_script_in_another_folder_applies_there(tmp_path, monkeypatch):
+    for name in ("runs", "code"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "runs")
+    (path := tmp_path / "code/train.py").write_text("a = 1\n")
+    edits = [edit(path, b"1", b"2")]
+    subprocess.run(["git", "apply"], input=unified_diff(edits), cwd=folder_of_diff(edits), check=True)
+    assert path.read_text() == "a = 2\n"

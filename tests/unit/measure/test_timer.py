@@ -206,6 +206,39 @@ def test_a_variant_does_not_live_on_batches_that_piled_up_under_a_slower_one(tmp
     assert timer.compare([fp32, BF16], fp32, 3.0, [BF16]).timings[1].step_ms == pytest.approx(step_ms, rel=0.05)
 
 
+class Bursts(SimulatedLaunch):
+    """Four workers deliver a batch each, every 0.76 s. Either step is faster than that."""
+
+    now, fetched = 0.0, 0
+
+    def request(self, order, setting, *args, **options):
+        replies = super().request(order, setting, *args, **options)
+        step_s = 0.12 if setting.precision == "fp32" else 0.06
+        if not isinstance(order, wire.TimeBlock):
+            self.run(order.length, step_s)
+            return replies
+        self.run(order.settle, step_s)
+        seconds = self.run(order.steps, step_s)
+        return [wire.BlockResult(seconds, max(0.0, seconds - order.steps * step_s))]
+
+    def run(self, steps, step_s):
+        began = self.now
+        for _ in range(steps):
+            self.now, self.fetched = max(self.now, 0.76 * (self.fetched // 4)) + step_s, self.fetched + 1
+        return self.now - began
+
+
+@pytest.mark.parametrize("fetched", range(4))
+def test_workers_that_set_the_pace_give_both_precisions_the_same_time(tmp_path, fetched):
+    launch, fp32 = Bursts(0), Timing("fp32", Setting("fp32"))
+    launch.run(fetched, 0.06)
+    pool = ProcessPool(Target(["python"], []), tmp_path, Options(), lambda *_: launch)
+    timer = Timer(pool, Device("cuda", ""), Script(loader=Loader(4, None)))
+    half, full = timer.compare([BF16, fp32], fp32, 12.0).timings
+    assert {round(block.step_ms) for block in (*half.blocks, *full.blocks)} == {190}
+    assert stats.compare(full.blocks, half.blocks).verdict == "same"
+
+
 @pytest.mark.parametrize(("warm_up_ms", "strict_ran"), [(0, True), (5000, False)])
 def test_side_variants_do_not_hold_up_the_report(tmp_path, warm_up_ms, strict_ran):
     class Emulating(SimulatedLaunch):

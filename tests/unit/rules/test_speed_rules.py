@@ -172,10 +172,10 @@ def test_an_environments_steps_cannot_be_prepared_ahead(versions, advice):
     assert input_bound.check(evidence).finding.advice.startswith(advice)
 
 
-@pytest.mark.parametrize(("fp32_busy_ms", "precision", "unrelated_ms"), [(2, "fp32", 2), (5, None, 0)])
-def test_an_fp32_script_with_an_idle_gpu_gets_its_graphs_in_fp32(fp32_busy_ms, precision, unrelated_ms):
+@pytest.mark.parametrize(("fp32_busy_ms", "precision"), [(2, "fp32"), (5, None)])
+def test_an_fp32_script_with_an_idle_gpu_gets_its_graphs_in_fp32(fp32_busy_ms, precision):
     half = Profile("", True, 10, 1, {}, [Operator("mm", "matmul", ms=1, launches=200, idle_ms=9)])
     subject = Variant("bf16", versus_fp32=Comparison("slower", 0.8, None))
     evidence = Evidence(half, Profile("", True, 8, fp32_busy_ms, {}, []), script=Script(), subject=subject)
     trial = launch_bound.check(evidence).finding.trials[0]
-    assert (trial.change.precision, trial.unrelated_ms) == (precision, unrelated_ms)
+    assert trial.change.precision == precision

@@ -437,6 +437,17 @@ def test_the_default_budget_stretches_past_a_small_cause_whose_remedy_failed(rep
     assert (waiting.advice, bool(launching.proof)) == ("cheaper samples", goes_on)
 
 
+@pytest.mark.parametrize(("graphs_gain", "speedup"), [(1.0, None), (2.0, 2.0)])
+def test_a_remedy_in_another_precision_gets_no_credit_for_that_precision(graphs_gain, speedup):
+    timer = FormulaTimer(
+        lambda precision, remedies: {"bf16": 13, "fp32": 10}[precision] / (graphs_gain if remedies else 1)
+    )
+    subject, fp32 = (timer.time(Timing(name, Setting(name)), 0) for name in ("bf16", "fp32"))
+    trial = Trial(Change("fp32", use("cuda-graphs").remedies))
+    finding = proven(Finding("launch-bound", 8, [], None, "", "", trials=[trial]), timer, subject, [subject, fp32], 9)
+    assert (finding.proof and round(finding.proof.speedup, 2)) == speedup
+
+
 def test_two_precisions_profiles_suggest_one_compile():
     def variant(name, launches):
         return Variant(name, profile=Profile("", True, 10, 10, {}, [Operator("aten::mm", "matmul", launches=launches)]))

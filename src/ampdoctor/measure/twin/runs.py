@@ -58,7 +58,7 @@ class Runs:
         """Not with recorded batches, which the first run has yet to write."""
         unmade = {each.key: each for each in settings if (each.key, conditions) not in self._made}
         if unmade and conditions.batches is None:
-            self.pool.start_twins(list(map(twin_of, unmade.values())), replace(conditions, skipped=None))
+            self.pool.expect(list(map(twin_of, unmade.values())), replace(conditions, skipped=None))
 
     def keep(self, run: TwinRun, setting: Setting, conditions: Conditions) -> None:
         """For conditions that would make no difference to it."""

@@ -133,10 +133,13 @@ class Adapter(wire.Probe, ABC):
             self.boundary_outside_model()
         self.loop.manual = True
 
+    def next_step(self) -> None:
+        self.loop.next_step()
+
     def boundary(self) -> None:
         if self._orders is None and self.surroundings.leader not in (None, self):
             return
-        self.loop.next_step()
+        self.next_step()
         began = now()
         if self._orders is None:
             self.site, self._first_position = user_site(), length.position(self.loader_position)
@@ -230,6 +233,7 @@ class Adapter(wire.Probe, ABC):
             self.framework,
             restarts=self.restarts or library is not None,
             by_library=library is not None and library.sets_variants,
+            early_pause_s=self.loop.finder.early_pause_s() if cycle else 0.0,
         )
 
     def locate(self, order: wire.Locate) -> wire.Steps[wire.Sites]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 
 from ..wire import Cycle
@@ -24,6 +25,7 @@ class StepFinder:
         self._clock, self._lowest_level = clock, lowest_level
         self._history: list[tuple[int, str]] = []
         self._tokens: list[list[str]] = [[], [], []]  # by level
+        self._early_calls: deque[tuple[str, float]] = deque(maxlen=_HISTORY)  # those that learn nothing, and when
         self._began: float | None = None
         self._position = 0
         self._armed = cycle is not None
@@ -34,6 +36,7 @@ class StepFinder:
         """`learns` is False for a call in eval mode or without gradients, as in validation."""
         cycle = self.cycle
         if cycle is None:
+            self._early_calls.extend([] if learns else [(token, self._clock())])
             self._remember(MODEL, token)
             return INSIDE
         if token not in cycle.members and (cycle.level == MODEL or not learns or self._is_setting_up):
@@ -55,6 +58,12 @@ class StepFinder:
             self._armed = False
             return True
         return False
+
+    def early_pause_s(self) -> float:
+        """What validation or sampling took before the step was found. A median leaves the first, cold calls out."""
+        times = [time for token, time in self._early_calls if self.cycle and token not in self.cycle.members]
+        gaps = sorted(later - earlier for earlier, later in zip(times, times[1:]))
+        return len(times) * gaps[len(gaps) // 2] if len(gaps) > 2 else 0.0
 
     def best_guess(self) -> Cycle | None:
         """For a script that has ended: its highest repeating cycle, however short-lived."""

@@ -107,6 +107,10 @@ class TorchAdapter(Adapter, Listener):
         else:
             super().mark_step()
 
+    def next_step(self) -> None:
+        self.job.precision.switches.next_step()
+        super().next_step()
+
     def boundary_outside_model(self) -> None:
         self.hold_autocast_without_model()
         self.boundary()

@@ -66,7 +66,7 @@ class LocalAdapter(TorchAdapter):
                     next(steps)
                 except StopIteration as finished:
                     return finished.value
-                self.loop.next_step()
+                self.next_step()
                 self.job.precision.autocasting.refresh_held()
                 self._step()
 

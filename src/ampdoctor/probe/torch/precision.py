@@ -14,6 +14,7 @@ from .autocasting import Autocasting, own_autocast
 from .models import Model, Registry
 from .recasting import Recasting
 from .scaling import Scaling
+from .switches import AutocastSwitches
 from .tensors import DTYPES, HALF, map_tensors, widen
 
 
@@ -31,7 +32,8 @@ class Precision:
         self.turned_off = False  # the script has called a model with autocast turned off
         self.adds_autocast = True  # to the current call. Small ones, as in rollouts, would get slower by it
         self.outputs_in = torch.float32  # what the code around the model was written for
-        self._turned_off_everywhere = True
+        self.switches = AutocastSwitches()
+        self._turned_off_everywhere, self._is_flipped = True, False
         self._give_up = give_up
         self._copies: ByIdentity[copies.Copies] = ByIdentity()
         self._undo = Patches()
@@ -50,8 +52,12 @@ class Precision:
     def hold_flags(self, device: str) -> None:
         self.tf32.hold(self.policy) if device == "cuda" else self.tf32.hold_cpu(self.policy)
 
-    def note_call(self, device: str) -> None:
+    def note_call(self, device: str, model: Model, requested: torch.dtype | None) -> None:
         is_off = self.autocasting.is_turned_off(device)
+        if is_off or requested:
+            call = model.name, model.size, torch.is_grad_enabled()
+            self.switches.note_call(call, not is_off)
+            self._is_flipped = self.switches.is_flipped(call)
         self.turned_off = self.turned_off or is_off
         self._turned_off_everywhere = self._turned_off_everywhere and is_off
 
@@ -110,7 +116,8 @@ class Precision:
             return outputs.cast_outputs(call(*args, **kwargs), HALF, self.outputs_in)
 
     def _stays_in_fp32(self, device: str) -> bool:
-        is_a_switch = self._turned_off_everywhere and not self.autocasting.asked and not self.policy.keeps_autocast_off
+        is_never_on = self._turned_off_everywhere and not self.autocasting.asked
+        is_a_switch = (is_never_on or self._is_flipped) and not self.policy.keeps_autocast_off
         return self.autocasting.is_turned_off(device) and not is_a_switch and self.outputs_in is torch.float32
 
     def _recast(

@@ -148,9 +148,9 @@ class SettingRunner:
             self.listener.before_model(model, module, (args, kwargs))
             precision = self.job.precision
             precision.autocasting.last_entered = None
-            precision.note_call(self.job.device)
             dtype = precision.recasting.scripts_dtype(module, sample.dtype) if sample is not None else torch.float32
             requested = precision.autocasting.requested(self.job.device)
+            precision.note_call(self.job.device, model, requested)
             is_plain_call = not (self.active.remedies or self.active.operators or self.listener.looks_inside())
             passes = 0 if torch.is_grad_enabled() else self.job.backward_passes
             self.job.is_occasional_call = bool(passes) and model.is_occasional(passes)

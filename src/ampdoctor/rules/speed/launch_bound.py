@@ -145,9 +145,8 @@ def _trials(evidence: Evidence, optimizers_share: float) -> list[Trial]:
     is_fixed = not (evidence.subject and shapes_vary(evidence.subject.blocks))
     if is_fixed and not ((script and (script.is_distributed or script.prompts)) or evidence.obstacle("cuda-graphs")):
         advice = words.by_recipe(f"Replay the model's kernels as CUDA graphs{', and fuse the update' if fused else ''}")
-        lead_ms = _lead_of_own_fp32(evidence)
-        graphs = Change("fp32" if lead_ms else None, [RemedyUse("cuda-graphs"), *fused])
-        trials.append(Trial(graphs, unrelated_ms=optimizer_ms + lead_ms, advice=advice))
+        graphs = Change("fp32" if _stays_with_fp32(evidence) else None, [RemedyUse("cuda-graphs"), *fused])
+        trials.append(Trial(graphs, unrelated_ms=optimizer_ms, advice=advice))
     alone = Trial(
         Change(remedies=fused), False, optimizer_ms, f"Use {words.fused_optimizer()}.", is_partial=not is_main
     )
@@ -158,12 +157,12 @@ def _trials(evidence: Evidence, optimizers_share: float) -> list[Trial]:
     return trials + (updates + batch if is_main else batch + updates)
 
 
-def _lead_of_own_fp32(evidence: Evidence) -> float:
+def _stays_with_fp32(evidence: Evidence) -> bool:
     """Where a script in fp32 leaves the GPU so idle that half precision has nothing to offer it, even with graphs."""
     fp32, script, subject = evidence.baseline, evidence.script, evidence.subject
     if not (fp32 and script and subject and subject.is_slower_than_fp32) or script.half:
-        return 0.0
-    return max(0.0, evidence.profile.step_ms - fp32.step_ms) if fp32.busy_ms < _IDLE_SHARE * fp32.step_ms else 0.0
+        return False
+    return fp32.busy_ms < _IDLE_SHARE * fp32.step_ms
 
 
 def _larger_batch(evidence: Evidence) -> list[Trial]:

@@ -107,5 +107,5 @@ with torch.autocast("cuda", torch.bfloat16):
     y = model(x)
     loss = criterion(y, target)
 """,
-    supersedes=("cast-overhead",),
+    supersedes=("cast-overhead", "fp32-activations"),
 )

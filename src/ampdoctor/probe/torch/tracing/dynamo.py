@@ -44,6 +44,7 @@ def cautious(most_traces: int) -> Patches:
     if hasattr(classes, "var_getattr"):  # torch 2.14 has none, and guards those attributes by itself
         scope.set(classes, "var_getattr", _guarding_getattr())
     scope.set(_module("_dynamo.variables.misc").LoggingLoggerVariable, "call_method", _logging_once())
+    scope.set(_module("_dynamo.trace_rules"), "check_file", _tracing_transformers())
     scope.set(logging.getLogger("torch._dynamo"), "level", logging.CRITICAL)
     return scope
 
@@ -89,6 +90,18 @@ def _logging_once() -> Function:
         return variables.ConstantVariable.create(None)
 
     return call_method
+
+
+@cache
+def _tracing_transformers() -> Function:
+    """`nn.TransformerEncoder` asks the device whether its mask is causal. Dynamo would then skip all its layers."""
+    rules, file = _module("_dynamo.trace_rules"), torch.nn.TransformerEncoder.forward.__code__.co_filename
+    original = rules.check_file
+
+    def check_file(filename: str | None, *args: Any, **kwargs: Any) -> Any:
+        return rules.SkipResult(False, "a model") if filename == file else original(filename, *args, **kwargs)
+
+    return check_file
 
 
 @cache
