@@ -37,7 +37,7 @@ def test_the_copies_of_an_earlier_remedy_do_not_count_towards_a_peak():
 def test_the_edit_that_speeds_a_line_up_is_tried_for_its_memory_too(monkeypatch, line, peak_mb, saved_mb):
     change = Change(edits=[SourceEdit("fused attention", [Hunk("train.py", 7, ["a"], ["b"])])])
     proof = Proof(3.0, None, 1.0, change, "fused attention", Check(True))
-    slow = Finding("unfused-attention", 2, [Place("train.py", 7)], None, "", "Fuse it.", proof=proof, status="proven")
+    slow = Finding("unfused-attention", 2, [Place("train.py", 7)], proof, "", "Fuse it.", status="proven")
     large = Finding("fp32-activations", 0, [Place("train.py", line)], None, "", "Use chunks.", kind="memory")
     record = Record(command="run", subject="bf16", variants=[Variant("bf16", memory=MemoryUse(100, {}, [], []))])
     monkeypatch.setattr(cures, "memory_after_trials", lambda *_: MemoryUse(peak_mb, {}, [], []))
