@@ -290,6 +290,41 @@ def test_an_autocast_inside_a_compiled_model_follows_the_recipes_precision(devic
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_autocast_sees_new_weights_after_a_compiled_model_with_blocks_of_its_own(device):
+    class Nested(nn.Linear):
+        def forward(self, x):
+            with torch.autocast(device, torch.bfloat16):
+                hidden = super().forward(x)
+                with torch.autocast(device, enabled=False):
+                    exact = x @ self.weight
+                return hidden, exact, x @ self.weight
+
+    model, other, x = Nested(8, 8).to(device), nn.Linear(8, 8, bias=False).to(device), torch.ones(4, 8, device=device)
+    with applied(remedies=["compile"], device=device) as said:
+        *_, outputs = (model(x) for _ in range(8))
+        for gain in (1, 0):
+            other.weight.data *= gain
+            with torch.autocast(device, torch.bfloat16):
+                last = other(x)
+    assert [each.dtype for each in outputs] == [torch.bfloat16, torch.float32, torch.bfloat16]
+    assert not last.any() and said.getvalue() == ""
+
+
+def test_an_error_inside_a_traced_autocast_block_leaves_autocast_off():
+    class Lookup(nn.Embedding):
+        def forward(self, index):
+            with torch.autocast("cpu", torch.bfloat16):
+                return super().forward(index) @ self.weight
+
+    model = Lookup(4, 4)
+    with applied(remedies=GRAPHS):
+        model(torch.tensor([0])), model(torch.tensor([0]))
+        with pytest.raises(IndexError):
+            model(torch.tensor([9]))
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype is torch.float32
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("every", "is_replayed"), [(1, True), (8, False)], ids=["in each step", "in rollouts"])
 def test_calls_without_gradients_are_replayed_only_if_they_belong_to_the_step(replays, device, every, is_replayed):
     model, x = mlp().to(device), torch.ones(8, 32, device=device)

@@ -14,6 +14,7 @@ from .active import ActiveRemedies
 from .job import Job
 from .models import Model
 from .tracing import dynamo
+from .tracing.autocast_blocks import with_autocast_blocks
 from .tracing.piece import Piece
 from .tracing.runs import Runner
 
@@ -70,7 +71,7 @@ class Tracer:
             from .tracing.splitting import under_policy
 
             graph = under_policy(piece.graph, job.precision.policy.compute)
-            plain = _finishing(self._active, self._active.operators.in_graph(graph).forward)
+            plain = _finishing(self._active, with_autocast_blocks(self._active.operators.in_graph(graph)))
             runner = Runner(plain, self._active.operators.compilable().in_graph(graph))
             for remedy in self._active.remedies:
                 runner = remedy.runner(runner)
@@ -109,8 +110,8 @@ class Tracer:
 
     def _call(self, compiled: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         self._runs.clear()
-        with dynamo.cautious(_MOST_TRACES_WHILE_MEASURING if self._job.measuring else _MOST_TRACES):
-            output = compiled(module, args, kwargs)
+        most_traces = _MOST_TRACES_WHILE_MEASURING if self._job.measuring else _MOST_TRACES
+        output = dynamo.call_cautiously(most_traces, compiled, module, args, kwargs)
         if self._environment != dynamo.environment():
             self._environment = dict(dynamo.environment())
         refusals = [refusal for _, refusal in self._runs if refusal]

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
 from ...probe.core.patching import Function
+from ...probe.torch.tracing.autocast_blocks import with_autocast_blocks
 
 # Nothing is fused across a cut, and each costs the host a call. So blocks must be large, and spare much compiling.
 _SMALLEST_BLOCK, _FEWEST_REPEATS, _SPARED_SHARE = 8, 3, 0.5
@@ -32,7 +33,7 @@ def by_regions(traced: GraphModule, compile_: Callable[[Function], Function]) ->
         if name.startswith("submod_") and isinstance(part, GraphModule):
             key = _computation(list(part.graph.nodes))
             if key not in compiled:
-                compiled[key] = compile_(GraphModule(part, part.graph).forward)
+                compiled[key] = compile_(with_autocast_blocks(part))
             delattr(outer, name)
             vars(outer)[name] = compiled[key]
     return outer.forward

@@ -12,6 +12,7 @@ from ...probe.core.status import headline_of
 from ...probe.torch.job import Job
 from ...probe.torch.remedy import Obstacles, Remedy
 from ...probe.torch.tracing import dynamo
+from ...probe.torch.tracing.autocast_blocks import with_autocast_blocks
 from ...probe.torch.tracing.runs import Direct, Refused, Run, Runner
 from .spec import Options
 
@@ -44,7 +45,7 @@ class _Compiled(Runner):
         mode = "max-autotune-no-cudagraphs" if options.mode.startswith("max-autotune") else "default"
         self._compile = partial(dynamo.compile_own, mode=mode)
         in_regions = by_regions(graph, self._region) if options.regional else None
-        self._compiled = in_regions or self._compile(graph.forward)
+        self._compiled = in_regions or self._compile(with_autocast_blocks(graph))
         self._failure: str | None = None
 
     def start(self, inputs: Sequence[Any]) -> Run:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -17,8 +18,10 @@ _KIND, _IS_SPARSE = attrgetter("dtype", "device"), attrgetter("is_sparse")
 _stride, _is_contiguous = torch.Tensor.stride, torch.Tensor.is_contiguous
 
 
-def update_obstacle(optimizer: Any, group: dict[str, Any], weights: list[torch.Tensor]) -> str | None:
-    """For an update of these weights of one group."""
+def update_obstacle(
+    optimizer: Any, group: dict[str, Any], weights: list[torch.Tensor], states: list[Any]
+) -> str | None:
+    """For an update of these weights of one group. It runs in every step, so each property is read only once."""
     if type(optimizer) not in (*ADAMS, torch.optim.SGD) or "fused" not in optimizer.defaults:
         return f"{type(optimizer).__name__} has no fused form in this torch"
     numbers = (group["lr"], *group.get("betas", ()))
@@ -26,17 +29,22 @@ def update_obstacle(optimizer: Any, group: dict[str, Any], weights: list[torch.T
         return "the optimizer is differentiable or capturable, or has tensors for its settings"
     if not set(map(type, weights)) <= ORDINARY:
         return "the weights are sharded, or tensors of another class"
-    for dtype, device in set(map(_KIND, weights)):
+    kinds = list(map(_KIND, weights))
+    for dtype, device in set(kinds):
         if dtype not in _DTYPES.get(device.type, ()) or not compat.can_fuse_updates(device.type):
             return f"there is no dependable fused update for {dtype} on {device.type}"
-    states = [optimizer.state.get(weight) or {} for weight in weights]
     if group.get("momentum") and len({state.get("momentum_buffer") is None for state in states}) > 1:
         return "only some of the weights have a momentum buffer"
     companions = [[weight.grad for weight in weights]]
     companions += [[state.get(name) for state in states] for name in _state_names(optimizer, group)]
-    if not all(_match(weights, tensors) for tensors in companions) or not all(map(_is_dense, weights)):
+    strides, is_dense = list(map(_stride, weights)), all(map(_is_contiguous, weights)) or all(map(_is_dense, weights))
+    if not (is_dense and all(_match(kinds, strides, tensors) for tensors in companions)):
         return "a weight, its gradient and its state differ in layout, dtype or device, or have gaps in memory"
     return None
+
+
+def states_of(optimizer: Any, weights: list[torch.Tensor]) -> list[Any]:
+    return [state or {} for state in map(optimizer.state.get, weights)]
 
 
 def edit_obstacle(optimizer: Any) -> str | None:
@@ -58,15 +66,15 @@ def _state_names(optimizer: Any, group: dict[str, Any]) -> tuple[str, ...]:
     return ("momentum_buffer",) if group["momentum"] else ()
 
 
-def _match(weights: list[torch.Tensor], tensors: list[Any]) -> bool:
+def _match(kinds: list[Any], strides: list[Any], tensors: list[Any]) -> bool:
     if set(map(type, tensors)) != {torch.Tensor}:
-        weights = [weight for weight, tensor in zip(weights, tensors) if tensor is not None]
-        tensors = [tensor for tensor in tensors if tensor is not None]
+        exist = [tensor is not None for tensor in tensors]
+        kinds, strides, tensors = (list(compress(each, exist)) for each in (kinds, strides, tensors))
         if not set(map(type, tensors)) <= ORDINARY:
             return False
-    if any(map(_IS_SPARSE, tensors)) or list(map(_KIND, tensors)) != list(map(_KIND, weights)):
+    if any(map(_IS_SPARSE, tensors)) or list(map(_KIND, tensors)) != kinds:
         return False
-    return list(map(_stride, tensors)) == list(map(_stride, weights))
+    return list(map(_stride, tensors)) == strides
 
 
 def _is_dense(weight: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ from ...probe.torch.job import Job
 from ...probe.torch.remedy import Obstacles, Remedy
 from ...probe.torch.tensors import weights_of
 from ..spec import NoOptions
-from .preconditions import ADAMS, edit_obstacle, update_obstacle
+from .preconditions import ADAMS, edit_obstacle, states_of, update_obstacle
 from .spec import FUSABLE
 
 _KIND = attrgetter("dtype", "device")
@@ -24,7 +24,8 @@ class Implementation(Remedy[NoOptions]):
     @classmethod
     def obstacles(cls, job: Job) -> Obstacles:
         optimizers = [each for each in job.registry.optimizers() if type(each).__name__ in FUSABLE]
-        found = [update_obstacle(each, group, group["params"]) for each in optimizers for group in each.param_groups]
+        groups = [(each, group, group["params"]) for each in optimizers for group in each.param_groups]
+        found = [update_obstacle(each, group, weights, states_of(each, weights)) for each, group, weights in groups]
         reason = next(filter(None, found), None)
         return Obstacles(reason, reason or next(filter(None, map(edit_obstacle, optimizers)), None))
 
@@ -44,7 +45,8 @@ class Implementation(Remedy[NoOptions]):
         if len(groups) < len(optimizer.param_groups):
             return None
         batches = [[weight for weight in group["params"] if weight.grad is not None] for group in groups]
-        reason = next(filter(None, map(partial(update_obstacle, optimizer), groups, batches)), None)
+        states = [states_of(optimizer, weights) for weights in batches]
+        reason = next(filter(None, map(partial(update_obstacle, optimizer), groups, batches, states)), None)
         if wrapper is not optimizer and not type(wrapper).__module__.startswith(
             ("accelerate", "lightning", "pytorch_")
         ):
@@ -54,7 +56,6 @@ class Implementation(Remedy[NoOptions]):
             self.pass_over(reason or "the optimizer has hooks, which may change the gradients")
             return None
         is_adam = type(optimizer) in ADAMS
-        states = [[optimizer.state.get(weight) or {} for weight in weights] for weights in batches]
         if is_adam:
             self._count_on_device(optimizer, batches, states)
         if is_adam and not by_scaler and wrapper is optimizer and all(map(_suits_kernel, groups, batches, states)):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 import logging
 import os
+import threading
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -22,7 +24,6 @@ _CAUTIOUS = {
     "specialize_float": True,
     "trace_numpy": False,
     "optimize_ddp": False,
-    "suppress_errors": True,  # what cannot be traced runs as it is
 }
 
 
@@ -36,10 +37,38 @@ def compile_own(function: Function, **options: Any) -> Function:
     return compiled
 
 
-def cautious(most_traces: int) -> Patches:
-    """The scope in which to call a function that may be traced."""
-    scope = Patches()
-    scope.enter_context(_configuration(most_traces))
+class _Caller(threading.local):
+    most_traces = 0  # while one of our functions is being called
+    suppresses_errors = True  # what cannot be traced runs as it is
+
+
+_caller = _Caller()
+
+
+def call_cautiously(most_traces: int, compiled: Function, *args: Any) -> Any:
+    """Setting Dynamo up takes longer than a small model's replay, so that waits until it has something to trace."""
+    _watch_tracing()
+    before, _caller.most_traces = _caller.most_traces, most_traces
+    try:
+        return compiled(*args)
+    finally:
+        _caller.most_traces = before
+
+
+@cache
+def _watch_tracing() -> None:
+    def convert_frame(original: Function, *args: Any, **kwargs: Any) -> Any:
+        with _cautious() if _caller.most_traces else nullcontext():
+            return original(*args, **kwargs)
+
+    Patches().wrap(_module("_dynamo.convert_frame").CatchErrorsWrapper, "__call__", convert_frame)
+
+
+def _cautious() -> Patches:
+    scope, config = Patches(), _module("_dynamo.config")
+    known = {name: value for name, value in _CAUTIOUS.items() if name in config._config}
+    chosen = {"cache_size_limit": _caller.most_traces, "suppress_errors": _caller.suppresses_errors}
+    scope.enter_context(config.patch(**known, **chosen))
     classes = _module("_dynamo.variables").UserDefinedClassVariable
     if hasattr(classes, "var_getattr"):  # torch 2.14 has none, and guards those attributes by itself
         scope.set(classes, "var_getattr", _guarding_getattr())
@@ -47,13 +76,6 @@ def cautious(most_traces: int) -> Patches:
     scope.set(_module("_dynamo.trace_rules"), "check_file", _tracing_transformers())
     scope.set(logging.getLogger("torch._dynamo"), "level", logging.CRITICAL)
     return scope
-
-
-@cache
-def _configuration(most_traces: int) -> Any:
-    config = _module("_dynamo.config")
-    known = {name: value for name, value in _CAUTIOUS.items() if name in config._config}
-    return config.patch(**known, cache_size_limit=most_traces)
 
 
 @cache
@@ -115,10 +137,10 @@ def obstacle() -> str | None:
 
     try:
         scaled = compile_own(lambda x: x * Settings.gain, backend="eager")
-        with cautious(2):
-            scaled(torch.ones(()))
-            Settings.gain = 2.0
-            return None if scaled(torch.ones(())) == 2 else "this torch's guards miss a changed class attribute"
+        call_cautiously(2, scaled, torch.ones(()))
+        Settings.gain = 2.0
+        is_guarded = call_cautiously(2, scaled, torch.ones(())) == 2
+        return None if is_guarded else "this torch's guards miss a changed class attribute"
     except Exception as error:
         return f"Dynamo does not work here ({type(error).__name__})"
 
@@ -143,9 +165,10 @@ def cautious_compiler() -> Patches:
     return scope
 
 
-@cache
-def raising_errors() -> Any:
-    return _module("_dynamo.config").patch(suppress_errors=False)
+def raising_errors() -> Patches:
+    scope = Patches()
+    scope.set(_caller, "suppresses_errors", False)
+    return scope
 
 
 def compiler_errors() -> type[Exception]:
