@@ -1,6 +1,7 @@
 """Turns the ingredients of a recipe into edits of the user's source, where they are plain ones."""
 
 import ast
+from itertools import chain
 from typing import Any
 
 import libcst as cst
@@ -10,6 +11,7 @@ from libcst.metadata import MetadataWrapper, PositionProvider
 
 from ampdoctor.changes import options_of
 from ampdoctor.edits.draft import is_literal
+from ampdoctor.edits.step_call import can_redirect
 from ampdoctor.frameworks import words_for
 from ampdoctor.frameworks.options import choosing
 from ampdoctor.frameworks.torch import DTYPES
@@ -17,7 +19,7 @@ from ampdoctor.record.profile import HALF
 from ampdoctor.record.script import Script
 from ampdoctor.record.setting import Change, RemedyUse
 from ampdoctor.remedies import catalog
-from ampdoctor.remedies.spec import BeforeLoop, Edit, SetKeywords, Workload
+from ampdoctor.remedies.spec import BeforeLoop, CallInstead, Edit, SetKeywords, Workload
 
 _EQUALS = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 _PARAMETERS = {
@@ -41,7 +43,8 @@ class Editor(cst.CSTTransformer):
         ]
         self._keywords: dict[cst.Call, dict[str, str]] = {}
         self._first: list[str] = []
-        self._before_loop: list[str] = []
+        self._before_loop: list[tuple[str | None, str]] = []  # each with its remedy
+        self._redirected: dict[cst.Call, str] = {}
         self._around_loop: list[str] = []
         self._autocast: str | None = None
         self._made: set[str] = set()  # remedies
@@ -80,13 +83,7 @@ class Editor(cst.CSTTransformer):
         return module.with_changes(body=body).bytes
 
     def _set(self, callee: str, line: int | None = None, /, **keywords: str) -> bool:
-        positions = self._wrapper.resolve(PositionProvider)
-        calls = [
-            call
-            for call in self._calls
-            if _callee(call) == callee
-            and (line is None or positions[call].start.line <= line <= positions[call].end.line)
-        ]
+        calls = [call for call in self._calls_on(line) if _callee(call) == callee]
         calls = [call for call in calls if not (callee == "autocast" and _is_turned_off(call))]
         if any(_is_an_option(call, keyword) for call in calls for keyword in keywords):
             return False
@@ -100,7 +97,7 @@ class Editor(cst.CSTTransformer):
         if script.casts_weights or precision == "ieee" or is_given:
             return False
         if precision == "tf32":
-            self._before_loop.append('torch.set_float32_matmul_precision("high")')
+            self._before_loop.append((None, 'torch.set_float32_matmul_precision("high")'))
         if call := words_for("torch", script).precision_keywords(precision):
             return self._add_edit(call)
         if precision == "fp16" and script.trains and not script.scaler:
@@ -121,18 +118,33 @@ class Editor(cst.CSTTransformer):
         if spec.in_others_edit:
             return spec.needs in self._made
         edits = spec.edit(options_of(remedy), self._workload)
-        if is_made := bool(edits) and all(map(self._add_edit, edits)):
+        if is_made := bool(edits) and all(self._add_edit(edit, remedy.name) for edit in edits):
             self._made.add(remedy.name)
         return is_made
 
-    def _add_edit(self, edit: Edit) -> bool:
+    def _add_edit(self, edit: Edit, remedy: str | None = None) -> bool:
         if isinstance(edit, SetKeywords):
             return self._set(edit.callee, edit.line, **edit.keywords)
+        if isinstance(edit, CallInstead):
+            return self._redirect(edit, remedy)
         if isinstance(edit, BeforeLoop):
-            self._before_loop.append(edit.statement)
+            self._before_loop.append((remedy, edit.statement))
         else:
             self._around_loop.append(edit.context)
         return True
+
+    def _redirect(self, edit: CallInstead, remedy: str | None) -> bool:
+        model = self._workload.model_variable or ""
+        calls = [call for call in self._calls_on(self._line) if matchers.matches(call.func, matchers.Name(model))]
+        if not (calls and can_redirect(self._wrapper.module.bytes, self._line, model, edit.names)):
+            return False
+        self._redirected |= dict.fromkeys(calls, edit.names[-1])
+        self._before_loop.append((remedy, edit.definition))
+        return True
+
+    def _calls_on(self, line: int | None) -> list[cst.Call]:
+        spans = self._wrapper.resolve(PositionProvider)
+        return [call for call in self._calls if line is None or spans[call].start.line <= line <= spans[call].end.line]
 
     def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
         arguments = list(updated_node.args)
@@ -143,7 +155,8 @@ class Editor(cst.CSTTransformer):
                 arguments[at] = arguments[at].with_changes(value=cst.parse_expression(value))
             else:
                 arguments.append(cst.Arg(cst.parse_expression(value), cst.Name(keyword), _EQUALS))
-        return updated_node.with_changes(args=arguments)
+        callee = self._redirected.get(original_node)
+        return updated_node.with_changes(args=arguments, func=cst.Name(callee) if callee else updated_node.func)
 
     def on_visit(self, node: cst.CSTNode) -> bool:
         self._depth += isinstance(node, (cst.For, cst.While))
@@ -164,7 +177,9 @@ class Editor(cst.CSTTransformer):
             result = _inside(context, result)
         if self._depth or not self._before_loop:
             return result
-        return cst.FlattenSentinel([*map(cst.parse_statement, self._before_loop), result])
+        covered = {catalog()[name].covers_edit_of for name in self._made} - {None}
+        before = [cst.parse_module(text).body for remedy, text in self._before_loop if remedy not in covered]
+        return cst.FlattenSentinel([*chain.from_iterable(before), result])
 
 
 def _callee(call: Any) -> str:

@@ -105,7 +105,15 @@ class AroundLoop:
     context: str
 
 
-Edit = Union[SetKeywords, BeforeLoop, AroundLoop]
+@dataclass(frozen=True)
+class CallInstead:
+    """The step calls the last of the `names` that `definition` makes before the loop, in place of its model."""
+
+    names: list[str]
+    definition: str
+
+
+Edit = Union[SetKeywords, BeforeLoop, AroundLoop, CallInstead]
 
 
 @dataclass(frozen=True)
@@ -126,6 +134,7 @@ class Spec(Generic[_Options]):
     promise: Callable[[Workload], float] = lambda _: 0.0
     needs: str | None = None  # `tune` tries it only on top of this remedy
     edit: Callable[[_Options, Workload], list[Edit]] = lambda _, __: []
+    covers_edit_of: str | None = None  # its edit also does what this remedy's does
     in_others_edit: bool = False  # the edit of the remedy that it needs does this too
     implies: Callable[[_Options], list[str]] = lambda _: []  # other remedies that come with it
     workers: Callable[[_Options], int] = lambda _: 0  # that load batches under it

@@ -1,7 +1,10 @@
 """Writes a recipe's plain edits as a unified diff, once a patched copy has passed its timing and its twin run."""
 
+from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from ampdoctor.changes import options_of
 from ampdoctor.edits.hunks import can_combine, folder_of_diff, hunks_between, unified_diff
@@ -24,6 +27,19 @@ from ampdoctor.tuning.workload import workload_of
 
 _TIMING_S = 4.0
 _NEAR_THE_RECIPE = 1.1
+_GRAPHS = "cuda-graphs"
+
+
+@dataclass(frozen=True)
+class _Draft:
+    edit: SourceEdit  # for the ingredients in `made`
+    made: list[Ingredient]
+    others: list[SourceEdit]
+    left_out: str
+
+
+class _NoPatch(Exception):
+    pass
 
 
 def write_patch(
@@ -36,24 +52,55 @@ def write_patch(
     judge: Judge,
 ) -> str:
     """Gives a sentence for the report."""
+    script, ingredients = record.script, tuning.ingredients if tuning else []
+    try:
+        draft = _draft(record, script, ingredients, edits, judge)
+        try:
+            step_ms = _tried(draft, written_ms, timer, judge)
+        except _NoPatch as failure:
+            # torch's own CUDA graphs refuse some scripts that ours accept.
+            if script is None or not any(use.name == _GRAPHS for each in draft.made for use in each.change.remedies):
+                raise
+            script = replace(script, edit_obstacles=script.edit_obstacles | {_GRAPHS: str(failure)})
+            draft = _draft(record, script, ingredients, edits, judge)
+            step_ms = _tried(draft, written_ms, timer, judge)
+        write_file(path, unified_diff([draft.edit, *draft.others]))
+    except _NoPatch as failure:
+        return f"No patch was written: {failure}."
+    except KeyboardInterrupt:
+        return "No patch was written: the run was interrupted before the patched copy had been tried."
+    except AmpdoctorError as error:
+        return f"No patch was written: {str(error).splitlines()[0]}"
+    text = (
+        f"The patch is in {path}. A patched copy took {ms(step_ms)} a step, "
+        f"{times(written_ms / step_ms)} the speed as written, and passed its twin run."
+    )
+    if (folder := folder_of_diff([draft.edit, *draft.others])) != str(Path.cwd()):
+        text += f" Apply it in {folder}."
+    if tuning and step_ms > _NEAR_THE_RECIPE * tuning.step_ms:
+        text += f" The recipe is {times(step_ms / tuning.step_ms)} faster still."
+    return f"{text} It leaves out what is no safe edit: {draft.left_out}." if draft.left_out else text
+
+
+def _draft(
+    record: Record, script: Script | None, ingredients: list[Ingredient], edits: list[SourceEdit], judge: Judge
+) -> _Draft:
     import libcst
 
     from ampdoctor.edits.settings import Editor
 
-    script = record.script
     if script is None or script.site is None or not Path(script.site[0]).is_file():
-        return "No patch was written: the model's call is in no file of yours."
+        raise _NoPatch("the model's call is in no file of yours")
     if script.family != "torch":
-        return "No patch was written: patches cover PyTorch. `ampdoctor apply` runs the script under the recipe."
+        raise _NoPatch("patches cover PyTorch. `ampdoctor apply` runs the script under the recipe")
     if is_notebook(script.site[0]):
-        return "No patch was written: a diff cannot be applied to a notebook."
+        raise _NoPatch("a diff cannot be applied to a notebook")
     file, source = script.site[0], Path(script.site[0]).read_bytes()
     device = record.environment.device.kind if record.environment and record.environment.device else "cuda"
     try:
         editor = Editor(source, script, workload_of(record, record.main_profile()), device.replace("rocm", "cuda"))
     except libcst.ParserSyntaxError as error:
-        return f"No patch was written: libcst cannot parse the script ({error.message})."
-    ingredients = tuning.ingredients if tuning else []
+        raise _NoPatch(f"libcst cannot parse the script ({error.message})") from None
     made = [each for each in ingredients if editor.add(each.change)]
     edit = SourceEdit("the patch", hunks_between(file, source, editor.edited()))
     fitting = [each for each in edits if not each.by_hand and can_combine([edit, each])]
@@ -69,31 +116,22 @@ def write_patch(
         + [each.summary + (f" ({each.by_hand})" if each.by_hand else "") for each in edits if each not in fitting]
     )
     if not (edit.hunks or fitting):
-        return f"No patch was written: nothing that was found is a safe edit of this script: {left_out}."
-    try:
-        patched = timer.time(Timing("the patched copy", Setting(edits=[edit, *fitting])), _TIMING_S)
-        if not (patched.ran and patched.finite):
-            return f"No patch was written: the patched copy failed ({patched.error or 'its outputs are not finite'})."
-        if patched.step_ms >= written_ms and all(each.speedup for each in made):
-            return f"No patch was written: a patched copy took {ms(patched.step_ms)} a step, which is no gain."
-        # Each source edit has had a twin run of its own.
-        setting = reduce(Setting.changed, (each.change for each in made), Setting())
-        if edit.hunks and not (check := judge.patch(Setting(edits=[edit]), setting)).passed:
-            return f"No patch was written: the patched copy did not pass its twin run ({check.reason})."
-        write_file(path, unified_diff([edit, *fitting]))
-    except KeyboardInterrupt:
-        return "No patch was written: the run was interrupted before the patched copy had been tried."
-    except AmpdoctorError as error:
-        return f"No patch was written: {str(error).splitlines()[0]}"
-    text = (
-        f"The patch is in {path}. A patched copy took {ms(patched.step_ms)} a step, "
-        f"{times(written_ms / patched.step_ms)} the speed as written, and passed its twin run."
-    )
-    if (folder := folder_of_diff([edit, *fitting])) != str(Path.cwd()):
-        text += f" Apply it in {folder}."
-    if tuning and patched.step_ms > _NEAR_THE_RECIPE * tuning.step_ms:
-        text += f" The recipe is {times(patched.step_ms / tuning.step_ms)} faster still."
-    return f"{text} It leaves out what is no safe edit: {left_out}." if left_out else text
+        raise _NoPatch(f"nothing that was found is a safe edit of this script: {left_out}")
+    return _Draft(edit, made, fitting, left_out)
+
+
+def _tried(draft: _Draft, written_ms: float, timer: Timer, judge: Judge) -> float:
+    """Gives the patched copy's step, in ms."""
+    patched = timer.time(Timing("the patched copy", Setting(edits=[draft.edit, *draft.others])), _TIMING_S)
+    if not (patched.ran and patched.finite):
+        raise _NoPatch(f"the patched copy failed ({patched.error or 'its outputs are not finite'})")
+    if patched.step_ms >= written_ms and all(each.speedup for each in draft.made):
+        raise _NoPatch(f"a patched copy took {ms(patched.step_ms)} a step, which is no gain")
+    # Each source edit has had a twin run of its own.
+    setting = reduce(Setting.changed, (each.change for each in draft.made), Setting())
+    if draft.edit.hunks and not (check := judge.patch(Setting(edits=[draft.edit]), setting)).passed:
+        raise _NoPatch(f"the patched copy did not pass its twin run ({check.reason})")
+    return patched.step_ms
 
 
 def edits_for(ingredient: Ingredient, findings: list[Finding]) -> list[SourceEdit]:

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from ampdoctor.edits.settings import Editor
 from ampdoctor.record.script import Optimizer, Phase, Script
@@ -28,7 +29,6 @@ for epoch in range(3):
         (Change(remedies=[RemedyUse("compile"), RemedyUse("fused-loss")]), "for epoch", "net.compile()\nfor epoch"),
         (Change(env={"X": None}), "import torch", "import os\nos.environ.pop('X', None)\nimport torch"),
         (Change(precision="bf16"), "loss =", 'with torch.autocast("cuda", torch.bfloat16):\n            loss ='),
-        (use("cuda-graphs"), "", ""),
         (Change(precision="fp16"), "", ""),
     ],
 )
@@ -80,3 +80,36 @@ def test_gradients_are_turned_off_for_the_loop_alone():
     assert (
         edited(source, use("no-grad"))[1] == "import torch\nwith torch.no_grad():\n    for x in data:\n        net(x)\n"
     )
+
+
+def graphed(source, *remedies, **workload):
+    line = next(number for number, text in enumerate(source.splitlines(), 1) if "net(x)" in text)
+    editor = Editor(source.encode(), Script(("train.py", line)), Workload(model_variable="net", **workload), "cuda")
+    return all(editor.add(use(name)) for name in remedies), editor.edited().decode()
+
+
+@pytest.mark.parametrize("remedies", [("cuda-graphs",), ("compile", "cuda-graphs"), ("cuda-graphs", "compile")])
+def test_only_the_step_calls_torchs_graphs_and_it_keeps_copies_of_their_outputs(monkeypatch, remedies):
+    source = "import torch\ndef train(net):\n  for x in torch.eye(2):\n    kept.append(net(x))\n    net(-x)\n"
+    modes, static, kept = [], torch.zeros(2), []
+    monkeypatch.setattr(torch, "compile", lambda _, mode: modes.append(mode) or (lambda x: {"y": static.copy_(x)}))
+    is_made, patched = graphed(source, *remedies)
+    exec(f"{patched}train(abs)", {"kept": kept})
+    assert is_made and modes == ["reduce-overhead"] and [each["y"].tolist() for each in kept] == [[1, 0], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("source", "workload"),
+    [
+        ("for fold in folds:\n    net = Net()\n    for x in fold:\n        net(x)\n", {}),
+        ("for net in nets:\n    net(x)\n", {}),
+        ("def reset():\n    global net\n    net = Net()\nfor x in data:\n    net(x)\n", {}),
+        ("def step(net, x):\n    return net(x)\n", {}),
+        ("for fold in folds:\n    def step(net, x):\n        return net(x)\n", {}),
+        ("for x in data:\n    trainer.net(x)\n", {}),
+        ("compiled_net = 1\nfor x in data:\n    net(x)\n", {}),
+        ("for x in data:\n    net(x)\n", {"fixed_shapes": False}),
+    ],
+)
+def test_graphs_are_no_edit_where_the_loop_may_call_another_model(source, workload):
+    assert graphed(source, "cuda-graphs", **workload) == (False, source)

@@ -1,8 +1,14 @@
 from __future__ import annotations
 
-from ..spec import Fidelity, NoOptions, Scope, Spec, Start, Workload
+from ..spec import CallInstead, Edit, Fidelity, NoOptions, Scope, Spec, Start, Workload
 
 _SMALLEST_LAUNCH_SHARE = 0.2
+_DEFINITION = '''\
+compiled_{0} = torch.compile({0}, mode="reduce-overhead")
+def graphed_{0}(*args, **kwargs):
+    """Copies the outputs, since the next replay of a CUDA graph overwrites them."""
+    return torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, compiled_{0}(*args, **kwargs))
+'''
 
 
 def _suggest(workload: Workload) -> NoOptions | None:
@@ -10,11 +16,18 @@ def _suggest(workload: Workload) -> NoOptions | None:
     return NoOptions() if may_gain and not workload.generates else None
 
 
+def _edit(_: NoOptions, workload: Workload) -> list[Edit]:
+    model = workload.model_variable
+    if model is None or not workload.fixed_shapes:
+        return []
+    return [CallInstead([f"compiled_{model}", f"graphed_{model}"], _DEFINITION.format(model))]
+
+
 SPEC = Spec(
     title="CUDA graphs",
     does="Records the forward and backward kernels of each graph that Dynamo finds in the model, and replays each with "
     "one launch. Dynamo's guards decide on every call whether a recording still holds. Outputs and gradients are "
-    "copied out of the recording's memory.",
+    "copied out of the recording's memory. A patch has the step call the model through `torch.compile`'s graphs.",
     applies="The step is launch-bound, and its shapes repeat.",
     numbers="The same kernels, and so the same numbers. A gradient of a gradient, as in a gradient penalty, is added "
     "to the other gradients in another order, which changes the rounding in half precision.",
@@ -25,6 +38,8 @@ SPEC = Spec(
     fidelity=Fidelity.EXACT,
     suggest=_suggest,
     promise=lambda workload: 1 - workload.busy_share,
+    edit=_edit,
+    covers_edit_of="compile",
     start=Start.TRACES,
     warm_up_steps=8,
     keeps_compiled_code=True,
