@@ -6,8 +6,10 @@ import pytest
 from conftest import GRADIENTS
 
 from ampdoctor.probe import wire
+from ampdoctor.process import spares
 from ampdoctor.process.configuration import Configuration
 from ampdoctor.process.pool import Options, ProcessPool
+from ampdoctor.process.room import Room
 from ampdoctor.process.target import Target
 from ampdoctor.record.setting import Setting
 
@@ -52,17 +54,20 @@ def test_a_start_that_fails_beside_others_is_made_again_alone(project):
     assert "side by side" in progress and "for a twin run" in progress and result.record["numbers"]["twin"]["passed"]
 
 
-def test_a_process_that_waits_for_its_turn_is_stopped_and_then_serves(project, monkeypatch):
+def test_a_process_that_waits_for_its_turn_is_stopped_and_one_that_hangs_is_dropped(project, monkeypatch):
     monkeypatch.chdir(project.folder)
-    first, second = (Configuration(name, Setting(args=[name])) for name in ("first", "second"))
+    monkeypatch.setattr(spares, "_LEAST_WAIT_S", 5)
+    monkeypatch.setattr(Room, "copies", lambda _: 3)
+    first, second, third = (Configuration(name, Setting(args=[name])) for name in ("first", "second", "hangs"))
+    hanging = 'import sys, time\ntime.sleep(10**4 * ("hangs" in sys.argv))\n'
 
     def stopped():
         return [each.cmdline()[-1] for each in psutil.Process().children(True) if each.status() == "stopped"]
 
-    target = Target([sys.executable, str(project.write(GRADIENTS, LOOP))], [])
-    with ProcessPool(target, project.home.parent, Options()) as pool:
+    target = Target([sys.executable, str(project.write(hanging, GRADIENTS, LOOP))], [])
+    with ProcessPool(target, project.home.parent, Options(timeout=10**4)) as pool:
         pool.observe()
-        pool.expect([first, second])
+        pool.expect([first, second, third])
         pool.request(first, wire.Observe(1), 60)
         assert "second" in stopped() and "first" not in stopped()
         assert pool.request(second, wire.TimeBlock(2), 60)[0].seconds > 0 and not stopped()

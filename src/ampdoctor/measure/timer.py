@@ -173,10 +173,11 @@ class Timer:
         with contextlib.suppress(LaunchLost), pool.lock.take():
             while self.outside.is_awaited(step_s) and pool.is_warm(timing) and pool.steps_left(timing) > steps:
                 if pool.clock() > deadline:
-                    stepper.notes["outside"] = _PAUSED_ONCE.format(self.outside.early_s, self.outside.steps_seen)
                     break
                 pool.options.progress("Running on, to see how often the script validates")
                 stepper.block(tally, steps)
+        if self.outside.is_awaited(step_s) and pool.lifetime is None:
+            stepper.notes["outside"] = _PAUSED_ONCE.format(self.outside.early_s, self.outside.steps_seen)
 
     def ask(self, timing: Timing, order: wire.Order[_Reply]) -> Answer[_Reply]:
         """Has an order carried out under a warm setting. A failure here says nothing against its timing."""
@@ -284,9 +285,8 @@ class Timer:
         is_matched = self._round_steps[0] > 0
         steps, settle = self._round_steps if is_matched else (steps, settle)
         if not is_matched:
-            settle = max(
-                settle, min(stepper.supply.steps_to_settle(tally.timing), self.pool.steps_left(tally.timing) - steps)
-            )
+            spare = self.pool.steps_left(tally.timing) - steps
+            settle = max(settle, min(spare, stepper.supply.steps_to_settle(tally.timing)))
         for _ in range(_MOST_TAKES_OF_A_BLOCK):
             block, is_sound = (
                 stepper.steady_block(tally, steps, settle, number)

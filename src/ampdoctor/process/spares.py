@@ -5,6 +5,7 @@ that fails on the way there is forgotten: the usual start then meets the same fa
 """
 
 import signal
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -18,6 +19,7 @@ from ampdoctor.record.setting import Setting
 
 _FAILURES = (Ended, Outgrown, Follower, BadInput, OSError)
 _MOST_AT_ONCE = 6
+_LEAST_WAIT_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -73,14 +75,17 @@ class Spares:
             return
         self._expected = self._expected[len(others) :]
         self.progress(f"Starting the script again, {len(others) + 1} times side by side")
+        began, timeout = time.monotonic(), self.timeout
         started = [each for start in (wanted, *others) if (each := self._launched(start))]
         for start, launch in started:
             try:
-                launch.greeting(self.timeout)
+                launch.greeting(timeout)
                 launch.send_signal(signal.SIGSTOP)
             except _FAILURES:
                 self._waiting.remove((start, launch))
                 launch.close()
+            # The others may never be needed, so one that hangs must not hold the run up.
+            timeout = min(timeout, max(_LEAST_WAIT_S, time.monotonic() - began))
 
     def _launched(self, start: Start) -> tuple[Start, Launch] | None:
         try:
