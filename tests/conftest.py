@@ -19,9 +19,9 @@ from packaging.version import Version
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-# Before torch 2.4 the CPU lacks fp16 autocast, GradScaler, fused optimizers or FSDP, and today's trainers do not run.
-IS_RECENT = Version(version("torch")) >= Version("2.4")
-recent = pytest.mark.skipif(not IS_RECENT, reason="needs torch 2.4")
+# Earlier releases cannot be traced safely, or lack fp16 autocast and FSDP on the CPU. Today's trainers need one too.
+IS_RECENT = Version(version("torch")) >= Version("2.7")
+recent = pytest.mark.skipif(not IS_RECENT, reason="needs torch 2.7")
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 MODEL = """\

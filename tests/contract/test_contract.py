@@ -11,7 +11,7 @@ from subjects import ON_RANKS, REMEDIES, SUBJECTS, TESTED_APART, is_acting, tria
 from ampdoctor.remedies import catalog
 from ampdoctor.remedies.spec import Fidelity, Scope
 
-pytestmark = pytest.mark.skipif(not IS_RECENT, reason="needs torch 2.5")
+pytestmark = pytest.mark.skipif(not IS_RECENT, reason="needs torch 2.7")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

@@ -310,6 +310,18 @@ def test_autocast_sees_new_weights_after_a_compiled_model_with_blocks_of_its_own
     assert not last.any() and said.getvalue() == ""
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_state_that_is_marked_as_static_advances_once_a_call(replays, device):
+    def job():
+        model, count = mlp().to(device), torch.zeros((), device=device)
+        torch._dynamo.mark_static_address(count, guard=True)
+        model.register_forward_hook(lambda _, __, output: output * count.add_(1))
+        return [model(torch.ones(2, 32, device=device)).detach() for _ in range(8)], count
+
+    torch.testing.assert_close(*twins(job, remedies=GRAPHS, device=device)[:2])
+    assert replays
+
+
 def test_an_error_inside_a_traced_autocast_block_leaves_autocast_off():
     class Lookup(nn.Embedding):
         def forward(self, index):

@@ -127,15 +127,17 @@ class Tracer:
 
     def _take_graph(self, joins_loss: bool, graph: torch.fx.GraphModule, _: Any) -> Function:
         from .tracing.joined import Joined, logits_and_loss
-        from .tracing.splitting import in_pieces, linked_outputs, unknown_operation
+        from .tracing.splitting import in_pieces, linked_outputs, unknown_operation, with_all_tensors_given
 
         dynamo.make_code(graph)
         if name := unknown_operation(graph):
             self._step_aside(f"the model uses {name}, which is not known to be safe in a traced graph")
             return graph.forward
         try:
-            places = logits_and_loss(graph, linked_outputs(graph)) if joins_loss else None
-            return Joined(self, self._part_loss, graph, *places) if places else in_pieces(graph, partial(Piece, self))
+            whole, held = with_all_tensors_given(graph)
+            places = logits_and_loss(whole, linked_outputs(whole)) if joins_loss else None
+            run = Joined(self, self._part_loss, whole, *places) if places else in_pieces(whole, partial(Piece, self))
+            return (lambda *inputs: run(*inputs, *held)) if held else run
         except Exception as error:  # Dynamo would go on to trace the model's parts one by one, in silence
             self._step_aside(f"its graph could not be split ({headline_of(error)})")
             return graph.forward

@@ -48,7 +48,7 @@ SPEC = Spec(
     applies="Much of the step is small or memory-bound kernels that can be fused.",
     numbers="Fused kernels keep intermediate values in fp32. Random numbers are drawn as without it.",
     steps_aside="Where the script compiles by itself, uses FSDP or activation checkpointing, or keeps changing a value "
-    "that the model reads. A gradient of a gradient is computed without it.",
+    "that the model reads, and before torch 2.7. A gradient of a gradient is computed without it.",
     options=Options,
     scope=Scope.MODEL,
     fidelity=Fidelity.ROUNDS,

@@ -129,8 +129,8 @@ def _tracing_transformers() -> Function:
 @cache
 def obstacle() -> str | None:
     """Tries the guard that we add, which another release of torch might not take."""
-    if torch.__version__ < "2.5":
-        return "it needs torch 2.5"
+    if torch.__version__ < "2.7":  # before it, no guard notices that a layer is unfrozen
+        return "it needs torch 2.7"
 
     class Settings:
         gain = 1.0

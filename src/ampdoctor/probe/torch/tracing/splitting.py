@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -40,6 +41,21 @@ def _is_known(node: torch.fx.Node) -> bool:
         return (namespace or module.split(".")[2]) in _KNOWN_LIBRARIES
     is_hook = module.startswith(("torch._dynamo", "torch.distributed")) or node.target is torch.autograd.grad
     return module.partition(".")[0] in _KNOWN_MODULES and not is_hook
+
+
+def with_all_tensors_given(traced: torch.fx.GraphModule) -> tuple[torch.fx.GraphModule, list[torch.Tensor]]:
+    """Dynamo builds a tensor that is marked as static into its graph, where a rehearsal would write into it unseen."""
+    graph, held = copy.deepcopy(traced.graph), []
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in list(graph.nodes):
+        if node.op == "get_attr" and isinstance(value := attrgetter(node.target)(traced), torch.Tensor):
+            node.op, node.target = "placeholder", node.name
+            held.append(value)
+            if node is first:
+                first = node.next
+            else:
+                first.prepend(node)
+    return (torch.fx.GraphModule(traced, graph) if held else traced), held
 
 
 def under_policy(traced: torch.fx.GraphModule, compute: str | None) -> torch.fx.GraphModule:
