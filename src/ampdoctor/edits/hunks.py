@@ -46,8 +46,9 @@ def folder_of_diff(edits: Sequence[SourceEdit]) -> str:
 def unified_diff(edits: Sequence[SourceEdit]) -> bytes:
     """For `git apply` or `patch -p1` in `folder_of_diff`."""
     parts: list[bytes] = []
+    folder = folder_of_diff(edits)
     for file, after in edited_files(edits).items():
-        name = os.path.relpath(file, folder_of_diff(edits))
+        name = os.path.relpath(file, folder)
         old, new = (os.fsencode(f"{side}/{name}") + b"\t" * (" " in name) for side in "ab")
         before = source_of(file).splitlines(True)
         parts += difflib.diff_bytes(difflib.unified_diff, before, after.splitlines(True), old, new)

@@ -73,7 +73,7 @@ class Cures:
             is_same_line = any((place.file, place.line) in lines for place in other.where[:1])
             if other.kind == "speed" and proof and change and change.edits and is_same_line:
                 before, after = self._memories(Timing(proof.summary, self.subject.setting.changed(change)))
-                if before and after and after.peak_mb <= (1 - _SMALLEST_SAVING) * before.peak_mb:
+                if before and after and _saves_enough(before, after):
                     cured = _proven(finding, Trial(change, advice=other.advice), replace(proof, peak_mb=after.peak_mb))
                     return replace(cured, cost_mb=before.peak_mb - after.peak_mb)
         return None
@@ -89,7 +89,7 @@ class Cures:
         before, after = self._memories(tried)
         if before is None or after is None:
             return replace(finding, untested_because=f"{tried.name}: it could not run")
-        if after.peak_mb > (1 - _SMALLEST_SAVING) * before.peak_mb:
+        if not _saves_enough(before, after):
             return replace(finding, untested_because=f"{tried.name}: it saved under {_SMALLEST_SAVING:.0%} of the peak")
         proof = replace(self._timed(tried, trial), peak_mb=after.peak_mb)
         return replace(_proven(finding, trial, proof), cost_mb=before.peak_mb - after.peak_mb)
@@ -158,6 +158,10 @@ class Cures:
         return Proof(
             comparison.speedup, comparison.interval, subject.step_ms / comparison.speedup, trial.change, tried.name
         )
+
+
+def _saves_enough(before: MemoryUse, after: MemoryUse) -> bool:
+    return after.peak_mb <= (1 - _SMALLEST_SAVING) * before.peak_mb
 
 
 def _proven(finding: Finding, trial: Trial, proof: Proof) -> Finding:

@@ -44,7 +44,7 @@ class Prover:
         """Yields the findings after each trial. The default budget stretches until one finding is proven."""
         pool, findings = self.timer.pool, list(findings)
         deadline = pool.clock() + seconds
-        timed = [index for index, finding in enumerate(findings) if RULES[finding.rule].cure is Cure.TIMING]
+        timed = _proven_by_timing(findings)
         for index in timed[:_MOST_FINDINGS]:
             if _is_hidden(findings[index], findings):
                 reason = f"{describe(findings[index].trials[0].change)}: {_HIDDEN}"
@@ -67,7 +67,7 @@ class Prover:
 
     def to_time(self, findings: list[Finding]) -> list[Timing]:
         """What `prove` may time, in its order."""
-        timed = [each for each in findings if RULES[each.rule].cure is Cure.TIMING][:_MOST_FINDINGS]
+        timed = [findings[index] for index in _proven_by_timing(findings)[:_MOST_FINDINGS]]
         trials = [trial for each in timed if not _is_hidden(each, findings) for trial in each.trials]
         return [tried for tried in map(self._untimed, trials) if not self._earlier(tried)]
 
@@ -122,6 +122,11 @@ class Prover:
                 judged, proof=judged.proof and replace(judged.proof, check=check), advice=edit.by_hand or judged.advice
             )
         return judged
+
+
+def _proven_by_timing(findings: list[Finding]) -> list[int]:
+    """The places of those whose cure is a faster step."""
+    return [index for index, finding in enumerate(findings) if RULES[finding.rule].cure is Cure.TIMING]
 
 
 def _is_hidden(finding: Finding, findings: list[Finding]) -> bool:

@@ -213,7 +213,7 @@ class ProcessPool:
                 self.may_start_together = (
                     self.is_sandboxed and observed.framework == "torch" and not observed.script.parallel
                 )
-                self.room.needs_gpu = observed.environment.device.kind != "cpu"
+                self.room.needs_gpu = self.may_start_together and observed.environment.device.kind != "cpu"
                 return observed
             except Ended as ended:
                 self._prepare_another_search(ended)

@@ -4,6 +4,7 @@ Each spare has a sandbox to itself. It is stopped at its first step, so that non
 that fails on the way there is forgotten: the usual start then meets the same failure, and explains it.
 """
 
+import contextlib
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -50,7 +51,7 @@ class Spares:
         """None where it is to be started alone. No other launch may be running."""
         if is_expected:
             self._expected = [start for start in self._expected if start != wanted]
-        if not (is_expected and self._index(wanted) is not None):
+        if not is_expected or self._index(wanted) is None:
             self._start_with_expected(wanted)
         if (index := self._index(wanted)) is None:
             return None
@@ -75,9 +76,11 @@ class Spares:
             return
         self._expected = self._expected[len(others) :]
         self.progress(f"Starting the script again, {len(others) + 1} times side by side")
-        began, timeout = time.monotonic(), self.timeout
-        started = [each for start in (wanted, *others) if (each := self._launched(start))]
-        for start, launch in started:
+        began, timeout, earlier = time.monotonic(), self.timeout, len(self._waiting)
+        for start in (wanted, *others):
+            with contextlib.suppress(*_FAILURES):
+                self._waiting.append((start, self.launcher(self.sandbox.beside(), start.plan, start.setting)))
+        for start, launch in self._waiting[earlier:]:
             try:
                 launch.greeting(timeout)
                 launch.send_signal(signal.SIGSTOP)
@@ -86,10 +89,3 @@ class Spares:
                 launch.close()
             # The others may never be needed, so one that hangs must not hold the run up.
             timeout = min(timeout, max(_LEAST_WAIT_S, time.monotonic() - began))
-
-    def _launched(self, start: Start) -> tuple[Start, Launch] | None:
-        try:
-            self._waiting.append((start, self.launcher(self.sandbox.beside(), start.plan, start.setting)))
-        except _FAILURES:
-            return None
-        return self._waiting[-1]

@@ -164,10 +164,8 @@ def _item(record: Record, position: int, finding: Finding) -> Item:
 
 def _repeats_edit(record: Record, finding: Finding) -> bool:
     """One edit may cure two findings."""
-    change, earlier = (
-        finding.proof and finding.proof.change,
-        takewhile(lambda each: each is not finding, record.findings),
-    )
+    change = finding.proof and finding.proof.change
+    earlier = takewhile(lambda each: each is not finding, record.findings)
     return bool(change and change.edits) and any(each.proof and each.proof.change == change for each in earlier)
 
 

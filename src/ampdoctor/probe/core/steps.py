@@ -36,7 +36,8 @@ class StepFinder:
         """`learns` is False for a call in eval mode or without gradients, as in validation."""
         cycle = self.cycle
         if cycle is None:
-            self._early_calls.extend([] if learns else [(token, self._clock())])
+            if not learns:
+                self._early_calls.append((token, self._clock()))
             self._remember(MODEL, token)
             return INSIDE
         if token not in cycle.members and (cycle.level == MODEL or not learns or self._is_setting_up):

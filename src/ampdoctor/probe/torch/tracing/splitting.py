@@ -45,6 +45,8 @@ def _is_known(node: torch.fx.Node) -> bool:
 
 def with_all_tensors_given(traced: torch.fx.GraphModule) -> tuple[torch.fx.GraphModule, list[torch.Tensor]]:
     """Dynamo builds a tensor that is marked as static into its graph, where a rehearsal would write into it unseen."""
+    if not any(node.op == "get_attr" for node in traced.graph.nodes):
+        return traced, []
     graph, held = copy.deepcopy(traced.graph), []
     first = next(node for node in graph.nodes if node.op != "placeholder")
     for node in list(graph.nodes):
