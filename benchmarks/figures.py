@@ -27,6 +27,7 @@ PAGE, RESULTS = HERE.parent / "docs/figures.md", HERE / "results.jsonl"
 CATALOG = tomllib.loads((HERE / "figures.toml").read_text())
 FIGURES = CATALOG["figures"]
 HAS_GPU = shutil.which("nvidia-smi") is not None
+_INTERRUPTED = 130
 
 
 def read_lines(path):
@@ -64,7 +65,10 @@ def take(name, arguments, stamp):
     script, *fixed = shlex.split(FIGURES[name]["command"])
     with tempfile.NamedTemporaryFile() as rows:
         command = [sys.executable, HERE / script, *fixed, *arguments]
-        code = subprocess.run(command, cwd=HERE.parent, env=os.environ | {ROWS_VARIABLE: rows.name}).returncode
+        try:
+            code = subprocess.run(command, cwd=HERE.parent, env=os.environ | {ROWS_VARIABLE: rows.name}).returncode
+        except KeyboardInterrupt:
+            code = _INTERRUPTED
         shown = shlex.join(without_output(arguments))
         given = {"arguments": shown} if shown and "needs" not in FIGURES[name] else {}
         return code, [{"figure": name, **stamp, **given, "row": row} for row in read_lines(Path(rows.name))]
@@ -118,6 +122,8 @@ def main():
         code, taken = take(name, options.arguments, stamp)
         results, failed = merged(results, taken), failed + [name] * bool(code)
         options.results.write_text("".join(f"{json.dumps(result)}\n" for result in results))
+        if code == _INTERRUPTED:
+            break
     options.page.write_text(page_of(results))
     if failed:
         raise SystemExit(f"These failed or missed their answers: {', '.join(failed)}. Their rows are kept.")

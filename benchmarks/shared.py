@@ -68,9 +68,10 @@ def plain_groups(subjects, at_once, start):
     """Gives each subject with its times by name. `start` gives its timings by name, and runs for several at once."""
     for first in range(0, len(subjects), at_once):
         group = [(subject, start(subject)) for subject in subjects[first : first + at_once]]
-        times = iter(plain_ms(*(each for _, started in group for each in started.values())))
+        for each in (each for _, started in group for each in started.values()):
+            each.wait_until_ready()
         for subject, started in group:
-            yield subject, {name: next(times) for name in started}
+            yield subject, {name: each.step_ms() for name, each in started.items()}
 
 
 def tune(script, output, *options, arguments=(), env=None):

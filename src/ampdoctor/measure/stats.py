@@ -59,11 +59,17 @@ def compare(reference: Sequence[Block], other: Sequence[Block], paired: bool = T
 
 
 def _have_one_pace(reference: Sequence[Block], other: Sequence[Block], comparison: Comparison) -> bool:
-    """Where the same workers keep every block of both waiting, what differs is their own unevenness."""
-    blocks = (*reference, *other)
+    """Where the same workers set the pace of both, what differs is their own unevenness."""
     low, high = comparison.interval or (math.inf, math.inf)
-    is_one_loader = min(len(reference), len(other)) >= _PACED_BLOCKS and len({block.launch for block in blocks}) == 1
-    return is_one_loader and all(block.paced for block in blocks) and low <= 1 <= high
+    launches = {block.launch for block in (*reference, *other)}
+    is_one_loader = min(len(reference), len(other)) >= _PACED_BLOCKS and len(launches) == 1
+    return is_one_loader and low <= 1 <= high and (_keeps_up(reference, other) or _keeps_up(other, reference))
+
+
+def _keeps_up(blocks: Sequence[Block], waiting: Sequence[Block]) -> bool:
+    """Whether their own work fits into the pace that workers set for all of `waiting`."""
+    working_ms = fmean(block.step_ms - block.loader_ms for block in blocks)
+    return all(block.paced for block in waiting) and working_ms <= (1 + _LARGEST_TIE) * mean_ms(waiting)
 
 
 def is_far_slower(blocks: Sequence[Block], reference: Sequence[Block]) -> bool:

@@ -204,3 +204,13 @@ def test_a_loaders_hiccups_neither_hide_nor_fake_a_difference(shown, slowdown, v
 
 def test_a_wait_that_may_depend_on_the_setting_is_left_as_measured():
     assert sum(with_hiccups(seed, 1.0, 1.0, False).verdict == "undecided" for seed in range(20)) > 15
+
+
+@pytest.mark.parametrize(("working_ms", "verdict"), [(60, "same"), (119, "same"), (135, "undecided")])
+def test_a_variant_that_just_keeps_up_with_the_workers_runs_at_their_pace(working_ms, verdict):
+    # From timm's train.py on an H200, where fp32 works for 119 ms and fp16 for 57.
+    fp32_ms, fp16_ms = [168, 123, 143, 125, 125], [133, 129, 120, 125, 123]
+    fp32_ms = [max(each, working_ms) for each in fp32_ms]
+    fp32 = [Block(1, at, 4, ms, ms - working_ms, paced=ms > 1.25 * working_ms) for at, ms in enumerate(fp32_ms)]
+    fp16 = [Block(1, at, 4, ms, ms - 57, paced=True) for at, ms in enumerate(fp16_ms)]
+    assert stats.compare(fp32, fp16).verdict == stats.compare(fp16, fp32).verdict == verdict
