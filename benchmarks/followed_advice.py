@@ -64,7 +64,7 @@ def edited(edits):
 
 def start(name, record, script, options):
     (arguments, folder, env), change = job_of(script, options), record.findings[0].proof.change
-    timing = ["--backward", "--warm-up=32", f"--steps={script['steps']}"]
+    timing = ["--backward", f"--warm-up={script.get('warm_up', 32)}", f"--steps={script['steps']}"]
     before, flags = Plain(*timing, *arguments, env=env, cwd=folder), list(change.args)
     if (times := batch_factor(change)) > 1:
         flags += script.get("batch_size", "").format(times * record.script.loader.batch_size).split()

@@ -16,6 +16,8 @@ SMALLEST_EFFECT = 0.03
 _LARGEST_TIE = 0.05
 # A large ratio is known well enough once its interval reaches no further than this.
 WIDEST_REACH = 0.15
+# The workers' pace is what the gain of more workers is measured from.
+_WIDEST_PACED_REACH = 0.08
 _CONFIDENCE = 0.95
 # The stopping rule looks after every round, so a verdict needs more than the interval that is shown.
 _VERDICT_CONFIDENCE = 0.995
@@ -134,7 +136,8 @@ def is_settled(comparison: Comparison, widest: float = WIDEST_REACH) -> bool:
     size = abs(math.log(comparison.speedup))
     if comparison.verdict == "same":
         # A wider interval than a tie allows is that of the workers' own unevenness.
-        return not math.log1p(SMALLEST_EFFECT) <= size + reach < math.log1p(_LARGEST_TIE)
+        is_paced = size + reach >= math.log1p(_LARGEST_TIE)
+        return reach <= _WIDEST_PACED_REACH if is_paced else size + reach < math.log1p(SMALLEST_EFFECT)
     return reach <= max(SMALLEST_EFFECT, min(widest, size / 4))
 
 

@@ -214,3 +214,14 @@ def test_a_variant_that_just_keeps_up_with_the_workers_runs_at_their_pace(workin
     fp32 = [Block(1, at, 4, ms, ms - working_ms, paced=ms > 1.25 * working_ms) for at, ms in enumerate(fp32_ms)]
     fp16 = [Block(1, at, 4, ms, ms - 57, paced=True) for at, ms in enumerate(fp16_ms)]
     assert stats.compare(fp32, fp16).verdict == stats.compare(fp16, fp32).verdict == verdict
+
+
+def test_an_uneven_pace_is_timed_on_after_its_verdict():
+    def compared(rounds):
+        chance = random.Random(3)
+        sides = [[Block(1, at, 4, chance.gauss(140, 15), 80, paced=True) for at in range(rounds)] for _ in range(2)]
+        return stats.compare(*sides)
+
+    assert compared(4).verdict == compared(40).verdict == "same"
+    assert not stats.is_settled(compared(4))
+    assert stats.is_settled(compared(40))
