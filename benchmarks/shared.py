@@ -96,7 +96,7 @@ def step_ms(record, name):
 
 def step_options(record):
     """Tells plain.py where the step is, and gives remedies time to capture and compile."""
-    return ["--warm-up=10", f"--line={record['script']['site'][1]}"]
+    return ["--ready-after=10", f"--line={record['script']['site'][1]}"]
 
 
 def ingredients(recipe):

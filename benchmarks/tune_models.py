@@ -33,7 +33,7 @@ def start_timings(script, record, options):
     timing = [*step_options(record), *(f"--line={at}" for at, line in lines if "plain.py's step" in line), script]
     started = {"as written": Plain(*timing), "recipe": Plain(*timing, recipe=(record["recipe"] or {}).get("path"))}
     if script.stem not in OWN_RIVALS:
-        timing = ["--warm-up=10", f"--line={len(RIVALS_SCRIPT.read_text().splitlines())}", RIVALS_SCRIPT, script]
+        timing = ["--ready-after=10", f"--line={len(RIVALS_SCRIPT.read_text().splitlines())}", RIVALS_SCRIPT, script]
     rivals = [rival for rival in rivals_of(script.stem, options.fp8) if rival not in options.without]
     return started | {rival: Plain(*timing, rival) for rival in rivals}
 
