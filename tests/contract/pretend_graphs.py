@@ -53,4 +53,32 @@ class PretendRecorder:
                         if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                             old.data.copy_(new)
 
-        return replay, result
+        return replay, _unheld(result, recording.calls)
+
+
+def _unheld(result, calls):
+    """A real recording keeps no tensor alive, so new gradients get storage objects that the list of calls lacks."""
+    if not isinstance(result, list):
+        return result
+    older, storages = set(), {}
+    for _, args, _, made in calls:
+        older |= set(map(_address, _tensors(args))) - set(storages)
+        for each in _tensors(made):
+            if _address(each) not in older and _address(each) not in storages:
+                whole = torch.empty(0, dtype=torch.uint8).set_(each.untyped_storage())
+                storages[_address(each)] = torch.from_dlpack(whole).untyped_storage()
+
+    def moved(each):
+        if not isinstance(each, torch.Tensor) or each.requires_grad or _address(each) not in storages:
+            return each
+        return each.new_empty(0).set_(storages[_address(each)], each.storage_offset(), each.shape, each.stride())
+
+    return list(map(moved, result))
+
+
+def _tensors(tree):
+    return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor) and not each.is_sparse]
+
+
+def _address(tensor):
+    return tensor.untyped_storage().data_ptr()

@@ -12,6 +12,7 @@ from in_process import DEVICES, mlp
 from recipes import applied, twins
 from torch import nn
 
+from ampdoctor.probe.torch import compat
 from ampdoctor.remedies.cuda_graphs.graph import Graph
 
 pytestmark = recent
@@ -183,6 +184,57 @@ def test_what_the_script_keeps_is_never_overwritten(replays, device):
     assert replays
 
 
+HABITS_WITH_GRADIENTS = {
+    "drops them": lambda model, kept: model.zero_grad(),
+    "adds them up": lambda model, kept: None,
+    "zeroes them": lambda model, kept: model.zero_grad(set_to_none=False),
+    "keeps a view": lambda model, kept: (kept.append(model[0].weight.grad[1]), model.zero_grad()),
+    "empties them": lambda model, kept: (model[0].weight.grad.untyped_storage().resize_(0), model.zero_grad()),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("habit", HABITS_WITH_GRADIENTS)
+def test_gradients_are_copied_only_once_the_script_holds_on_to_them(monkeypatch, habit, device):
+    if habit == "empties them" and device == "cpu":
+        pytest.skip("the stand-in's memory cannot be resized")
+    copied = []
+    monkeypatch.setattr(
+        compat, "scaled_copies", lambda tensors, _: copied.append(tensors) or [*map(torch.clone, tensors)]
+    )
+
+    def job():
+        model, kept = mlp().to(device), []
+        for step in range(14):
+            model(torch.randn(4, 32, device=device)).square().sum().backward()
+            kept += [weight.grad.clone() for weight in model.parameters()]
+            HABITS_WITH_GRADIENTS[habit if step > 8 else "drops them"](model, kept)
+        return kept
+
+    torch.testing.assert_close(*twins(job, remedies=GRAPHS, device=device)[:2])
+    assert not copied[0]
+    assert bool(copied[-1]) == (habit != "drops them")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_weights_that_get_one_and_the_same_gradient_each_get_their_own(replays, device):
+    class Twice(nn.Linear):
+        def forward(self, x):
+            return x @ (self.weight + self.other) + self.offset
+
+    def job():
+        model = Twice(4, 4, bias=False, device=device)
+        model.other, model.offset = (nn.Parameter(torch.ones(4, 4, device=device)) for _ in range(2))
+        for _ in range(9):
+            model.zero_grad()
+            model(torch.randn(4, 4, device=device)).square().sum().backward()
+            model.other.grad.mul_(2)
+        return [weight.grad for weight in model.parameters()]
+
+    torch.testing.assert_close(*twins(job, remedies=GRAPHS, device=device)[:2])
+    assert replays
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_weight_that_is_unfrozen_or_lies_outside_the_model_gets_its_gradient(replays, device):
     def job():
@@ -262,7 +314,6 @@ def test_a_recurrent_layer_trains_as_written(dropout):
 def test_a_library_model_is_replayed(replays, device):
     transformers = pytest.importorskip("transformers")
     config = transformers.BertConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
-    config.attention_probs_dropout_prob = 0.0  # when traced, it makes its mask in a way that picks another kernel
 
     def job():
         model = transformers.BertForSequenceClassification(config).to(device)

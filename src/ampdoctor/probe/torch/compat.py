@@ -287,14 +287,13 @@ def has_fused_adam_kernel() -> bool:
     return hasattr(torch, "_fused_adamw_")
 
 
-def fused_adam(weights: list[Any], states: list[Any], group: dict[str, Any], decoupled: bool) -> None:
-    """What a fused Adam's `step` comes down to. `has_fused_adam_kernel` says whether it is there."""
-    means, squares, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
+def fused_adam(tensors: list[list[Any]], steps: list[Any], group: dict[str, Any], decoupled: bool) -> None:
+    """A fused Adam's `step`, for weights, gradients and both moments. `has_fused_adam_kernel` says if it is there."""
     options = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
     beta1, beta2 = group["betas"]
     _torch._foreach_add_(steps, 1)
     kernel = _torch._fused_adamw_ if decoupled else _torch._fused_adam_
-    kernel(weights, [weight.grad for weight in weights], means, squares, [], steps, beta1=beta1, beta2=beta2, **options)
+    kernel(*tensors, [], steps, beta1=beta1, beta2=beta2, **options)
 
 
 def scaled_copies(tensors: list[torch.Tensor], factor: float) -> list[torch.Tensor]:
@@ -310,6 +309,22 @@ def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 def storage_id(tensor: torch.Tensor) -> int:
     """`_cdata`, which unlike an address does not count as a write."""
     return int(tensor.untyped_storage()._cdata)
+
+
+def uses_of(storages: list[Any]) -> list[Any]:
+    """`_storage_Use_Count`, which every torch that is traced has, and their sizes, which are zero once emptied."""
+    count = _torch._C._storage_Use_Count
+    return [(count(storage._cdata), storage.nbytes()) for storage in storages]
+
+
+def layout_guard(tensors: list[Any]) -> Callable[..., bool]:
+    """`TensorGuards`: whether other tensors have these classes, dtypes, devices and strides. Without it none have."""
+    try:
+        guards = _torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    except (AttributeError, TypeError, RuntimeError):
+        return lambda *_: False
+    count = len(tensors)
+    return lambda *others: len(others) == count and bool(guards.check(*others))
 
 
 def raw_bytes(tensor: torch.Tensor) -> bytes:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import types
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -89,7 +91,7 @@ class Tracer:
         """Dynamo does not guard a variable that was unset. It tells its traces apart by their backend's identity."""
         self._backends, self._restarts = self._new_backends(), self._restarts + 1
         self._compiled.clear()
-        self._job.graph_runners.clear()
+        self._forget_recordings()
         if self._restarts > _MOST_TRACES:
             self._step_aside("the script keeps changing its environment variables")
 
@@ -126,21 +128,37 @@ class Tracer:
         return output
 
     def _take_graph(self, joins_loss: bool, graph: torch.fx.GraphModule, _: Any) -> Function:
-        from .tracing.joined import Joined, logits_and_loss
-        from .tracing.splitting import in_pieces, linked_outputs, unknown_operation, with_all_tensors_given
+        from .tracing.masks import without_needless_masks
+        from .tracing.splitting import unknown_operation, with_all_tensors_given
 
         dynamo.make_code(graph)
         if name := unknown_operation(graph):
             self._step_aside(f"the model uses {name}, which is not known to be safe in a traced graph")
             return graph.forward
-        try:
+        with self._noting_failure():
             whole, held = with_all_tensors_given(graph)
-            places = logits_and_loss(whole, linked_outputs(whole)) if joins_loss else None
-            run = Joined(self, self._part_loss, whole, *places) if places else in_pieces(whole, partial(Piece, self))
+            run = without_needless_masks(whole, partial(self._split, joins_loss), self._forget_recordings)
             return (lambda *inputs: run(*inputs, *held)) if held else run
+        return graph.forward
+
+    def _split(self, joins_loss: bool, graph: torch.fx.GraphModule) -> Function:
+        from .tracing.joined import Joined, logits_and_loss
+        from .tracing.splitting import in_pieces, linked_outputs
+
+        with self._noting_failure():
+            places = logits_and_loss(graph, linked_outputs(graph)) if joins_loss else None
+            return Joined(self, self._part_loss, graph, *places) if places else in_pieces(graph, partial(Piece, self))
+        return graph.forward
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # Dynamo would go on to trace the model's parts one by one, in silence
             self._step_aside(f"its graph could not be split ({headline_of(error)})")
-            return graph.forward
+
+    def _forget_recordings(self) -> None:
+        self._job.graph_runners.clear()
 
     def _part_loss(self) -> None:
         for remedy in self._active.remedies:

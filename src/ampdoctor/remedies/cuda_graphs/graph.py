@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from ...probe.torch.autocasting import own_autocast
 from ...probe.torch.gradients import differentiate, learns, like_sources
 from ...probe.torch.replaying import Moment
 from ...probe.torch.tracing.runs import Refused, Run, needs_gradient
+from .backward import Backward
 from .recorder import Recorder
 
 _MOST_BACKWARD_GRAPHS = 3
@@ -34,11 +36,14 @@ class Graph:
         self._device = devices.pop()
         self._recorder = Recorder(self._device)
         self._constant = [at for at in on_device if at in constant]
+        self._is_constant = [at in constant and at in on_device for at in range(len(inputs))]
+        self._are_alike = compat.layout_guard(list(inputs)) if len(on_device) == len(inputs) else None
         self._addresses = [compat.address(inputs[at]) for at in self._constant]
         self._inputs = [_static(value, at in constant) if at in on_device else value for at, value in enumerate(inputs)]
         self._copied = [(at, self._inputs[at].data) for at in on_device if at not in constant]
         self._sources = list(filter(learns, self._inputs))
-        self._backwards: dict[_Used, tuple[Callable[[], None], list[Any], list[Any]]] = {}
+        self._lends = [isinstance(value, torch.nn.Parameter) for value in inputs if learns(value)]
+        self._backwards: dict[_Used, Backward] = {}
         self._pending: Callable[[], Run | None] = lambda: None
         try:
             self._rehearse(function)
@@ -57,7 +62,11 @@ class Graph:
         return self._pending() is not None
 
     def fits(self, inputs: Sequence[Any]) -> bool:
-        return [compat.address(inputs[at]) for at in self._constant] == self._addresses
+        return list(map(compat.address, compress(inputs, self._is_constant))) == self._addresses
+
+    def takes(self, inputs: Sequence[Any]) -> bool:
+        """A quick way to know that nothing has changed, where all inputs are tensors on the device."""
+        return self._are_alike is not None and self._are_alike(*inputs) and self.fits(inputs)
 
     def replay(self, inputs: Sequence[Any]) -> Run:
         for at, static in self._copied:
@@ -70,23 +79,21 @@ class Graph:
 
     def backward(self, cotangents: Sequence[Any]) -> list[Any]:
         used = tuple([cotangent is not None for cotangent in cotangents])
+        if used in self._backwards and self._backwards[used].is_lent_out():
+            # The script adds gradients up, or keeps them. That memory is now its own.
+            self._lends = [False] * len(self._lends)
+            del self._backwards[used]
         if used not in self._backwards:
-            self._record_backward(used)
-        replay, statics, gradients = self._backwards[used]
-        for static, cotangent in zip(statics, cotangents):
-            if static is not None:
-                static.copy_(cotangent)
-        replay()
-        copies = iter(compat.scaled_copies([gradient for gradient in gradients if gradient is not None], 1))
-        return [None if gradient is None else next(copies) for gradient in gradients]
+            self._backwards[used] = self._record_backward(used)
+        return self._backwards[used].replay(cotangents)
 
-    def _record_backward(self, used: _Used) -> None:
+    def _record_backward(self, used: _Used) -> Backward:
         """It must never run outside a capture: fused attention would then look for its seed on the host."""
         if len(self._backwards) >= _MOST_BACKWARD_GRAPHS:
             raise RuntimeError("the outputs that the loss uses keep changing")
         statics = [torch.zeros_like(value) if is_used else None for value, is_used in zip(self._values, used)]
         replay, gradients = self._recorder.record(lambda: self._differentiate(self._outputs, self._sources, statics))
-        self._backwards[used] = replay, statics, gradients
+        return Backward(replay, statics, gradients, self._lends)
 
     def _differentiate(
         self, outputs: Sequence[Any], sources: list[torch.Tensor], cotangents: Sequence[Any]

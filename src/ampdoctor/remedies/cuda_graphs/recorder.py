@@ -13,11 +13,11 @@ from ...probe.core.patching import Patches
 
 
 class Recorder:
-    """Its recordings share one stream and one pool of memory."""
+    """Its recordings share one stream. Each has memory of its own, which no other replay overwrites."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)
 
     @staticmethod
     def suits(device_type: str) -> bool:
@@ -46,7 +46,7 @@ class Recorder:
         """Runs no kernel. Gives the replay, and the result whose tensors each replay fills."""
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as a loader's pinning thread, may use CUDA meanwhile.
-        capture = torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local")
+        capture = torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")
         with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.current_stream()), capture:
             result = work()
         return graph.replay, result

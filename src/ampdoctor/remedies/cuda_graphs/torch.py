@@ -62,6 +62,7 @@ class _Graphs(Runner):
         super().__init__(inner.function, inner.compilable)
         self._inner, self._pass_over = inner, pass_over
         self._entries: dict[Any, _Entry] = {}
+        self._latest: Graph | None = None
         self._weights: list[int] | None = None
         self._others: list[int] = []
         self._refusal: str | None = None
@@ -83,6 +84,9 @@ class _Graphs(Runner):
         return run
 
     def _graph_for(self, inputs: Sequence[Any]) -> Graph | None:
+        if self._latest is not None and self._latest.takes(inputs):
+            return self._latest
+        self._latest = None
         signature = self._signature(inputs)
         entry = self._entries.get(signature)
         if entry is None:
@@ -91,6 +95,7 @@ class _Graphs(Runner):
                 self._entries[signature] = _Entry(inputs, self._weights or [])
             return None
         if entry.graph is not None and entry.graph.fits(inputs):
+            self._latest = entry.graph
             return entry.graph
         entry.graph = None
         if entry.captures >= _MOST_CAPTURES or sum(bool(each.graph) for each in self._entries.values()) >= _MOST_GRAPHS:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import compress
+from itertools import chain, compress
 from operator import attrgetter
 from typing import Any
 
@@ -18,33 +18,46 @@ _KIND, _IS_SPARSE = attrgetter("dtype", "device"), attrgetter("is_sparse")
 _stride, _is_contiguous = torch.Tensor.stride, torch.Tensor.is_contiguous
 
 
-def update_obstacle(
-    optimizer: Any, group: dict[str, Any], weights: list[torch.Tensor], states: list[Any]
-) -> str | None:
-    """For an update of these weights of one group. It runs in every step, so each property is read only once."""
+class Update:
+    """The tensors of one group's update."""
+
+    def __init__(self, optimizer: Any, group: dict[str, Any], weights: list[torch.Tensor]) -> None:
+        self.group, self.weights = group, weights
+        self.gradients = [weight.grad for weight in weights]
+        self.states = [state or {} for state in map(optimizer.state.get, weights)]
+        self.moments = [[state.get(name) for state in self.states] for name in _state_names(optimizer, group)]
+
+    @property
+    def counts(self) -> list[Any]:
+        return [state["step"] for state in self.states if "step" in state]
+
+    def tensors(self) -> list[Any]:
+        return list(chain(self.weights, self.gradients, *self.moments, self.counts))
+
+
+def settings_obstacle(optimizer: Any, group: dict[str, Any]) -> str | None:
     if type(optimizer) not in (*ADAMS, torch.optim.SGD) or "fused" not in optimizer.defaults:
         return f"{type(optimizer).__name__} has no fused form in this torch"
     numbers = (group["lr"], *group.get("betas", ()))
     if group.get("differentiable") or group.get("capturable") or any(map(torch.is_tensor, numbers)):
         return "the optimizer is differentiable or capturable, or has tensors for its settings"
+    return None
+
+
+def layout_obstacle(update: Update) -> str | None:
+    weights = update.weights
     if not set(map(type, weights)) <= ORDINARY:
         return "the weights are sharded, or tensors of another class"
     kinds = list(map(_KIND, weights))
     for dtype, device in set(kinds):
         if dtype not in _DTYPES.get(device.type, ()) or not compat.can_fuse_updates(device.type):
             return f"there is no dependable fused update for {dtype} on {device.type}"
-    if group.get("momentum") and len({state.get("momentum_buffer") is None for state in states}) > 1:
+    if update.group.get("momentum") and len({buffer is None for buffer in update.moments[0]}) > 1:
         return "only some of the weights have a momentum buffer"
-    companions = [[weight.grad for weight in weights]]
-    companions += [[state.get(name) for state in states] for name in _state_names(optimizer, group)]
-    strides, is_dense = list(map(_stride, weights)), all(map(_is_contiguous, weights)) or all(map(_is_dense, weights))
-    if not (is_dense and all(_match(kinds, strides, tensors) for tensors in companions)):
+    strides, is_dense = list(map(_stride, weights)), all(map(_is_dense, weights))
+    if not (is_dense and all(_match(kinds, strides, tensors) for tensors in (update.gradients, *update.moments))):
         return "a weight, its gradient and its state differ in layout, dtype or device, or have gaps in memory"
     return None
-
-
-def states_of(optimizer: Any, weights: list[torch.Tensor]) -> list[Any]:
-    return [state or {} for state in map(optimizer.state.get, weights)]
 
 
 def edit_obstacle(optimizer: Any) -> str | None:
@@ -63,7 +76,7 @@ def edit_obstacle(optimizer: Any) -> str | None:
 def _state_names(optimizer: Any, group: dict[str, Any]) -> tuple[str, ...]:
     if type(optimizer) in ADAMS:
         return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + bool(group["amsgrad"])]
-    return ("momentum_buffer",) if group["momentum"] else ()
+    return ("momentum_buffer",) if group.get("momentum") else ()
 
 
 def _match(kinds: list[Any], strides: list[Any], tensors: list[Any]) -> bool:

@@ -12,7 +12,7 @@ from ...probe.torch.job import Job
 from ...probe.torch.remedy import Obstacles, Remedy
 from ...probe.torch.tensors import weights_of
 from ..spec import NoOptions
-from .preconditions import ADAMS, edit_obstacle, states_of, update_obstacle
+from .preconditions import ADAMS, Update, edit_obstacle, layout_obstacle, settings_obstacle
 from .spec import FUSABLE
 
 _KIND = attrgetter("dtype", "device")
@@ -24,14 +24,18 @@ class Implementation(Remedy[NoOptions]):
     @classmethod
     def obstacles(cls, job: Job) -> Obstacles:
         optimizers = [each for each in job.registry.optimizers() if type(each).__name__ in FUSABLE]
-        groups = [(each, group, group["params"]) for each in optimizers for group in each.param_groups]
-        found = [update_obstacle(each, group, weights, states_of(each, weights)) for each, group, weights in groups]
+        found = [
+            settings_obstacle(each, group) or layout_obstacle(Update(each, group, group["params"]))
+            for each in optimizers
+            for group in each.param_groups
+        ]
         reason = next(filter(None, found), None)
         return Obstacles(reason, reason or next(filter(None, map(edit_obstacle, optimizers)), None))
 
     def set_up(self) -> None:
         # The fused kernel counts Adam's steps on the device, and the usual one on the host.
         self._counts_on_device: ByIdentity[bool] = ByIdentity()
+        self._vetted: ByIdentity[_Vetted] = ByIdentity()
 
     def activate(self, undo: Patches) -> None:
         undo.wrap(torch.optim.Optimizer, "zero_grad", _zero_grad)
@@ -44,9 +48,11 @@ class Implementation(Remedy[NoOptions]):
         groups = [group for group in optimizer.param_groups if not group.get("fused")]
         if len(groups) < len(optimizer.param_groups):
             return None
-        batches = [[weight for weight in group["params"] if weight.grad is not None] for group in groups]
-        states = [states_of(optimizer, weights) for weights in batches]
-        reason = next(filter(None, map(partial(update_obstacle, optimizer), groups, batches, states)), None)
+        reason = next(filter(None, (settings_obstacle(optimizer, group) for group in groups)), None)
+        updates = [] if reason else [Update(optimizer, group, _with_gradients(group)) for group in groups]
+        vetted = self._vetted.get(optimizer)
+        if vetted is None or not vetted.covers(updates):
+            vetted, reason = None, reason or next(filter(None, map(layout_obstacle, updates)), None)
         if wrapper is not optimizer and not type(wrapper).__module__.startswith(
             ("accelerate", "lightning", "pytorch_")
         ):
@@ -56,10 +62,12 @@ class Implementation(Remedy[NoOptions]):
             self.pass_over(reason or "the optimizer has hooks, which may change the gradients")
             return None
         is_adam = type(optimizer) in ADAMS
-        if is_adam:
-            self._count_on_device(optimizer, batches, states)
-        if is_adam and not by_scaler and wrapper is optimizer and all(map(_suits_kernel, groups, batches, states)):
-            return partial(_update_directly, optimizer, batches, states)
+        if vetted is None:
+            if is_adam:
+                self._count_on_device(optimizer, updates)
+            vetted = self._vetted[optimizer] = _Vetted(updates)
+        if is_adam and not by_scaler and wrapper is optimizer and vetted.suits_kernel:
+            return partial(_update_directly, optimizer, updates)
         for group in groups:
             scope.callback(group.update, fused=group.get("fused"), foreach=group.get("foreach"))
             group.update(fused=True, foreach=None)
@@ -68,10 +76,10 @@ class Implementation(Remedy[NoOptions]):
             compat.let_optimizer_unscale(optimizer, scope)
         return None
 
-    def _count_on_device(self, optimizer: Any, batches: list[list[torch.Tensor]], states: list[list[Any]]) -> None:
+    def _count_on_device(self, optimizer: Any, updates: list[Update]) -> None:
         self._counts_on_device[optimizer] = True
-        for weights, group_states in zip(batches, states):
-            for weight, state in zip(weights, group_states):
+        for update in updates:
+            for weight, state in zip(update.weights, update.states):
                 if state and state["step"].is_cpu and not weight.is_cpu:
                     state["step"] = state["step"].to(weight.device, torch.float32)
 
@@ -97,17 +105,38 @@ def _watches_steps(optimizer: Any) -> bool:
     return step is not None and not hasattr(step, "_wrapped_by_lr_sched") and not hasattr(step, "_with_counter")
 
 
-def _suits_kernel(group: dict[str, Any], weights: list[torch.Tensor], states: list[Any]) -> bool:
-    return compat.has_fused_adam_kernel() and not group["amsgrad"] and all(states) and len(set(map(_KIND, weights))) < 2
+class _Vetted:
+    """Updates that have passed. Vetting each anew would take longer than a small model's replay."""
+
+    def __init__(self, updates: list[Update]) -> None:
+        self._guards = [compat.layout_guard(update.tensors()) for update in updates]
+        self._sizes = list(map(_size, updates))
+        self.suits_kernel = compat.has_fused_adam_kernel() and all(map(_suits_kernel, updates))
+
+    def covers(self, updates: list[Update]) -> bool:
+        is_as_large = list(map(_size, updates)) == self._sizes
+        return is_as_large and all(guard(*update.tensors()) for guard, update in zip(self._guards, updates))
 
 
-def _update_directly(optimizer: Any, batches: list[list[torch.Tensor]], states: list[list[Any]]) -> None:
+def _size(update: Update) -> tuple[int, int]:
+    return len(update.weights), len(update.moments)
+
+
+def _with_gradients(group: dict[str, Any]) -> list[torch.Tensor]:
+    return [weight for weight in group["params"] if weight.grad is not None]
+
+
+def _suits_kernel(update: Update) -> bool:
+    return not update.group.get("amsgrad") and all(update.states) and len(set(map(_KIND, update.weights))) < 2
+
+
+def _update_directly(optimizer: Any, updates: list[Update]) -> None:
     """Calls Adam's kernel, since the Python around it takes longer than a small model's whole step."""
     with torch.no_grad():
-        for group, weights, group_states in zip(optimizer.param_groups, batches, states):
-            if weights:
-                decoupled = group.get("decoupled_weight_decay", type(optimizer) is torch.optim.AdamW)
-                compat.fused_adam(weights, group_states, group, decoupled)
+        for each in updates:
+            if each.weights:
+                decoupled = each.group.get("decoupled_weight_decay", type(optimizer) is torch.optim.AdamW)
+                compat.fused_adam([each.weights, each.gradients, *each.moments], each.counts, each.group, decoupled)
 
 
 def _zero_grad(zero_grad: Function, optimizer: Any, set_to_none: bool = True) -> None:

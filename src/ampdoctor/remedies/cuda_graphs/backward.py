@@ -1,0 +1,43 @@
+"""A recorded backward pass, and the way in which its gradients reach the script.
+
+Copying a large model's gradients takes milliseconds. So the script gets the weights' gradients where the replay puts
+them, for as long as it lets go of them before the next replay, as `zero_grad` does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...probe.torch import compat
+
+_OWN_USES = 2  # of a gradient's memory: by our tensor, and by the storage object through which we count
+
+
+class Backward:
+    def __init__(
+        self, replay: Callable[[], None], cotangents: list[Any], gradients: list[Any], lend: list[bool]
+    ) -> None:
+        """It takes `gradients` over. One that shares its memory with any other tensor is always copied."""
+        gradients[:] = [None if gradient is None else gradient.data for gradient in gradients]
+        self._replay, self._cotangents, self._gradients = replay, cotangents, gradients
+        storages = {at: each.untyped_storage() for at, each in enumerate(gradients) if each is not None}
+        uses = dict(zip(storages, compat.uses_of(list(storages.values()))))
+        self._lent = [at for at, (count, _) in uses.items() if lend[at] and count == _OWN_USES]
+        self._copied = sorted(set(storages) - set(self._lent))
+        self._storages, self._at_rest = [storages[at] for at in self._lent], [uses[at] for at in self._lent]
+
+    def is_lent_out(self) -> bool:
+        return compat.uses_of(self._storages) != self._at_rest
+
+    def replay(self, cotangents: Sequence[Any]) -> list[Any]:
+        for static, cotangent in zip(self._cotangents, cotangents):
+            if static is not None:
+                static.copy_(cotangent)
+        self._replay()
+        gradients = list(self._gradients)
+        for at in self._lent:
+            gradients[at] = gradients[at].data
+        for at, copy in zip(self._copied, compat.scaled_copies([gradients[at] for at in self._copied], 1)):
+            gradients[at] = copy
+        return gradients

@@ -1,0 +1,90 @@
+"""The forms in which `compile` gives a first convolution and a pooling to the compiler."""
+
+import random
+
+import pytest
+import torch
+from conftest import recent
+from in_process import DEVICES
+from recipes import twins
+from torch import nn
+from torch.nn import functional
+
+from ampdoctor.remedies.compile import rewrites
+
+pytestmark = recent
+
+
+@pytest.fixture(autouse=True)
+def on_any_device(monkeypatch):
+    monkeypatch.setattr(rewrites, "DEVICES", ("cpu", "cuda"))
+
+
+def with_gradients(function, *tensors):
+    output = function(*tensors)
+    cotangent = torch.randint(-3, 4, output.shape, generator=torch.Generator().manual_seed(0))
+    return output, torch.autograd.grad(output, tensors, cotangent.to(output.dtype))
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_a_folded_convolution_has_the_same_sums(monkeypatch, seed):
+    monkeypatch.setattr(rewrites, "HALF", (torch.float64,))
+    draw, given = random.Random(seed), []
+    channels, stride, padding = draw.randint(1, 4), draw.randint(2, 4), draw.randint(0, 3)
+    shapes = [(2, channels, *draw.choices(range(9, 20), k=2)), (5, channels, *draw.choices(range(stride, 9), k=2)), [5]]
+    tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+    def convolve(input, *rest):
+        given.append(input.shape[1])
+        return functional.conv2d(input, *rest)
+
+    folded = with_gradients(lambda *each: rewrites._folded_conv2d(convolve, *each, stride, padding), *tensors)
+    torch.testing.assert_close(folded, with_gradients(lambda *each: torch.conv2d(*each, stride, padding), *tensors))
+    assert given[0] % 8 == 0
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_a_pooling_sends_each_gradient_to_the_same_pixel(seed):
+    draw, stride = random.Random(seed), seed % 3 + 1
+    size = draw.randint(stride + 1, 2 * stride)
+    options = size, stride, draw.randint(0, size // 2)
+    # Few values make many ties, and the first picture has more positions than 16 bits hold.
+    sides = draw.choices(range(7, 15), k=2) if seed else (301, 299)
+    pictures = torch.randint(3, (2, 2, *sides)).float().requires_grad_()
+    ours = with_gradients(lambda x: rewrites._max_pool2d(None, x, *options), pictures)
+    torch.testing.assert_close(ours, with_gradients(lambda x: functional.max_pool2d(x, *options), pictures))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_compiled_model_has_both_and_trains_as_written(monkeypatch, device):
+    compiled = []
+
+    def backend(graph, _):
+        compiled.extend(graph.graph.nodes)
+        return graph.forward
+
+    if device == "cpu":
+        real = torch.compile
+        monkeypatch.setattr(
+            torch, "compile", lambda *args, mode=None, **options: real(*args, **{"backend": backend, **options})
+        )
+
+    def job():
+        model = nn.Sequential(nn.Conv2d(3, 8, 7, 2, 3), nn.MaxPool2d(3, 2, 1)).to(device)
+        with torch.no_grad():
+            model[0].weight.copy_(torch.randint(-1, 2, (8, 3, 7, 7)))
+            model[0].bias.zero_()
+        for side in (16, 16, 16, 16, 16, 19, 19):  # small whole numbers are exact in bf16
+            model.zero_grad()
+            with torch.autocast(device, torch.bfloat16):
+                output = model(torch.randint(-1, 2, (2, 3, side, side), device=device).float())
+            output.sum().backward()
+        return output, model[0].weight.grad
+
+    plain, rewritten, said = twins(job, remedies=["compile"], device=device)
+    torch.testing.assert_close(plain, rewritten)
+    assert "steps aside" not in said
+    if device == "cpu":
+        weights = [node.args[1].meta["example_value"].shape for node in compiled if node.target is torch.conv2d]
+        assert weights[0] == (8, 16, 4, 4)
+        assert any("autograd_function_apply" in str(node.target) for node in compiled)
