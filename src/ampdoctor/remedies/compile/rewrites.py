@@ -96,13 +96,14 @@ class _OverlappingPool(torch.autograd.Function):
         rows, columns = ((size - 1 + margin) // step + 2 for size in (height, width))
 
         def of_each_window(pooled: torch.Tensor) -> list[torch.Tensor]:
-            """For the four that may hold a pixel."""
-            padded = functional.pad(pooled, (1, columns - 1 - pooled.shape[3], 1, rows - 1 - pooled.shape[2]))
-            spread = padded[:, :, :, None, :, None].expand(-1, -1, -1, step, -1, step).flatten(4, 5).flatten(2, 3)
+            """For the four that may hold a pixel. The channels come last, as the compiler has them."""
+            edges = 0, 0, 1, columns - 1 - pooled.shape[3], 1, rows - 1 - pooled.shape[2]
+            padded = functional.pad(pooled.permute(0, 2, 3, 1), edges)
+            spread = padded[:, :, None, :, None].expand(-1, -1, step, -1, step, -1).flatten(3, 4).flatten(1, 2)
             starts = (margin, margin + step)
-            return [spread[:, :, top : top + height, left : left + width] for top in starts for left in starts]
+            return [spread[:, top : top + height, left : left + width] for top in starts for left in starts]
 
-        own = torch.arange(height * width, device=gradient.device).view(height, width).to(torch.int16)
+        own = torch.arange(height * width, device=gradient.device).view(height, width, 1).to(torch.int16)
         windows = zip(of_each_window(context.saved_tensors[0]), of_each_window(gradient))
         shares = [torch.where(position == own, share, 0) for position, share in windows]
-        return shares[0] + shares[1] + shares[2] + shares[3], None, None, None
+        return (shares[0] + shares[1] + shares[2] + shares[3]).permute(0, 3, 1, 2), None, None, None
