@@ -14,7 +14,7 @@ from ...probe.torch.remedy import Obstacles, Remedy
 from ...probe.torch.tracing import dynamo
 from ...probe.torch.tracing.autocast_blocks import with_autocast_blocks
 from ...probe.torch.tracing.runs import Direct, Refused, Run, Runner
-from .rewrites import rewritten
+from .folding import with_folded_strides
 from .spec import Options
 
 
@@ -45,7 +45,7 @@ class _Compiled(Runner):
         super().__init__(self._call, graph)
         mode = "max-autotune-no-cudagraphs" if options.mode.startswith("max-autotune") else "default"
         self._compile = partial(dynamo.compile_own, mode=mode)
-        graph = rewritten(graph)
+        graph = with_folded_strides(graph)
         in_regions = by_regions(graph, self._region) if options.regional else None
         self._compiled = in_regions or self._compile(with_autocast_blocks(graph))
         self._failure: str | None = None

@@ -26,8 +26,9 @@ def _edit(_: NoOptions, workload: Workload) -> list[Edit]:
 SPEC = Spec(
     title="CUDA graphs",
     does="Records the forward and backward kernels of each graph that Dynamo finds in the model, and replays each with "
-    "one launch. Dynamo's guards decide on every call whether a recording still holds. Outputs and gradients are "
-    "copied out of the recording's memory. A patch has the step call the model through `torch.compile`'s graphs.",
+    "one launch. Dynamo's guards decide on every call whether a recording still holds. Outputs are copied out of the "
+    "recording's memory. So are the weights' gradients, once the script keeps one until the next backward pass. A "
+    "patch has the step call the model through `torch.compile`'s graphs.",
     applies="The step is launch-bound, and its shapes repeat.",
     numbers="The same kernels, and so the same numbers. A gradient of a gradient, as in a gradient penalty, is added "
     "to the other gradients in another order, which changes the rounding in half precision.",

@@ -1,4 +1,4 @@
-"""The forms in which `compile` gives a first convolution and a pooling to the compiler."""
+"""The form in which `compile` gives a first convolution to the compiler."""
 
 import random
 
@@ -10,14 +10,14 @@ from recipes import twins
 from torch import nn
 from torch.nn import functional
 
-from ampdoctor.remedies.compile import rewrites
+from ampdoctor.remedies.compile import folding
 
 pytestmark = recent
 
 
 @pytest.fixture(autouse=True)
 def on_any_device(monkeypatch):
-    monkeypatch.setattr(rewrites, "DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(folding, "DEVICES", ("cpu", "cuda"))
 
 
 def with_gradients(function, *tensors):
@@ -28,7 +28,7 @@ def with_gradients(function, *tensors):
 
 @pytest.mark.parametrize("seed", range(25))
 def test_a_folded_convolution_has_the_same_sums(monkeypatch, seed):
-    monkeypatch.setattr(rewrites, "HALF", (torch.float64,))
+    monkeypatch.setattr(folding, "HALF", (torch.float64,))
     draw, given = random.Random(seed), []
     channels, stride, padding = draw.randint(1, 4), draw.randint(2, 4), draw.randint(0, 3)
     shapes = [(2, channels, *draw.choices(range(9, 20), k=2)), (5, channels, *draw.choices(range(stride, 9), k=2)), [5]]
@@ -38,25 +38,13 @@ def test_a_folded_convolution_has_the_same_sums(monkeypatch, seed):
         given.append(input.shape[1])
         return functional.conv2d(input, *rest)
 
-    folded = with_gradients(lambda *each: rewrites._folded_conv2d(convolve, *each, stride, padding), *tensors)
+    folded = with_gradients(lambda *each: folding._folded_conv2d(convolve, *each, stride, padding), *tensors)
     torch.testing.assert_close(folded, with_gradients(lambda *each: torch.conv2d(*each, stride, padding), *tensors))
     assert given[0] % 8 == 0
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_a_pooling_sends_each_gradient_to_the_same_pixel(seed):
-    draw, stride = random.Random(seed), seed % 3 + 1
-    size = draw.randint(stride + 1, 2 * stride)
-    options = size, stride, draw.randint(0, size // 2)
-    # Few values make many ties, and the first picture has more positions than 16 bits hold.
-    sides = draw.choices(range(7, 15), k=2) if seed else (301, 299)
-    pictures = torch.randint(3, (2, 2, *sides)).float().requires_grad_()
-    ours = with_gradients(lambda x: rewrites._max_pool2d(None, x, *options), pictures)
-    torch.testing.assert_close(ours, with_gradients(lambda x: functional.max_pool2d(x, *options), pictures))
-
-
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_compiled_model_has_both_and_trains_as_written(monkeypatch, device):
+def test_a_compiled_model_has_it_and_trains_as_written(monkeypatch, device):
     compiled = []
 
     def backend(graph, _):
@@ -70,7 +58,7 @@ def test_a_compiled_model_has_both_and_trains_as_written(monkeypatch, device):
         )
 
     def job():
-        model = nn.Sequential(nn.Conv2d(3, 8, 7, 2, 3), nn.MaxPool2d(3, 2, 1)).to(device)
+        model = nn.Sequential(nn.Conv2d(3, 8, 7, 2, 3)).to(device)
         with torch.no_grad():
             model[0].weight.copy_(torch.randint(-1, 2, (8, 3, 7, 7)))
             model[0].bias.zero_()
@@ -81,10 +69,9 @@ def test_a_compiled_model_has_both_and_trains_as_written(monkeypatch, device):
             output.sum().backward()
         return output, model[0].weight.grad
 
-    plain, rewritten, said = twins(job, remedies=["compile"], device=device)
-    torch.testing.assert_close(plain, rewritten)
+    plain, folded, said = twins(job, remedies=["compile"], device=device)
+    torch.testing.assert_close(plain, folded)
     assert "steps aside" not in said
     if device == "cpu":
         weights = [node.args[1].meta["example_value"].shape for node in compiled if node.target is torch.conv2d]
         assert weights[0] == (8, 16, 4, 4)
-        assert any("autograd_function_apply" in str(node.target) for node in compiled)
