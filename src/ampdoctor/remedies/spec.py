@@ -75,6 +75,7 @@ class Workload:
     loss_share: float = 0.0
     optimizer_share: float = 0.0
     communication_share: float = 0.0
+    upload_share: float = 0.0  # copies from the host
     launch_share: float = 0.0  # the host's time for launching its kernels
     busy_share: float = 1.0
 
@@ -133,6 +134,7 @@ class Spec(Generic[_Options]):
     # A guess at the share of the step that it saves, by which `tune` orders its tries.
     promise: Callable[[Workload], float] = lambda _: 0.0
     needs: str | None = None  # `tune` tries it only on top of this remedy
+    idle_under: str | None = None  # and not on top of this one
     edit: Callable[[_Options, Workload], list[Edit]] = lambda _, __: []
     covers_edit_of: str | None = None  # its edit also does what this remedy's does
     in_others_edit: bool = False  # the edit of the remedy that it needs does this too

@@ -128,9 +128,11 @@ def precision_moves(record: Record, current: Setting, step_ms: float) -> list[Ch
 
 
 def suits(move: Change, setting: Setting) -> bool:
-    """Some remedies do nothing outside half precision, or without another remedy."""
+    """Some remedies do nothing outside half precision, or without another remedy, or beside one."""
     present, specs = {None, *(each.name for each in setting.remedies)}, specs_of(move)
     is_half = setting.precision in (*HALF, AS_WRITTEN)
+    if any(spec.idle_under and spec.idle_under in present for spec in specs):
+        return False
     return all(spec.needs in present and (is_half or not spec.half_only) for spec in specs)
 
 

@@ -53,6 +53,7 @@ def workload_of(record: Record, profile: Profile | None) -> Workload:
         loss_share=sum(op.ms for op in operators if any(name in op.name for name in _LOSSES)) / busy_ms,
         optimizer_share=sum(op.ms for op in operators if op.kind == "optimizer") / busy_ms,
         communication_share=(profile.ledger.get("communication", 0.0) if profile else 0.0) / busy_ms,
+        upload_share=sum(ms for op in operators for name, ms in op.kernels.items() if "HtoD" in name) / busy_ms,
         launch_share=_LAUNCH_MS * sum(op.launches for op in operators) / busy_ms,
         busy_share=busy_ms / profile.step_ms if profile and profile.step_ms else 1.0,
     )

@@ -249,13 +249,14 @@ def tuned_on_wide_layers(price, launches=0, judge=None):
     return search_on_wide_layers(price, launches, judge).best
 
 
-def search_on_wide_layers(price, launches=0, judge=None, clock=lambda: 0.0):
+def search_on_wide_layers(price, launches=0, judge=None, clock=lambda: 0.0, packages=("torchao",)):
     """Most of the step is in layers of three widths. `price` is given the options of each remedy."""
     layers = [Operator("aten::mm", "matmul", ms=3, shapes=[[8192, size], [size, 8192]]) for size in (1024, 2048, 4096)]
     profile = Profile(
         "", True, 10, 10, {}, [*layers, Operator("aten::_log_softmax", "softmax", ms=1, launches=launches)]
     )
-    record = Record(command="run", subject="bf16", environment=Environment(device=GPU, versions={"torchao": "1"}))
+    record = Record(command="run", subject="bf16", environment=Environment(device=GPU))
+    record.environment.versions = dict.fromkeys(packages, "1")
     record.script = Script(models=["GPT"], trains=True, autocast=[("cuda", "bf16", None)])
     record.variants = [Variant("bf16", profile=profile)]
     timer, judge = FormulaTimer(lambda _, remedies: price(remedies)), judge or FormulaJudge()
@@ -327,6 +328,22 @@ ALL_COMPILED = {"compile", "fp8-linear", "fused-loss"}
 def test_what_needs_the_compiler_is_tried_only_on_top_of_it(compiled, kept):
     best = tuned_on_wide_layers(lambda remedies: math.prod(compiled if name == "compile" else 0.8 for name in remedies))
     assert {use.name for use in best.timing.setting.remedies} == kept
+
+
+@pytest.mark.parametrize(("compiled", "kept"), [(0.8, {"compile", "fused-loss"}), (1.0, {"liger"})])
+def test_liger_is_tried_where_compiling_gains_nothing(compiled, kept):
+    def price(remedies):
+        return math.prod({"compile": compiled, "liger": 0.9}.get(name, 1) for name in remedies)
+
+    search = search_on_wide_layers(price, packages=["transformers", "liger_kernel"])
+    assert {use.name for use in search.best.timing.setting.remedies} == kept
+
+
+@pytest.mark.parametrize(("kernel", "tried"), [("Memcpy HtoD (Pinned -> Device)", True), ("Memcpy DtoD", False)])
+def test_prefetching_is_tried_where_the_gpu_copies_from_the_host(kernel, tried):
+    profile = Profile("", True, 10, 10, {}, [Operator("aten::copy_", "other", ms=2, kernels={kernel: 2})])
+    record = Record(command="run", subject="bf16", script=Script(), variants=[Variant("bf16", profile=profile)])
+    assert (use("prefetch-batches") in moves_for(record, "bf16")) == tried
 
 
 def test_a_remedy_whose_preconditions_fail_is_not_tried():

@@ -64,10 +64,13 @@ class ActiveRemedies:
         if remedy in self.undo:
             self.remedies = [other for other in self.remedies if other is not remedy]
             self.undo.pop(remedy).close()
-            self._prepared.operators = None
-            self._gather_operators()
-            self._job.graph_runners.clear()
+            self.renew_operators()
         self._tell(remedy.name, remedy.problem or "")
+
+    def renew_operators(self) -> None:
+        self._prepared.operators = None
+        self._gather_operators()
+        self._job.graph_runners.clear()
 
     def passed_over(self, remedy: Remedy[Any], reason: str) -> None:
         self._tell(remedy.name, reason)

@@ -123,12 +123,33 @@ def batches_handed(iterator: Any) -> int:
 
 def ready_batches(iterator: Any) -> int | None:
     """`_data_queue` and `_task_info`. Without them, a queue that an earlier block filled goes unnoticed."""
-    if getattr(iterator, "prefetching_iterator", None) is not None:
-        iterator = iterator.prefetching_iterator
+    iterator = _working(iterator)
     try:
         return int(iterator._data_queue.qsize()) + sum(len(task) == 2 for task in list(iterator._task_info.values()))
     except (AttributeError, NotImplementedError):
         return None
+
+
+def has_workers(iterator: Any) -> bool:
+    """Its own, or those of `loader-workers`."""
+    return loader_workers(_working(iterator)) > 0
+
+
+def pinned_next_batch(iterator: Any) -> Any:
+    """Leaves it in the queue. None if it is not ready, and without `_data_queue`, `_task_info` and `_rcvd_idx`."""
+    iterator = _working(iterator)
+    try:
+        with iterator._data_queue.mutex:
+            waiting = list(iterator._data_queue.queue)
+        waiting += [(number, task[1]) for number, task in iterator._task_info.items() if len(task) == 2]
+        return next((batch for number, batch in waiting if number == iterator._rcvd_idx), None)
+    except (AttributeError, TypeError, ValueError):
+        return None
+
+
+def _working(iterator: Any) -> Any:
+    ours = getattr(iterator, "prefetching_iterator", None)
+    return iterator if ours is None else ours
 
 
 def uncompiled_module_call() -> tuple[Any, str]:

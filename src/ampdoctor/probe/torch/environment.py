@@ -36,8 +36,9 @@ def fingerprint(device: str, index: int | None = None) -> wire.Environment:
     if device == "cuda":
         versions.update(cudnn=_cudnn_version(), cublas=_cublas_version())
     versions.update({name: str(getattr(sys.modules.get(name), "__version__", "")) for name in _PACKAGES})
-    if importlib.util.find_spec("torchao"):
-        versions["torchao"] = importlib.metadata.version("torchao")
+    for name in filter(importlib.util.find_spec, ("torchao", "liger_kernel")):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # a checkout on the path, or a nightly
+            versions[name] = importlib.metadata.version(name)
     return wire.Environment(
         devices.describe(device, index),
         devices.describe("cpu") if device == "cpu" else describe_cpu(usable_cores()),

@@ -29,6 +29,8 @@ class Owner(Protocol):
 
     def passed_over(self, remedy: Remedy[Any], reason: str) -> None: ...
 
+    def renew_operators(self) -> None: ...
+
 
 class Remedy(Generic[_Options]):
     """A remedy is activated and undone at step boundaries, many times over. Changes go through `undo`."""
@@ -60,6 +62,10 @@ class Remedy(Generic[_Options]):
     def pass_over(self, reason: str) -> None:
         """It leaves one optimizer, loader or call alone, and may act on others."""
         self._owner.passed_over(self, reason)
+
+    def renew_replacements(self) -> None:
+        """It has learnt of more to replace."""
+        self._owner.renew_operators()
 
     def set_up(self) -> None:
         """Makes the state that outlives an activation."""

@@ -37,5 +37,6 @@ SPEC = Spec(
     suggest=_suggest,
     edit=_edit,
     makes_own_plans=True,
+    keeps_compiled_code=True,
     own_process=True,  # cuDNN keeps the plan of a shape for the life of the process
 )

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -61,9 +62,11 @@ def sampler_obstacle(sampler: Any) -> str | None:
     return next(filter(None, map(sampler_obstacle, inner)), None)
 
 
+@dataclass(eq=False)
 class _Loaded:
-    def __init__(self, batch: Any, fingerprint: int, failure: str | None = None) -> None:
-        self.batch, self.fingerprint, self.failure = batch, fingerprint, failure
+    batch: Any
+    fingerprint: int
+    failure: str | None = None
 
     def pin_memory(self) -> _Loaded:
         self.batch = map_tensors(lambda t: t.pin_memory() if type(t) is torch.Tensor else t, self.batch)
