@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
 from ampdoctor.probe.torch.autocasting import own_autocast
+from ampdoctor.probe.torch.tensors import ORDINARY
 
 _WRITES_STATISTICS = ("native_batch_norm", "_native_batch_norm_legit")
 
@@ -77,7 +78,7 @@ def _unheld(result, calls):
 
 
 def _tensors(tree):
-    return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor) and not each.is_sparse]
+    return [each for each in tree_leaves(tree) if type(each) in ORDINARY and not each.is_sparse]
 
 
 def _address(tensor):
