@@ -1,6 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+JOB_TESTS := tests/e2e $(wildcard tests/contract/test_sandbox_*.py)
 ENVIRONMENTS := .venv/.dev .venv/tensorflow/.ready .venv/mxnet/.ready .venv/torchao/.ready
 
 # Compiling every installed module takes minutes. Python compiles the few that are used, and must be free to keep them.
@@ -10,18 +11,23 @@ PIP := $(BIN)/pip install -q --no-compile
 UV := $(BIN)/uv pip install -q $(addprefix --find-links ,$(PIP_FIND_LINKS))
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test all-tests quick coverage snapshots lint docs
+.PHONY: demo test job-tests other-tests quick coverage snapshots lint docs
 
 demo: .venv/.demo
 	$(BIN)/ampdoctor demo
 
-# Side by side, since one install or lint alone would leave a core idle.
+# Side by side, since one install alone would leave a core idle.
 test:
 	$(MAKE) --jobs=2 $(ENVIRONMENTS)
-	$(MAKE) --jobs=2 lint all-tests
+	$(MAKE) --jobs=2 job-tests other-tests
 
-all-tests: $(ENVIRONMENTS)
-	$(BIN)/pytest -n 2 --dist worksteal -q --durations=12
+job-tests: $(ENVIRONMENTS)
+	$(BIN)/pytest -n 2 --dist worksteal -q --durations=12 $(JOB_TESTS)
+
+# In the time that the jobs spend waiting, and so without disturbing their timings.
+other-tests: $(ENVIRONMENTS)
+	nice -n 19 $(MAKE) lint
+	nice -n 19 $(BIN)/pytest -q $(addprefix --ignore=,$(JOB_TESTS))
 
 quick: lint
 	$(BIN)/pytest -n 2 -q tests/unit tests/recordings

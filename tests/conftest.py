@@ -13,10 +13,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 from packaging.version import Version
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+_UNTIMED = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
+settings.register_profile("seeded", derandomize=True, max_examples=60, database=None, **_UNTIMED)
 settings.load_profile("seeded")
 
 # Earlier releases cannot be traced safely, or lack fp16 autocast and FSDP on the CPU. Today's trainers need one too.
