@@ -1,14 +1,20 @@
 """What the benchmarks have in common: choosing cases, plain timing and running `tune`."""
 
+import contextlib
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import tomllib
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from subprocess import PIPE
+
+import psutil
 
 from ampdoctor.process.device_lock import DeviceLock
 
@@ -46,6 +52,13 @@ class Plain:
         while not self._ready.exists() and self._process.poll() is None:
             time.sleep(0.05)
 
+    def signal_all(self, number):
+        with contextlib.suppress(psutil.Error):
+            own = psutil.Process(self._process.pid)
+            for process in [own, *own.children(recursive=True)]:
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(number)
+
     def step_ms(self):
         """NaN if the script fails."""
         with self._folder:
@@ -72,6 +85,28 @@ def plain_groups(subjects, at_once, start):
             each.wait_until_ready()
         for subject, started in group:
             yield subject, {name: each.step_ms() for name, each in started.items()}
+
+
+def timed_when_ready(starts, at_once):
+    """`starts` holds a function that makes a Plain, by key. While one is timed, the others are stopped."""
+    running, turn = set(), threading.Lock()
+
+    def timed(key):
+        with turn:
+            running.add(plain := starts[key]())
+        plain.wait_until_ready()
+        with turn:
+            running.remove(plain)
+            try:
+                for other in running:
+                    other.signal_all(signal.SIGSTOP)
+                return key, plain.step_ms()
+            finally:
+                for other in running:
+                    other.signal_all(signal.SIGCONT)
+
+    with ThreadPoolExecutor(at_once) as pool:
+        yield from (done.result() for done in as_completed([pool.submit(timed, key) for key in starts]))
 
 
 def tune(script, output, *options, arguments=(), env=None):

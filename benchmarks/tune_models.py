@@ -7,20 +7,22 @@ All times but the claimed one come from plain.py; the recipe's under `ampdoctor 
 
 import argparse
 import math
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
 from rows import report
-from shared import HERE, Plain, ingredients, output_folder, plain_groups, step_options, tune
+from shared import HERE, Plain, ingredients, output_folder, step_options, timed_when_ready, tune
 
 RIVALS_SCRIPT = HERE / "rivals.py"
 COMPILERS = ["reduce-overhead", "max-autotune"]
+OURS = ("as written", "recipe")
 COLUMNS = ["as written", *COMPILERS, "liger", "by-hand", "by-hand-fp8", "recipe"]
 # These have no plain loop, and take a rival's name themselves.
 OWN_RIVALS = {"lora": [*COMPILERS, "liger"], "generate": COMPILERS}
 SIX_MODELS = ("bert", "gpt2", "mlp", "mobilenet", "resnet18", "resnet50")
-MOST_STARTED_AT_ONCE = 2  # each has up to seven processes, which hold their GPU memory while they wait
 
 
 def rivals_of(name, fp8):
@@ -28,14 +30,31 @@ def rivals_of(name, fp8):
     return OWN_RIVALS.get(name, [*COMPILERS, "by-hand", *for_llama])
 
 
-def start_timings(script, record, options):
+def start(script, record, name):
     lines = enumerate(script.read_text().splitlines(), 1)
     timing = [*step_options(record), *(f"--line={at}" for at, line in lines if "plain.py's step" in line), script]
-    started = {"as written": Plain(*timing), "recipe": Plain(*timing, recipe=(record["recipe"] or {}).get("path"))}
+    if name in OURS:
+        return Plain(*timing, recipe=(record["recipe"] or {}).get("path") if name == "recipe" else None)
     if script.stem not in OWN_RIVALS:
         timing = ["--ready-after=10", f"--line={len(RIVALS_SCRIPT.read_text().splitlines())}", RIVALS_SCRIPT, script]
-    rivals = [rival for rival in rivals_of(script.stem, options.fp8) if rival not in options.without]
-    return started | {rival: Plain(*timing, rival) for rival in rivals}
+    return Plain(*timing, name)
+
+
+def rows_of(tuned, options):
+    """Gives each script's times as soon as it has them all."""
+    wanted = {script: {*OURS, *rivals_of(script.stem, options.fp8)} - set(options.without) for script in tuned}
+    starts = {
+        (script, name): partial(start, script, record, name)
+        for name in sorted(COLUMNS, key=lambda name: name != "max-autotune")  # it takes longest to start
+        for script, record in tuned.items()
+        if name in wanted[script]
+    }
+    times = {script: {} for script in tuned}
+    for (script, name), step_ms in timed_when_ready(starts, 2 * options.jobs):
+        times[script][name] = step_ms
+        print(f"{script.stem}, {name}: {step_ms:.4g} ms", file=sys.stderr)
+        if set(times[script]) == wanted[script]:
+            yield script, times[script]
 
 
 def main():
@@ -51,12 +70,10 @@ def main():
     scripts = [HERE / "models" / f"{name}.py" for name in options.names]
     tuning = ["--budget", options.budget, *["--allow=fp8"] * options.fp8]
     with ThreadPoolExecutor(options.jobs) as pool:
-        tuned = list(pool.map(lambda script: (script, tune(script, output, *tuning)), scripts))
-    if failed := [script.stem for script, record in tuned if record is None]:
-        raise SystemExit(f"tune failed on {', '.join(failed)}. Its output is in {output}.")
-    at_once = min(options.jobs, MOST_STARTED_AT_ONCE)
-    for (script, record), times in plain_groups(tuned, at_once, lambda each: start_timings(*each, options)):
-        recipe = record["recipe"]
+        records = dict(zip(scripts, pool.map(lambda script: tune(script, output, *tuning), scripts), strict=True))
+    tuned = {script: record for script, record in records.items() if record}
+    for script, times in rows_of(tuned, options):
+        recipe = tuned[script]["recipe"]
         gains += [times.get(COMPILERS[0], math.nan) / times["recipe"]] * (script.stem in SIX_MODELS)
         chosen = {"claimed": recipe and recipe["step_ms"], "The recipe holds": ingredients(recipe)}
         report(
@@ -64,6 +81,8 @@ def main():
         )
     if len(gains) == len(SIX_MODELS):
         print(f"\nGeometric mean of the six models over {COMPILERS[0]}: {geometric_mean(gains):.2f}x.")
+    if failed := [script.stem for script in scripts if script not in tuned]:
+        raise SystemExit(f"tune failed on {', '.join(failed)}. Its output is in {output}.")
 
 
 if __name__ == "__main__":
