@@ -9,6 +9,8 @@ ENVIRONMENTS := .venv/.dev .venv/tensorflow/.ready .venv/mxnet/.ready .venv/torc
 PIP := $(BIN)/pip install -q --no-compile
 # The tests' packages take pip minutes to install. uv does not read pip's settings.
 UV := $(BIN)/uv pip install -q $(addprefix --find-links ,$(PIP_FIND_LINKS))
+# Linux may share the cores out by session, and then `nice` alone does nothing.
+YIELDING := setsid --wait sh -c '(echo 19 > /proc/self/autogroup) 2> /dev/null; exec nice -n 19 "$$@"' sh
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test job-tests other-tests quick coverage snapshots lint docs
@@ -26,8 +28,8 @@ job-tests: $(ENVIRONMENTS)
 
 # In the time that the jobs spend waiting, and so without disturbing their timings.
 other-tests: $(ENVIRONMENTS)
-	nice -n 19 $(MAKE) lint
-	nice -n 19 $(BIN)/pytest -q $(addprefix --ignore=,$(JOB_TESTS))
+	$(YIELDING) $(MAKE) lint
+	$(YIELDING) $(BIN)/pytest -q $(addprefix --ignore=,$(JOB_TESTS))
 
 quick: lint
 	$(BIN)/pytest -n 2 -q tests/unit tests/recordings
