@@ -2,6 +2,7 @@
 
 import logging
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,11 @@ from conftest import recent
 from in_process import DEVICES
 from recipes import applied, twins
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ampdoctor.probe.torch.gradients import nodes_behind
+from ampdoctor.probe.torch.tracing import dynamo
+from ampdoctor.remedies.fused_loss import torch as fused_loss
 
 pytestmark = recent
 JOINED = ["cuda-graphs", "fused-loss"]
@@ -108,3 +114,53 @@ def test_a_warning_that_transformers_gives_once_is_given_and_does_not_cut_the_gr
             model.is_late = step > 3
             _, loss = model(torch.randn(5, 4), torch.randint(9, (5,)))
     assert (loss.grad_fn.name(), caplog.messages.count("late")) == ("_LossBackward", 1)
+
+
+def then_written(logits, labels):
+    loss = nn.functional.cross_entropy(logits, labels)
+    logits.detach().div_(2)
+    return loss.div_(3)
+
+
+def with_a_penalty(logits, labels):
+    loss = nn.functional.cross_entropy(logits, labels)
+    return loss + torch.autograd.grad(loss, logits, create_graph=True)[0].square().sum()
+
+
+def checkpointed(logits, labels):
+    return checkpoint(nn.functional.cross_entropy, logits, labels, use_reentrant=False)
+
+
+# Each with whether it is compiled.
+OWN_LOSSES = {
+    "a module with options": (nn.CrossEntropyLoss(ignore_index=1, label_smoothing=0.1, reduction="sum"), True),
+    "soft targets": (lambda logits, _: nn.functional.cross_entropy(logits, logits.detach().exp().softmax(1)), False),
+    "then written": (then_written, True),
+    "with a penalty": (with_a_penalty, True),
+    "checkpointed": (checkpointed, False),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", OWN_LOSSES)
+def test_a_loss_that_the_script_makes_is_compiled_where_that_is_safe(monkeypatch, name, device):
+    (loss_of, is_compiled), usual = OWN_LOSSES[name], torch._C._nn.cross_entropy_loss
+    monkeypatch.setattr(fused_loss, "FEWEST_LOGITS", 20)
+    if device == "cpu":  # it saves what Inductor would, and needs no C++ compiler
+        monkeypatch.setattr(dynamo, "compile_own", partial(with_partitioner, dynamo.compile_own))
+
+    def job():
+        model, losses = nn.Linear(4, 9).to(device), []
+        for rows in (5, 5, 5, 7):
+            losses.append(loss_of(model(torch.randn(rows, 4, device=device)), torch.randint(9, (rows,), device=device)))
+            losses[-1].backward()
+            assert torch._C._nn.cross_entropy_loss is usual
+        return (losses, model.weight.grad), [node.name() for node in nodes_behind(losses[-1:])]
+
+    (plain, _), (compiled, nodes), said = twins(job, remedies=["fused-loss"], device=device)
+    torch.testing.assert_close(plain, compiled)
+    assert (any("TracedGraph" in node for node in nodes), said) == (is_compiled, "")
+
+
+def with_partitioner(compile_own, function, mode=None, backend="aot_eager_decomp_partition"):
+    return compile_own(function, backend=backend)

@@ -317,6 +317,15 @@ def fused_adam(tensors: list[list[Any]], steps: list[Any], group: dict[str, Any]
     kernel(*tensors, [], steps, beta1=beta1, beta2=beta2, **options)
 
 
+def route_cross_entropy(patches: Any, around: Callable[..., Any]) -> None:
+    """`_nn.cross_entropy_loss`, which `cross_entropy` calls under any name, with all its arguments in order."""
+
+    def route(loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return around(loss, *args) if len(args) == 6 and not is_compiling() else loss(*args, **kwargs)
+
+    patches.wrap(_torch._C._nn, "cross_entropy_loss", route)
+
+
 def scaled_copies(tensors: list[torch.Tensor], factor: float) -> list[torch.Tensor]:
     """`_foreach_mul`, which launches a few kernels for any number of tensors."""
     return list(_torch._foreach_mul(tensors, factor)) if tensors else []

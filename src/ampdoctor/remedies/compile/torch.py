@@ -35,10 +35,10 @@ class Implementation(Remedy[Options]):
             self._is_configured = True
 
     def runner(self, inner: Runner) -> Runner:
-        return _Compiled(inner.compilable, self.options)
+        return Compiled(inner.compilable, self.options)
 
 
-class _Compiled(Runner):
+class Compiled(Runner):
     def __init__(self, graph: torch.fx.GraphModule, options: Options) -> None:
         from .regions import by_regions  # torch's passes are slow to import, and every run loads this file
 
