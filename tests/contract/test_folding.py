@@ -33,6 +33,8 @@ def test_a_folded_convolution_has_the_same_sums(monkeypatch, seed):
     channels, stride, padding = draw.randint(1, 4), draw.randint(2, 4), draw.randint(0, 3)
     shapes = [(2, channels, *draw.choices(range(9, 20), k=2)), (5, channels, *draw.choices(range(stride, 9), k=2)), [5]]
     tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    if seed % 3 and channels > 1:
+        tensors[seed % 3 - 1] = tensors[seed % 3 - 1].contiguous(memory_format=torch.channels_last)
 
     def convolve(input, *rest):
         given.append(input.shape[1])
@@ -41,6 +43,7 @@ def test_a_folded_convolution_has_the_same_sums(monkeypatch, seed):
     folded = with_gradients(lambda *each: folding._folded_conv2d(convolve, *each, stride, padding), *tensors)
     torch.testing.assert_close(folded, with_gradients(lambda *each: torch.conv2d(*each, stride, padding), *tensors))
     assert given[0] % 8 == 0
+    assert folded[0].is_contiguous() == torch.conv2d(*tensors, stride, padding).is_contiguous()
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -137,6 +137,7 @@ class Spec(Generic[_Options]):
     idle_under: str | None = None  # and not on top of this one
     edit: Callable[[_Options, Workload], list[Edit]] = lambda _, __: []
     covers_edit_of: str | None = None  # its edit also does what this remedy's does
+    edit_may_fail: bool = False  # on scripts that the remedy serves. The patch is then tried without it
     in_others_edit: bool = False  # the edit of the remedy that it needs does this too
     implies: Callable[[_Options], list[str]] = lambda _: []  # other remedies that come with it
     workers: Callable[[_Options], int] = lambda _: 0  # that load batches under it

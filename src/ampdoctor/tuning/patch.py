@@ -27,7 +27,6 @@ from ampdoctor.tuning.workload import workload_of
 
 _TIMING_S = 4.0
 _NEAR_THE_RECIPE = 1.1
-_GRAPHS = "cuda-graphs"
 
 
 @dataclass(frozen=True)
@@ -58,10 +57,11 @@ def write_patch(
         try:
             step_ms = _tried(draft, written_ms, timer, judge)
         except _NoPatch as failure:
-            # torch's own CUDA graphs refuse some scripts that ours accept.
-            if script is None or not any(use.name == _GRAPHS for each in draft.made for use in each.change.remedies):
+            names = [use.name for each in draft.made for use in each.change.remedies]
+            failed = {name: str(failure) for name in names if catalog()[name].edit_may_fail}
+            if script is None or not failed:
                 raise
-            script = replace(script, edit_obstacles=script.edit_obstacles | {_GRAPHS: str(failure)})
+            script = replace(script, edit_obstacles=script.edit_obstacles | failed)
             draft = _draft(record, script, ingredients, edits, judge)
             step_ms = _tried(draft, written_ms, timer, judge)
         write_file(path, unified_diff([draft.edit, *draft.others]))

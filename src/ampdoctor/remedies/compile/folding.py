@@ -51,7 +51,9 @@ def _folded_conv2d(
     kernel = [-(-size // step) for size in weight.shape[2:]]
     outputs = [(size + 2 * margin - reach) // step + 1 for size, reach in zip(input.shape[2:], weight.shape[2:])]
     squares = [count + reach - 1 for count, reach in zip(outputs, kernel)]
-    return convolve(_folded(input, step, margin, *squares), _folded(weight, step, 0, *kernel), bias)
+    output = convolve(_folded(input, step, margin, *squares), _folded(weight, step, 0, *kernel), bias)
+    is_channels_last = any(each.stride(1) == 1 and not each.is_contiguous() for each in (input, weight))
+    return output.contiguous(memory_format=torch.channels_last if is_channels_last else torch.contiguous_format)
 
 
 def _folded(tensor: torch.Tensor, step: int, margin: int, rows: int, columns: int) -> torch.Tensor:

@@ -41,6 +41,7 @@ SPEC = Spec(
     promise=lambda workload: 1 - workload.busy_share,
     edit=_edit,
     covers_edit_of="compile",
+    edit_may_fail=True,  # torch's own CUDA graphs refuse some scripts that ours accept
     start=Start.TRACES,
     warm_up_steps=8,
     keeps_compiled_code=True,
