@@ -396,8 +396,8 @@ def has_module_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def has_backward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._backward_hooks or module._backward_pre_hooks)
+def has_hooks_either_way(module: torch.nn.Module) -> bool:
+    return has_module_hooks(module) or bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 def all_parts(module: torch.nn.Module) -> list[torch.nn.Module]:

@@ -51,6 +51,14 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return found
 
 
+def those_of_class(kind: type, tensors: list[torch.Tensor], function: Any) -> list[torch.Tensor]:
+    """For a `__torch_function__`, which would call itself for ever if it missed the tensor that it was called for."""
+    found = [tensor for tensor in tensors if type(tensor) is kind]
+    if not found:
+        raise TypeError(f"{function} was given a tensor in a container that ampdoctor does not know")
+    return found
+
+
 def floats_in(value: Any) -> list[torch.Tensor]:
     return [tensor for tensor in tensors_in(value) if tensor.is_floating_point() and is_plain(tensor)]
 

@@ -84,8 +84,8 @@ class Tracer:
     def note_run(self, is_fast: bool, refusal: str | None) -> None:
         self._runs.append((is_fast, refusal))
 
-    def note_failed_backward(self, error: Exception) -> None:
-        self._step_aside(f"a backward pass had to be computed as written ({headline_of(error)})")
+    def note_failed_backward(self, reason: str) -> None:
+        self._step_aside(reason)
 
     def _start_anew(self) -> None:
         """Dynamo does not guard a variable that was unset. It tells its traces apart by their backend's identity."""

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from ...probe.core.patching import Function
-from ...probe.torch.tensors import ORDINARY, tensors_in
+from ...probe.torch.tensors import ORDINARY, tensors_in, those_of_class
 
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -49,8 +49,8 @@ class Rearranged(torch.Tensor):
                 result = func(*args, **kwargs)
                 return result if any(result is tensor for tensor in tensors) else _marked_result(result)
         Rearranged.met_view = Rearranged.met_view or getattr(func, "__name__", "") in _RESHAPES
-        if not [settled(tensor) for tensor in tensors if type(tensor) is Rearranged]:
-            raise TypeError(f"{func} was given a tensor in a container that ampdoctor does not know")
+        for tensor in those_of_class(Rearranged, tensors, func):
+            settled(tensor)
         return func(*args, **kwargs)
 
 

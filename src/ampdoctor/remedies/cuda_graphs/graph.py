@@ -35,10 +35,9 @@ class Graph:
             raise Refused("the model's tensors are not all on one GPU")
         self._device = devices.pop()
         self._recorder = Recorder(self._device)
-        self._constant = [at for at in on_device if at in constant]
         self._is_constant = [at in constant and at in on_device for at in range(len(inputs))]
         self._are_alike = compat.layout_guard(list(inputs)) if len(on_device) == len(inputs) else None
-        self._addresses = [compat.address(inputs[at]) for at in self._constant]
+        self._addresses = self._addresses_in(inputs)
         self._inputs = [_static(value, at in constant) if at in on_device else value for at, value in enumerate(inputs)]
         self._copied = [(at, self._inputs[at].data) for at in on_device if at not in constant]
         self._sources = list(filter(learns, self._inputs))
@@ -62,7 +61,10 @@ class Graph:
         return self._pending() is not None
 
     def fits(self, inputs: Sequence[Any]) -> bool:
-        return list(map(compat.address, compress(inputs, self._is_constant))) == self._addresses
+        return self._addresses_in(inputs) == self._addresses
+
+    def _addresses_in(self, inputs: Sequence[Any]) -> list[int]:
+        return list(map(compat.address, compress(inputs, self._is_constant)))
 
     def takes(self, inputs: Sequence[Any]) -> bool:
         """A quick way to know that nothing has changed, where all inputs are tensors on the device."""
@@ -115,7 +117,7 @@ class Graph:
                 with self._recorder.refusing_to_wait():
                     outputs = self._run_both_ways(function, copies)
                 for at, (copy, value) in enumerate(zip(copies, self._inputs)):
-                    if isinstance(copy, torch.Tensor) and at not in self._constant and _was_written(copy, value):
+                    if isinstance(copy, torch.Tensor) and not self._is_constant[at] and _was_written(copy, value):
                         raise Refused("the model writes into an argument, of which a replay sees only a copy")
             if moment.has_drawn(on_host=True) and self._device.type != "cpu":
                 raise Refused("the model draws random numbers on the host, which a replay would freeze")

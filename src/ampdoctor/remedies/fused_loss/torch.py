@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from ...probe.core.patching import Function, Patches
-from ...probe.core.status import headline_of
 from ...probe.torch import compat
 from ...probe.torch.remedy import Remedy
 from ...probe.torch.tensors import is_plain, tensors_in
@@ -99,5 +98,5 @@ class _Loss:
         if refusal:
             self._pass_over(refusal)
 
-    def note_failed_backward(self, error: Exception) -> None:
-        self._pass_over(f"a backward pass had to be computed as written ({headline_of(error)})")
+    def note_failed_backward(self, reason: str) -> None:
+        self._pass_over(reason)

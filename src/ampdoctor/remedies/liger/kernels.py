@@ -12,7 +12,7 @@ import torch
 
 from ...probe.core.patching import Function
 from ...probe.torch import compat
-from ...probe.torch.gradients import differentiate
+from ...probe.torch.tracing.piece import gradients_of
 
 
 class Kernel(NamedTuple):
@@ -46,10 +46,10 @@ class _Guarded(torch.autograd.Function):
 
 
 def _plain_gradients(plain: Function, inputs: list[torch.Tensor], cotangent: torch.Tensor) -> list[Any]:
-    is_differentiated = torch.is_grad_enabled()
     with torch.enable_grad():
         stand_ins = [each.view_as(each) if each.requires_grad else each.detach().requires_grad_() for each in inputs]
-        return differentiate([plain(*stand_ins)], stand_ins, [cotangent], create_graph=is_differentiated)
+        output = plain(*stand_ins)
+    return gradients_of([output], stand_ins, [cotangent])
 
 
 _apply = compat.direct_apply(_Guarded)

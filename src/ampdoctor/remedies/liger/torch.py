@@ -74,15 +74,13 @@ class Implementation(Remedy[NoOptions]):
 
     def _mlp(self, forward: Function, layer: Any, x: torch.Tensor) -> Any:
         is_known = all(_name(type(each)) in _PROJECTIONS for each in (layer.gate_proj, layer.up_proj))
-        is_watched = compat.has_global_module_hooks() or any(map(_has_hooks, compat.all_parts(layer)[1:]))
+        is_watched = compat.has_global_module_hooks() or any(
+            map(compat.has_hooks_either_way, compat.all_parts(layer)[1:])
+        )
         if is_watched or not is_known or _name(type(layer.act_fn)) not in _SILUS:
             return forward(layer, x)
         gate, up = layer.gate_proj(x), layer.up_proj(x)
         return layer.down_proj((self._gate if _suits(gate, up) and gate.shape == up.shape else _gated)(gate, up))
-
-
-def _has_hooks(part: torch.nn.Module) -> bool:
-    return compat.has_module_hooks(part) or compat.has_backward_hooks(part)
 
 
 def _suits(first: torch.Tensor, second: torch.Tensor) -> bool:

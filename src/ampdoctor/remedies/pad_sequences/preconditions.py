@@ -67,7 +67,7 @@ def model_obstacle(model: torch.nn.Module, length: int = 0) -> str | None:
 def _is_the_librarys_own(model: torch.nn.Module, inner: torch.nn.Module) -> bool:
     """The libraries that patch these classes, such as Liger Kernel, replace `forward`."""
     parts = compat.all_parts(model)
-    if any(compat.has_module_hooks(part) or compat.has_backward_hooks(part) for part in parts):
+    if any(map(compat.has_hooks_either_way, parts)):
         return False
     if any("forward" in vars(part) for part in parts[1:]) or not _has_own_forward(model):
         return False

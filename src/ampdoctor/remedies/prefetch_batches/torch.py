@@ -10,7 +10,7 @@ from ...probe.core.patching import ByIdentity, Function, Patches
 from ...probe.torch import compat
 from ...probe.torch.job import Job
 from ...probe.torch.remedy import Obstacles, Remedy
-from ...probe.torch.tensors import is_plain, tensors_in
+from ...probe.torch.tensors import is_plain, tensors_in, those_of_class
 from ..spec import NoOptions
 from .uploads import Upload, gpu_named
 
@@ -32,10 +32,7 @@ class Fresh(torch.Tensor):
             if func in _ONLY_LOOK or getattr(func, "__self__", None) in _ONLY_LOOK:
                 return func(*args, **kwargs)
             move = args[0].moved_by if func in _MOVES and type(args[0]) is Fresh else None
-            fresh = [tensor for tensor in tensors_in((args, kwargs)) if type(tensor) is Fresh]
-            if not fresh:
-                raise TypeError(f"{func} was given a tensor in a container that ampdoctor does not know")
-            for tensor in fresh:
+            for tensor in those_of_class(Fresh, tensors_in((args, kwargs)), func):
                 _settle(tensor)
         return move(func, *args, **kwargs) if move else func(*args, **kwargs)
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from ...core.patching import Function
+from ...core.status import headline_of
 from .. import compat
 from ..autocasting import no_autocast_cache
 from ..gradients import differentiate, learns, like_sources, sources_of
@@ -25,7 +26,7 @@ class Owner(Protocol):
 
     def note_run(self, is_fast: bool, refusal: str | None) -> None: ...
 
-    def note_failed_backward(self, error: Exception) -> None: ...
+    def note_failed_backward(self, reason: str) -> None: ...
 
 
 class Piece:
@@ -113,7 +114,7 @@ class _Pass:
         try:
             gradients = self.run.backward(cotangents, keep)
         except RuntimeError as error:
-            self._owner.note_failed_backward(error)
+            self._owner.note_failed_backward(f"a backward pass had to be computed as written ({headline_of(error)})")
             return self._recompute(cotangents)
         used = [found for found, cotangent in zip(self.sources, cotangents) if cotangent is not None]
         if len(used) == len(cotangents):
