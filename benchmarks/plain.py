@@ -49,7 +49,7 @@ def report(step_s):
 def measure(options):
     if options.ready:
         # Lets several scripts start and compile side by side, and then be timed one at a time.
-        yield from timed(options.ready_after)
+        yield from timed(1 if options.whole else options.ready_after)
         Path(options.ready).touch()
         sys.stdin.read()  # polling would disturb a script that computes on every core
     if options.whole:
@@ -109,8 +109,8 @@ def main():
     parser.add_argument("--line", type=int, help="leaves the model without a hook, which CUDA graphs need")
     parser.add_argument("--keras", action="store_true")
     parser.add_argument("--backward", action="store_true", help="for a loop inside a library")
-    parser.add_argument("--ready", help="makes this file after the first step, and waits until standard input ends")
-    parser.add_argument("--ready-after", type=int, default=1, help="that many steps, for what compiles in later ones")
+    parser.add_argument("--ready", help="makes this file after the first steps, and waits until standard input ends")
+    parser.add_argument("--ready-after", type=int, default=1, help="how many, since some jobs compile in later ones")
     parser.add_argument("--whole", action="store_true", help="times every step from the second to the script's end")
     parser.add_argument("--steps", type=int, help="times this many, in place of --seconds")
     parser.add_argument("--warm-up", type=int, default=5)

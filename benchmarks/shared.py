@@ -131,7 +131,7 @@ def step_ms(record, name):
 
 def step_options(record):
     """Tells plain.py where the step is, and gives remedies time to capture and compile."""
-    return ["--ready-after=10", f"--line={record['script']['site'][1]}"]
+    return ["--ready-after=10", "--warm-up=1", f"--line={record['script']['site'][1]}"]
 
 
 def ingredients(recipe):

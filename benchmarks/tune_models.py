@@ -36,7 +36,7 @@ def start(script, record, name):
     if name in OURS:
         return Plain(*timing, recipe=(record["recipe"] or {}).get("path") if name == "recipe" else None)
     if script.stem not in OWN_RIVALS:
-        timing = ["--ready-after=10", f"--line={len(RIVALS_SCRIPT.read_text().splitlines())}", RIVALS_SCRIPT, script]
+        timing[-1:] = f"--line={len(RIVALS_SCRIPT.read_text().splitlines())}", RIVALS_SCRIPT, script
     return Plain(*timing, name)
 
 
