@@ -14,6 +14,7 @@ import os
 import sys
 import time
 import types
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 import torch
@@ -90,16 +91,22 @@ def take_out_half_precision():
     torch.float16 = torch.bfloat16 = torch.float32
 
 
-class Ticking(ast.NodeTransformer):
-    """Puts a call of `__tick__` before the simple statement that covers a line."""
+class Ticking(SourceFileLoader):
+    """Loads a script with a call of `__tick__` before the simple statement that covers a line."""
 
-    def __init__(self, line):
-        self.line = line
+    line = None
 
-    def visit(self, node):
-        if isinstance(node, ast.stmt) and not hasattr(node, "body") and node.lineno <= self.line <= node.end_lineno:
-            return [ast.parse("__tick__()").body[0], node]
-        return self.generic_visit(node)
+    def get_data(self, path):
+        lines = super().get_data(path).splitlines(True)
+        for node in ast.walk(ast.parse(b"".join(lines))) if self.line else ():
+            if isinstance(node, ast.stmt) and not hasattr(node, "body") and node.lineno <= self.line <= node.end_lineno:
+                first = lines[node.lineno - 1]
+                lines[node.lineno - 1] = first[: node.col_offset] + b"__tick__(); " + first[node.col_offset :]
+                break
+        return b"".join(lines)
+
+    def path_stats(self, path):
+        raise OSError  # so that no bytecode is read or saved
 
 
 def main():
@@ -128,9 +135,8 @@ def main():
             module.register_forward_pre_hook(torch.compiler.disable(lambda *_: next(steps)))
 
     path = Path(options.script[0]).absolute()
-    tree = ast.parse(path.read_bytes())
     if options.line:
-        tree = Ticking(options.line).visit(tree)
+        Ticking.line = options.line
     elif options.keras:
         import keras
 
@@ -144,7 +150,7 @@ def main():
     script = sys.modules["__main__"] = types.ModuleType("__main__")
     script.__file__, script.__tick__ = str(path), steps.__next__
     try:
-        exec(compile(tree, path, "exec"), vars(script))
+        exec(Ticking("__main__", str(path)).get_code("__main__"), vars(script))
     finally:
         steps.close()
 

@@ -13,4 +13,4 @@ for _ in range(10**7):
     with torch.autocast(device, torch.bfloat16):
         loss = torch.nn.functional.cross_entropy(model(x), y)
     loss.backward()
-    optimizer.step()
+    optimizer.step()  # plain.py's step

@@ -25,8 +25,16 @@ class _Recording(TorchDispatchMode):
         if operator._schema.is_mutable or operator.overloadpacket.__name__ in _WRITES_STATISTICS:
             self.overwritten += [(each, each.clone()) for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
         result = operator(*args, **kwargs or {})
+        if operator.overloadpacket.__name__.startswith("_fused_adam"):
+            operator, args = _without_its_gradients(operator, *args), ()
         self.calls.append((operator, args, kwargs or {}, result))
         return result
+
+
+def _without_its_gradients(update, weights, gradients, *states):
+    """A real recording knows only where they lie."""
+    places = [(each.untyped_storage(), each.storage_offset(), each.shape, each.stride()) for each in gradients]
+    return lambda **options: update(weights, [torch.empty(0).set_(*place) for place in places], *states, **options)
 
 
 class PretendRecorder:
@@ -45,6 +53,7 @@ class PretendRecorder:
         for tensor, before in reversed(recording.overwritten):
             if 0 not in tensor.stride():
                 tensor.data.copy_(before)
+        recording.overwritten.clear()
 
         def replay():
             with torch.no_grad(), own_autocast("cpu", None), torch.profiler.record_function("cudaGraphLaunch"):

@@ -13,6 +13,7 @@ from ampdoctor.probe.torch import tf32
 from ampdoctor.probe.torch.applying import apply_recipe, withdraw_recipe
 from ampdoctor.remedies.cuda_graphs import graph
 from ampdoctor.remedies.cuda_graphs import torch as cuda_graphs
+from ampdoctor.remedies.fused_optimizer import recorded
 from ampdoctor.remedies.pad_linear import torch as pad_linear
 
 
@@ -24,7 +25,7 @@ def applied(precision="as-written", remedies=(), device="cpu", thread=None):
         said = stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
         stack.enter_context(mock.patch.object(pad_linear, "SMALLEST_PRODUCT", 0))
         stack.enter_context(mock.patch("gc.get_objects", list))  # or another test's optimizer would pass for this job's
-        for module in (graph, cuda_graphs) if device == "cpu" else ():
+        for module in (graph, cuda_graphs, recorded) if device == "cpu" else ():
             stack.enter_context(mock.patch.object(module, "Recorder", PretendRecorder))
         stack.callback(torch.set_anomaly_enabled, False)
         stack.callback(tf32.write, tf32.read())

@@ -92,7 +92,15 @@ ON_RANKS = {
     "ddp-buckets": Subject(None, {"megabytes": 1e-5}),  # a bucket for each tensor; torch 2.11 refuses 0
 }
 # These need jobs of another kind, and have tests of their own.
-TESTED_APART = ("fp8-linear", "half-activations", "liger", "pad-sequences", "prefetch-batches", "static-cache")
+TESTED_APART = (
+    "fp8-linear",
+    "half-activations",
+    "liger",
+    "pad-sequences",
+    "prefetch-batches",
+    "static-cache",
+    "whole-step",
+)
 
 
 def under(names, device="cpu"):

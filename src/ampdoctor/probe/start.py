@@ -61,6 +61,12 @@ def _entry(folder: str) -> Entry:
     return module
 
 
+def _prepare_remedies(setting: wire.Setting | None) -> None:
+    for use in setting.remedies if setting else ():
+        package = f"{__name__.partition('.')[0]}.remedies.{use.name.replace('-', '_')}"
+        importlib.import_module(f"{package}.spec").SPEC.at_start()
+
+
 def _prepare_real_job(plan: wire.RecipePlan | wire.WatchPlan) -> None:
     covered = plan.framework if isinstance(plan, wire.RecipePlan) else "torch"
 
@@ -81,6 +87,7 @@ def _prepare_real_job(plan: wire.RecipePlan | wire.WatchPlan) -> None:
 
     if isinstance(plan, wire.RecipePlan) and plan.unset:
         variables.watch(plan.unset)
+    _prepare_remedies(plan.setting if isinstance(plan, wire.RecipePlan) else None)
     when_imported(covered, apply)
     for other in {*FRAMEWORKS, "keras"} - {covered}:
         when_imported(other, partial(disclaim, other))
@@ -102,6 +109,7 @@ def _prepare_measuring(plan: wire.MeasuringPlan) -> None:
     options.watch()
     if plan.sources:
         sources.install(plan.sources)
+    _prepare_remedies(measuring.setting)
 
     def attach(framework: str, _: object) -> None:
         _entry(framework).attach(measuring, surroundings)

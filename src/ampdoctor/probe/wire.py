@@ -387,6 +387,7 @@ class Sites:
 class TwinStep:
     batches: list[Vector] = field(default_factory=list)
     inputs: list[Vector] = field(default_factory=list)
+    hides_inputs: bool = False  # its model calls were inside a remedy's graph
     outputs: list[Vector] = field(default_factory=list)
     losses: Vector = field(default_factory=list)
     skipped: bool = False

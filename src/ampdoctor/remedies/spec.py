@@ -135,6 +135,8 @@ class Spec(Generic[_Options]):
     promise: Callable[[Workload], float] = lambda _: 0.0
     needs: str | None = None  # `tune` tries it only on top of this remedy
     idle_under: str | None = None  # and not on top of this one
+    goes_with: Callable[[str], bool] = lambda _: True  # whether it can act beside the remedy of that name
+    at_start: Callable[[], None] = lambda: None  # called before the script is loaded
     edit: Callable[[_Options, Workload], list[Edit]] = lambda _, __: []
     covers_edit_of: str | None = None  # its edit also does what this remedy's does
     edit_may_fail: bool = False  # on scripts that the remedy serves. The patch is then tried without it

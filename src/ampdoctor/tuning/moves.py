@@ -133,6 +133,8 @@ def suits(move: Change, setting: Setting) -> bool:
     is_half = setting.precision in (*HALF, AS_WRITTEN)
     if any(spec.idle_under and spec.idle_under in present for spec in specs):
         return False
+    if not all(spec.goes_with(each.name) for spec in specs_of(setting) for each in setting.remedies):
+        return False
     return all(spec.needs in present and (is_half or not spec.half_only) for spec in specs)
 
 

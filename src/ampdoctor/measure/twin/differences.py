@@ -38,6 +38,8 @@ def first_other_step(reference: TwinRun, other: TwinRun, field: str, steps: int,
     """The first step, from 1, in which some rank's `batches` or `inputs` differ."""
     for number in range(steps):
         for ours, theirs in zip(reference.ranks, other.ranks, strict=True):
+            if field == "inputs" and theirs.steps[number].hides_inputs:
+                continue
             first, second = (getattr(rank.steps[number], field) for rank in (ours, theirs))
             if len(first) != len(second) or any(
                 relative(*pair) > tolerance for pair in zip(first, second, strict=True)

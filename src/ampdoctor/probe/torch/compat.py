@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import sys
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ _torch: Any = torch
 _HAS_DEVICE_ARGUMENT = hasattr(torch, "set_autocast_dtype")  # torch 2.4
 _dispatch_modes = getattr(_torch._C, "_len_torch_dispatch_stack", int)
 _transform = getattr(getattr(_torch._C, "_functorch", None), "peek_interpreter_stack", int)
+_GRADIENT_AND_HOOKS = attrgetter("grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 # Without it every tensor counts as written.
 is_unwritten: Callable[[torch.Tensor], bool] = getattr(_torch._C, "_is_cow_tensor", lambda _: False)
@@ -256,6 +258,26 @@ def has_global_module_hooks() -> bool:
 def tensor_hooks(tensor: torch.Tensor) -> dict[int, Any]:
     """`_backward_hooks`, the very table from which autograd calls them."""
     return _torch.Tensor._backward_hooks.__get__(tensor) or {}
+
+
+def only_await_gradients(leaves: list[torch.Tensor]) -> bool:
+    """Whether autograd would do no more than set their `grad`.
+
+    `_use_count` and the tables of hooks, which every torch that is traced has. Whoever hooks an accumulator keeps it,
+    and with it a use of its leaf.
+    """
+    is_bare = list(map(_GRADIENT_AND_HOOKS, leaves)) == [(None, None, None)] * len(leaves)
+    return is_bare and max(map(_torch.Tensor._use_count, leaves)) == 1
+
+
+def saves_tensors(node: Any) -> bool:
+    """An autograd node's `_raw_saved_` attributes. Without them none does."""
+    return any(name.startswith("_raw_saved_") and getattr(node, name) for name in dir(node))
+
+
+def is_backward_replaced() -> bool:
+    """Whether some code has put a function of its own in place of `Tensor.backward`."""
+    return getattr(torch.Tensor.backward, "__globals__", None) is not vars(_torch._tensor)
 
 
 def keeps_graph() -> bool:

@@ -32,6 +32,7 @@ class Job:
         self.is_occasional_call = False  # the latest model call is one of validation, rollouts or sampling
         self.any_module = False  # whether modules without weights count as models
         self.script_compiles = False
+        self.replays_updates = False  # no remedy has to notice a write to the weights
         self.in_recipe = False  # the setting must be safe for a real job, and not only for timing
         self.graph_runners: dict[Any, Any] = {}  # the setting's, for each traced graph
 

@@ -72,6 +72,9 @@ class Remedy(Generic[_Options]):
 
     def activate(self, undo: Patches) -> None: ...
 
+    def attach(self, runner: Any, undo: Patches) -> None:
+        """After each activation, for a remedy that makes model calls itself. It is given the `SettingRunner`."""
+
     def replacements(self) -> list[Replacement]:
         return []
 

@@ -84,7 +84,7 @@ class SettingRunner:
         self.thread = StepThread(self.job, thread)
         self.setting = Setting()
         self.nested: Function | None = None  # sees the calls of submodules, when set
-        self._tracer = Tracer(self.job, self.active)
+        self.tracer = Tracer(self.job, self.active)
         self._precision_problems: dict[str, str] = {}  # by the key of a setting
         self._recomputes_with = Operators()
         self._updates = 0
@@ -101,6 +101,8 @@ class SettingRunner:
             self.setting, self.job.in_recipe = setting, setting.in_recipe
             self.job.precision.switch(self._policy(), self.job.device)
             self.active.activate(setting)
+            for remedy in self.active.remedies:
+                remedy.attach(self, self.active.undo[remedy])
 
     def give_up_precision(self, reason: str) -> None:
         if self.job.precision.policy.compute is not None:
@@ -173,6 +175,18 @@ class SettingRunner:
         finally:
             self.job.busy = False
 
+    def begin_call(self, module: torch.nn.Module, inputs: Any) -> None:
+        """For a call that a remedy makes inside a graph of its own, where no hook sees it."""
+        self.listener.before_model(self.job.registry.model(module), module, (inputs, {}))
+        self.job.is_occasional_call = False
+        self.job.precision.hold_flags(self.job.device)
+        self._prepare_remedies(module)
+
+    def _prepare_remedies(self, module: torch.nn.Module) -> None:
+        for remedy in self.active.remedies:
+            if remedy.problem is None:
+                remedy.before_call(module, self.active.undo[remedy])
+
     def _switches_transform(self) -> bool:
         """Under `torch.func` a variant can still bend the script's own autocast, though it adds nothing."""
         return compat.is_transformed() and not (self.job.in_recipe or self.job.precision.recasting.has_recast)
@@ -208,9 +222,7 @@ class SettingRunner:
             self.job.differentiates_inputs = any(
                 type(x) is torch.Tensor and x.requires_grad and x.is_leaf for x in given
             )
-            for remedy in self.active.remedies:
-                if remedy.problem is None:
-                    remedy.before_call(module, self.active.undo[remedy])
+            self._prepare_remedies(module)
         if self.active.remedies or self.active.operators:
             fixed = None if whole else self.active.fixed_decoding(module, args, kwargs)
             with_operators = partial(self._call_with_operators, model, module)
@@ -231,7 +243,7 @@ class SettingRunner:
     def _call_with_operators(
         self, model: Model, module: torch.nn.Module, call: Function, whole: bool, /, *args: Any, **kwargs: Any
     ) -> Any:
-        traced = self._tracer.traced(model, module) if whole else None
+        traced = self.tracer.traced(model, module) if whole else None
         # Dynamo must see torch's own operators. They are replaced in the graphs that it finds.
         operators = self.active.lasting_operators if traced else self.active.operators
         if torch.is_grad_enabled():
@@ -248,6 +260,16 @@ class SettingRunner:
         with self._backward_scope():
             self.job.precision.scaling.backward(backward, tensors, *args, **kwargs)
             self.listener.after_backward(tensors)
+
+    def backward_by(self, backward: Callable[[], None], loss: torch.Tensor) -> None:
+        """For the backward pass of such a graph."""
+        self.job.busy = True
+        self.job.backward_passes += 1
+        try:
+            backward()
+            self.listener.after_backward(loss)
+        finally:
+            self.job.busy = False
 
     def grad(self, grad: Function, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self.job.busy or self._is_paused or self.thread.is_elsewhere() or compat.is_exporting():

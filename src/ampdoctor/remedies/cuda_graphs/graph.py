@@ -134,6 +134,8 @@ class Graph:
 
 
 class _Replayed(Run):
+    gives_own_gradients = True
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
 

@@ -26,10 +26,10 @@ class Update:
         self.gradients = [weight.grad for weight in weights]
         self.states = [state or {} for state in map(optimizer.state.get, weights)]
         self.moments = [[state.get(name) for state in self.states] for name in _state_names(optimizer, group)]
+        self.count_anew()
 
-    @property
-    def counts(self) -> list[Any]:
-        return [state["step"] for state in self.states if "step" in state]
+    def count_anew(self) -> None:
+        self.counts = [state["step"] for state in self.states if "step" in state]
 
     def tensors(self) -> list[Any]:
         return list(chain(self.weights, self.gradients, *self.moments, self.counts))

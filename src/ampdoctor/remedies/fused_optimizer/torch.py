@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -13,9 +14,11 @@ from ...probe.torch.remedy import Obstacles, Remedy
 from ...probe.torch.tensors import weights_of
 from ..spec import NoOptions
 from .preconditions import ADAMS, Update, edit_obstacle, layout_obstacle, settings_obstacle
+from .recorded import RecordedUpdate
 from .spec import FUSABLE
 
 _KIND = attrgetter("dtype", "device")
+_RECORDED_AT = (5, 12, 100, 1000)
 
 
 class Implementation(Remedy[NoOptions]):
@@ -44,6 +47,9 @@ class Implementation(Remedy[NoOptions]):
         undo.callback(self._count_all_on_host)
 
     def enter_update(self, optimizer: Any, scope: Patches, by_scaler: bool) -> Function | None:
+        known = self._vetted.get(optimizer) if self.job.replays_updates and not by_scaler else None
+        if known and known.recorded and known.recorded.holds(optimizer) and not compat.has_step_hooks(optimizer):
+            return partial(known.recorded.replay, optimizer)
         wrapper, optimizer = optimizer, getattr(optimizer, "optimizer", optimizer)
         groups = [group for group in optimizer.param_groups if not group.get("fused")]
         if len(groups) < len(optimizer.param_groups):
@@ -67,7 +73,10 @@ class Implementation(Remedy[NoOptions]):
                 self._count_on_device(optimizer, updates)
             vetted = self._vetted[optimizer] = _Vetted(updates)
         if is_adam and not by_scaler and wrapper is optimizer and vetted.suits_kernel:
-            return partial(_update_directly, optimizer, updates)
+            update = partial(_update_directly, optimizer, updates)
+            if self.job.replays_updates:
+                vetted.consider_recording(optimizer, update)
+            return partial(update, [group["lr"] for group in groups])
         for group in groups:
             scope.callback(group.update, fused=group.get("fused"), foreach=group.get("foreach"))
             group.update(fused=True, foreach=None)
@@ -82,6 +91,7 @@ class Implementation(Remedy[NoOptions]):
             for weight, state in zip(update.weights, update.states):
                 if state and state["step"].is_cpu and not weight.is_cpu:
                     state["step"] = state["step"].to(weight.device, torch.float32)
+            update.count_anew()
 
     def _count_all_on_host(self) -> None:
         for optimizer, _ in self._counts_on_device.items():
@@ -112,6 +122,15 @@ class _Vetted:
         self._guards = [compat.layout_guard(update.tensors()) for update in updates]
         self._sizes = list(map(_size, updates))
         self.suits_kernel = compat.has_fused_adam_kernel() and all(map(_suits_kernel, updates))
+        self.recorded: RecordedUpdate | None = None
+        self._direct_updates = 0
+
+    def consider_recording(self, optimizer: Any, update: Function) -> None:
+        """A few times, since the gradients only come to rest in one place once their backward pass is replayed."""
+        self._direct_updates += 1
+        if self._direct_updates in _RECORDED_AT and RecordedUpdate.suits(optimizer):
+            with suppress(RuntimeError):  # it goes on without
+                self.recorded = RecordedUpdate(optimizer, update)
 
     def covers(self, updates: list[Update]) -> bool:
         is_as_large = list(map(_size, updates)) == self._sizes
@@ -130,13 +149,15 @@ def _suits_kernel(update: Update) -> bool:
     return not update.group.get("amsgrad") and all(update.states) and len(set(map(_KIND, update.weights))) < 2
 
 
-def _update_directly(optimizer: Any, updates: list[Update]) -> None:
+def _update_directly(optimizer: Any, updates: list[Update], rates: list[Any]) -> None:
     """Calls Adam's kernel, since the Python around it takes longer than a small model's whole step."""
     with torch.no_grad():
-        for each in updates:
+        for each, rate in zip(updates, rates):
             if each.weights:
                 decoupled = each.group.get("decoupled_weight_decay", type(optimizer) is torch.optim.AdamW)
-                compat.fused_adam([each.weights, each.gradients, *each.moments], each.counts, each.group, decoupled)
+                compat.fused_adam(
+                    [each.weights, each.gradients, *each.moments], each.counts, {**each.group, "lr": rate}, decoupled
+                )
 
 
 def _zero_grad(zero_grad: Function, optimizer: Any, set_to_none: bool = True) -> None:

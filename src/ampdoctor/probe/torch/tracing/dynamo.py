@@ -8,6 +8,7 @@ import os
 import threading
 from contextlib import nullcontext
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -53,6 +54,22 @@ def call_cautiously(most_traces: int, compiled: Function, *args: Any) -> Any:
         return compiled(*args)
     finally:
         _caller.most_traces = before
+
+
+class OneGraph:
+    """A function that is traced whole, or not at all. While its guards hold, the way through Dynamo is left out."""
+
+    def __init__(self, function: Function, backend: Function, most_traces: int) -> None:
+        self._function, self._most_traces = function, most_traces
+        self._compiled = compile_own(function, backend=backend, dynamic=False, fullgraph=True)
+        self._traces_of = getattr(_module("_dynamo.eval_frame"), "_debug_get_cache_entry_list", lambda _: ())
+
+    def __call__(self, *values: Any) -> Any:
+        code = self._function.__code__
+        for trace in self._traces_of(code):
+            if trace.guard_manager.check(dict(zip(code.co_varnames, values))):
+                return FunctionType(trace.code, self._function.__globals__)(*values)
+        return call_cautiously(self._most_traces, self._compiled, *values)
 
 
 @cache

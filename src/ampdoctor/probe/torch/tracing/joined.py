@@ -21,6 +21,7 @@ from ..gradients import learns
 from ..replaying import Moment
 from ..tensors import tensors_in
 from .piece import FREED, Owner, Piece, gradients_of, run_again
+from .splitting import with_outputs_detached
 
 
 def logits_and_loss(traced: torch.fx.GraphModule, linked: list[torch.fx.Node]) -> tuple[int, int] | None:
@@ -50,7 +51,7 @@ class Joined:
     ) -> None:
         self.logits_at, self.loss_at, self.give_up = logits_at, loss_at, give_up
         self._owner = owner
-        self._whole = Piece(owner, _with_logits_detached(traced, logits_at))
+        self._whole = Piece(owner, with_outputs_detached(traced, [logits_at]))
         self._opened = Piece(owner, _with_logits_given(traced, logits_at))
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
@@ -59,14 +60,6 @@ class Joined:
         logits, loss = _to_logits(call, [outputs[self.logits_at]], outputs[self.loss_at], *filter(learns, inputs))
         outputs[self.logits_at], outputs[self.loss_at] = logits, _to_loss(call, logits, loss)
         return tuple(outputs)
-
-
-def _with_logits_detached(traced: torch.fx.GraphModule, at: int) -> torch.fx.GraphModule:
-    graph = copy.deepcopy(traced.graph)
-    *_, output = graph.nodes
-    with graph.inserting_before(output):
-        output.replace_input_with(output.args[0][at], graph.call_method("detach", (output.args[0][at],)))
-    return torch.fx.GraphModule(traced, graph)
 
 
 def _with_logits_given(traced: torch.fx.GraphModule, at: int) -> torch.fx.GraphModule:

@@ -59,9 +59,11 @@ class Piece:
         self._owner.note_run(True, None)
         if moment is None:
             return tuple(run.outputs)
-        outputs: Sequence[Any] = _apply(
-            _Pass(self._owner, run, plain, inputs, moment, self._sources), *[inputs[at] for at in self._learning]
-        )
+        done = Pass(self._owner, run, plain, inputs, moment, self._sources)
+        return self._connect(done, [inputs[at] for at in self._learning])
+
+    def _connect(self, done: Pass, sources: list[torch.Tensor]) -> Sequence[Any]:
+        outputs: Sequence[Any] = _apply(done, *sources)
         return outputs
 
     def _study(self, plain: Function, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -101,12 +103,13 @@ def _share_memory(inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> bo
     return len(set(ours)) < len(ours) or not set(ours).isdisjoint(theirs)
 
 
-class _Pass:
+class Pass:
     def __init__(
         self, owner: Owner, run: Run, plain: Function, inputs: Sequence[Any], moment: Moment, sources: list[set[int]]
     ) -> None:
         self._owner, self.run, self.sources = owner, run, sources
         self._plain, self._inputs, self._moment = plain, inputs, moment
+        self.gives_own_gradients = run.gives_own_gradients
 
     def backward(self, cotangents: Sequence[Any], keep: bool) -> list[Any]:
         if torch.is_grad_enabled():
@@ -125,6 +128,7 @@ class _Pass:
 
     def _recompute(self, cotangents: Sequence[Any]) -> list[Any]:
         """For a gradient of a gradient, which only the operators themselves can give."""
+        self.gives_own_gradients = False
         return gradients_of(*run_again(self._plain, self._inputs, self._moment), cotangents)
 
 
@@ -152,7 +156,7 @@ class _TracedGraph(torch.autograd.Function):
     is_linear = True
 
     @staticmethod
-    def forward(context: Any, done: _Pass, *_: torch.Tensor) -> Any:
+    def forward(context: Any, done: Pass, *_: torch.Tensor) -> Any:
         outputs, done.run.outputs = done.run.outputs, []
         context.done = done
         context.set_materialize_grads(False)

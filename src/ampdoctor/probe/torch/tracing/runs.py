@@ -19,6 +19,7 @@ class Run:
     """One forward pass. Its outputs belong to the script, and have no autograd history yet."""
 
     outputs: list[Any]
+    gives_own_gradients = False  # none shares its memory with any other tensor
 
     def backward(self, cotangents: Sequence[Any], keep: bool) -> list[Any]:
         """A gradient or None for each input that requires one. With `keep`, it may be called again."""

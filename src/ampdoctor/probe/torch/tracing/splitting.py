@@ -73,6 +73,15 @@ def under_policy(traced: torch.fx.GraphModule, compute: str | None) -> torch.fx.
     return torch.fx.GraphModule(traced, graph)
 
 
+def with_outputs_detached(traced: torch.fx.GraphModule, places: list[int]) -> torch.fx.GraphModule:
+    graph = copy.deepcopy(traced.graph)
+    *_, output = graph.nodes
+    with graph.inserting_before(output):
+        for at in places:
+            output.replace_input_with(output.args[0][at], graph.call_method("detach", (output.args[0][at],)))
+    return torch.fx.GraphModule(traced, graph)
+
+
 def linked_outputs(traced: torch.fx.GraphModule) -> list[torch.fx.Node]:
     """Those from which the graph computes more, as it does a loss from the logits."""
     *body, output = traced.graph.nodes

@@ -57,6 +57,7 @@ class Twin(Tap):
             yield
             self._done += 1
             self._step.skipped = (scaling.scale() or math.inf) < self._scale
+            self._step.hides_inputs = not self._calls and bool(self._step.losses)
             self._steps.append(self._step)
             self._step, self._calls = wire.TwinStep(), 0
             self._hold_weights()

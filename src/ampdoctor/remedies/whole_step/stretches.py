@@ -1,0 +1,94 @@
+"""Finds the stretches of a file in which nothing but assignments lead up to a backward pass.
+
+No code can look at their results before that pass, so autograd need not follow them.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+
+_LONGEST = 16
+# With these a name may go unread, or be read in another scope.
+_UNSAFE = (
+    *(ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension, ast.NamedExpr),
+    *(ast.Yield, ast.YieldFrom, ast.Await),
+)
+
+
+@dataclass
+class Stretch:
+    body: list[ast.stmt]  # the block that holds it
+    at: int
+    forward: list[ast.stmt]
+    clearing: list[ast.stmt]  # a `zero_grad()` just before the backward pass
+    backward: ast.stmt
+    loss: ast.expr
+
+    @property
+    def statements(self) -> list[ast.stmt]:
+        return [*self.forward, *self.clearing, self.backward]
+
+    def holds(self, line: int) -> bool:
+        return self.statements[0].lineno <= line <= (self.backward.end_lineno or 0)
+
+
+def stretches_in(tree: ast.AST) -> list[Stretch]:
+    """The later ones of a block come first."""
+    blocks = (getattr(node, field, None) for node in ast.walk(tree) for field in ("body", "orelse"))
+    return [stretch for block in blocks if isinstance(block, list) for stretch in _stretches_of(block)]
+
+
+def _stretches_of(body: list[ast.stmt]) -> Iterator[Stretch]:
+    for at, statement in reversed(list(enumerate(body))):
+        call, loss = _method_call(statement, "backward")
+        if call and loss and not (call.args or call.keywords) and _is_safe(loss):
+            clearing = [each for each in body[max(0, at - 1) : at] if _clears(each)]
+            end = at - len(clearing)
+            forward = list(takewhile(_only_assigns, reversed(body[max(0, end - _LONGEST) : end])))[::-1]
+            yield Stretch(body, end - len(forward), forward, clearing, statement, loss)
+
+
+def _method_call(statement: ast.stmt, name: str) -> tuple[ast.Call | None, ast.expr | None]:
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr == name:
+        return call, call.func.value
+    return None, None
+
+
+def _clears(statement: ast.stmt) -> bool:
+    call, _ = _method_call(statement, "zero_grad")
+    return call is not None and sum(isinstance(node, ast.Call) for node in ast.walk(call)) == 1
+
+
+def _only_assigns(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.With):
+        is_plain = all(item.optional_vars is None and _is_safe(item) for item in statement.items)
+        return is_plain and all(map(_only_assigns, statement.body))
+    if not isinstance(statement, (ast.Assign, ast.AugAssign)):
+        return False
+    stored = (node for node in ast.walk(statement) if isinstance(getattr(node, "ctx", None), ast.Store))
+    return _is_safe(statement) and all(isinstance(node, (ast.Name, ast.Tuple, ast.Starred)) for node in stored)
+
+
+def _is_safe(tree: ast.AST) -> bool:
+    return not any(isinstance(node, _UNSAFE) or len(getattr(node, "ops", ())) > 1 for node in ast.walk(tree))
+
+
+def names_in(parts: list[ast.AST]) -> tuple[list[str], list[str]]:
+    """Those that these statements take from before, and those that they assign."""
+    taken: dict[str, None] = {}
+    assigned: dict[str, None] = {}
+    for part in _in_order(parts):
+        names = [node for node in ast.walk(part) if isinstance(node, ast.Name)]
+        reads = [node.id for node in names if isinstance(node.ctx, ast.Load) or isinstance(part, ast.AugAssign)]
+        taken.update((name, None) for name in reads if name not in assigned)
+        assigned.update((node.id, None) for node in names if isinstance(node.ctx, ast.Store))
+    return list(taken), list(assigned)
+
+
+def _in_order(parts: list[ast.AST]) -> Iterator[ast.AST]:
+    for part in parts:
+        yield from _in_order([*part.items, *part.body]) if isinstance(part, ast.With) else [part]
