@@ -94,6 +94,20 @@ def test_a_loss_that_is_kept_holds_neither_its_batch_nor_its_logits():
         assert (kept[-2][0].grad_fn.name(), kept[-2][1](), kept[-2][2]()) == ("_LossBackward", None, None)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_logits_that_compiled_code_has_written_do_not_pass_for_the_scripts_writing(device):
+    class Classifier(nn.Linear):
+        def forward(self, x):
+            logits = super().forward(x)
+            return logits, logits.square().mean()
+
+    model = Classifier(4, 2, device=device)
+    with applied(remedies=["compile", "fused-loss"], device=device) as said:
+        for _ in range(6):
+            model(torch.ones(3, 4, device=device))[1].backward()
+    assert "steps aside" not in said.getvalue()
+
+
 def test_a_warning_that_transformers_gives_once_is_given_and_does_not_cut_the_graph(caplog):
     import transformers.utils.logging  # noqa: F401
 

@@ -104,6 +104,10 @@ class Remedy(Generic[_Options]):
     def runner(self, inner: Runner) -> Runner:
         return inner
 
+    def replay_update(self, optimizer: Any) -> bool:
+        """True if it has made the update from a recording. Asked only where the job `replays_updates`."""
+        return False
+
     def enter_update(self, optimizer: Any, scope: Patches, by_scaler: bool) -> Function | None:
         """Changes made through `scope` last for one update. It may give a function to call in place of `step`."""
         return None

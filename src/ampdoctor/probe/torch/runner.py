@@ -299,6 +299,10 @@ class SettingRunner:
         self._updates += 1
         if self.job.busy or self.thread.is_elsewhere():
             return step(optimizer, *args, **kwargs)
+        if self.job.replays_updates and not (args or kwargs or self.listener.skips_update()):
+            for remedy in self.active.remedies:
+                if remedy.replay_update(optimizer):
+                    return self._updated(optimizer)
         given = [value for value in (*args, *kwargs.values()) if value is not None]
         closure = given[0] if len(given) == 1 and callable(given[0]) else None
         if any(map(callable, given)) and not (closure and _calls_closure_first(optimizer)):

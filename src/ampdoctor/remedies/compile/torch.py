@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -11,11 +12,15 @@ from ...probe.core.patching import Function, Patches
 from ...probe.core.status import headline_of
 from ...probe.torch.job import Job
 from ...probe.torch.remedy import Obstacles, Remedy
+from ...probe.torch.tensors import tensors_in
 from ...probe.torch.tracing import dynamo
 from ...probe.torch.tracing.autocast_blocks import with_autocast_blocks
 from ...probe.torch.tracing.runs import Direct, Refused, Run, Runner
-from .folding import with_folded_strides
+from .forms import in_faster_forms, nodes
 from .spec import Options
+
+# A kernel on fewer values takes hardly longer than its start.
+_SMALL_VALUES = 2**22
 
 
 class Implementation(Remedy[Options]):
@@ -45,15 +50,24 @@ class Compiled(Runner):
         super().__init__(self._call, graph)
         mode = "max-autotune-no-cudagraphs" if options.mode.startswith("max-autotune") else "default"
         self._compile = partial(dynamo.compile_own, mode=mode)
-        graph = with_folded_strides(graph)
+        graph = in_faster_forms(graph)
         in_regions = by_regions(graph, self._region) if options.regional else None
         self._compiled = in_regions or self._compile(with_autocast_blocks(graph))
+        self._combined: Function | None = None
+        if in_regions is None and _has_small_kernels(graph):
+            self._combined = dynamo.with_kernels_combined(with_autocast_blocks(graph), mode)
         self._failure: str | None = None
 
     def start(self, inputs: Sequence[Any]) -> Run:
         return Direct(self._call, inputs)
 
     def _call(self, *inputs: Any) -> Any:
+        if self._combined is not None:
+            try:
+                with dynamo.raising_errors():
+                    return self._combined(*inputs)
+            except dynamo.compiler_errors():
+                self._combined = None
         if self._failure is None:
             with self._noting_failure(), dynamo.raising_errors():
                 return self._compiled(*inputs)
@@ -76,3 +90,10 @@ class Compiled(Runner):
             yield
         except dynamo.compiler_errors() as error:
             self._failure = f"the compiler failed: {headline_of(error)}"
+
+
+def _has_small_kernels(graph: torch.fx.GraphModule) -> bool:
+    """On a GPU, and with fixed sizes."""
+    values = tensors_in([node.meta.get("example_value") for node in graph.graph.nodes if node.op != "placeholder"])
+    sizes = [value.numel() for value in values if value.device.type in nodes.DEVICES]
+    return bool(sizes) and all(type(size) is int for size in sizes) and fmean(sizes) < _SMALL_VALUES

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...probe.torch import compat
+from ...probe.torch.tracing.runs import Constants
 
 _OWN_USES = 2  # of a gradient's memory: by our tensor, and by the storage object through which we count
 
@@ -21,6 +22,7 @@ class Backward:
         """It takes `gradients` over. One that shares its memory with any other tensor is always copied."""
         gradients[:] = [None if gradient is None else gradient.data for gradient in gradients]
         self._replay, self._cotangents, self._gradients = replay, cotangents, gradients
+        self._held: Constants | None = None  # the cotangents that the recording's memory holds
         storages = {at: each.untyped_storage() for at, each in enumerate(gradients) if each is not None}
         uses = dict(zip(storages, compat.uses_of(list(storages.values()))))
         self._lent = [at for at, (count, _) in uses.items() if lend[at] and count == _OWN_USES]
@@ -31,9 +33,10 @@ class Backward:
         return compat.uses_of(self._storages) != self._at_rest
 
     def replay(self, cotangents: Sequence[Any]) -> list[Any]:
-        for static, cotangent in zip(self._cotangents, cotangents):
+        for static, cotangent in zip(self._cotangents, cotangents) if cotangents is not self._held else ():
             if static is not None:
                 static.copy_(cotangent)
+        self._held = cotangents if isinstance(cotangents, Constants) else None
         self._replay()
         gradients = list(self._gradients)
         for at in self._lent:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from itertools import chain
-from operator import attrgetter, itemgetter
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_not, itemgetter
 from typing import Any
 
 import torch
@@ -53,12 +53,18 @@ class RecordedUpdate:
 
 
 def _tensors_of(optimizer: Any) -> list[Any]:
-    weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
-    states = chain.from_iterable(map(_STATE, map(optimizer.state.get, weights)))
-    return [*weights, *map(_GRADIENT, weights), *states]
+    """Looking each weight's state up would take longer than all the rest."""
+    tensors: list[Any] = []
+    for group in optimizer.param_groups:
+        weights = group["params"]
+        gradients = list(map(_GRADIENT, weights))
+        learning = list(map(is_not, gradients, repeat(None)))
+        tensors += [*compress(weights, learning), *compress(gradients, learning)]
+    return [*tensors, *chain.from_iterable(map(_STATE, filter(None, optimizer.state.values())))]
 
 
 def _settings_of(optimizer: Any) -> list[Any]:
-    return [
-        (len(group["params"]), {**group, **_CHANGING, "betas": (*group["betas"],)}) for group in optimizer.param_groups
+    groups = [
+        (len(each["params"]), {**each, **_CHANGING, "betas": (*each["betas"],)}) for each in optimizer.param_groups
     ]
+    return [groups, list(map(id, optimizer.state))]

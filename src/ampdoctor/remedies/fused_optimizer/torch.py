@@ -46,10 +46,14 @@ class Implementation(Remedy[NoOptions]):
             undo.wrap(torch.optim.Optimizer, name, self._as_written)
         undo.callback(self._count_all_on_host)
 
-    def enter_update(self, optimizer: Any, scope: Patches, by_scaler: bool) -> Function | None:
-        known = self._vetted.get(optimizer) if self.job.replays_updates and not by_scaler else None
+    def replay_update(self, optimizer: Any) -> bool:
+        known = self._vetted.get(optimizer)
         if known and known.recorded and known.recorded.holds(optimizer) and not compat.has_step_hooks(optimizer):
-            return partial(known.recorded.replay, optimizer)
+            known.recorded.replay(optimizer)
+            return True
+        return False
+
+    def enter_update(self, optimizer: Any, scope: Patches, by_scaler: bool) -> Function | None:
         wrapper, optimizer = optimizer, getattr(optimizer, "optimizer", optimizer)
         groups = [group for group in optimizer.param_groups if not group.get("fused")]
         if len(groups) < len(optimizer.param_groups):

@@ -11,7 +11,7 @@ import torch
 from ...probe.torch import compat
 from ...probe.torch.gradients import nodes_behind
 from ...probe.torch.tracing.piece import Owner, Pass, Piece
-from ...probe.torch.tracing.runs import needs_gradient
+from ...probe.torch.tracing.runs import Constants, needs_gradient
 from ...probe.torch.tracing.splitting import with_outputs_detached
 
 _IS_LEAF = attrgetter("is_leaf")
@@ -45,7 +45,7 @@ class LastPiece(Piece):
         spent = set(nodes_behind([loss]))
         if not all(outputs[at].grad_fn in spent and _saves_tensors(outputs[at]) for at in others):
             return "a later backward pass could still use one of the results"
-        self._cotangents = [torch.ones_like(loss) if each is loss else None for each in outputs]
+        self._cotangents = Constants(torch.ones_like(loss) if each is loss else None for each in outputs)
         self._sources = [found if each is loss else set() for found, each in zip(self._sources, outputs)]
         self.graph = with_outputs_detached(self.graph, others)
         return None

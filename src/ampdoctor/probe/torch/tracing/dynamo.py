@@ -24,6 +24,7 @@ _CAUTIOUS = {
     "use_recursive_dict_tags_for_guards": False,
     "specialize_float": True,
     "trace_numpy": False,
+    "record_runtime_overhead": False,
     "optimize_ddp": False,
 }
 
@@ -36,6 +37,20 @@ def compile_own(function: Function, **options: Any) -> Function:
     """`torch.compile`, without the hook that takes its result for the script's."""
     compiled: Function = getattr(torch.compile, "__wrapped__", torch.compile)(function, **options)
     return compiled
+
+
+def with_kernels_combined(function: Function, mode: str) -> Function | None:
+    """Independent kernels share a launch. That is experimental, so the backward pass is compiled, or fails, at once."""
+    config = _module("_functorch.config")
+    if "force_non_lazy_backward_lowering" not in config._config:
+        return None
+    compiled = compile_own(function, options={**_module("_inductor").list_mode_options(mode), "combo_kernels": True})
+
+    def call(*inputs: Any) -> Any:
+        with config.patch(force_non_lazy_backward_lowering=True):
+            return compiled(*inputs)
+
+    return call
 
 
 class _Caller(threading.local):

@@ -58,6 +58,7 @@ class Joined:
         call = _Call(self, self._owner.runner(self._opened)[0], inputs)
         outputs = list(self._whole(*inputs))
         logits, loss = _to_logits(call, [outputs[self.logits_at]], outputs[self.loss_at], *filter(learns, inputs))
+        call.version = compat.tensor_version(logits)
         outputs[self.logits_at], outputs[self.loss_at] = logits, _to_loss(call, logits, loss)
         return tuple(outputs)
 
@@ -83,6 +84,7 @@ class _Call:
         devices = (value.device for value in inputs if isinstance(value, torch.Tensor) and not value.is_cpu)
         self._moment = Moment(next(devices, torch.device("cpu")))
         self.has_node_hooks = False
+        self.version: int | None = 0  # of the logits as the script got them. Compiled code may have written them
 
     def release(self) -> None:
         """A loss that the script keeps must not hold on to its batch."""
@@ -90,7 +92,7 @@ class _Call:
 
     def by_logits(self, cotangent: torch.Tensor, logits: torch.Tensor) -> Any:
         # A gradient of this gradient must reach the script's own logits.
-        is_own, chosen = torch.is_grad_enabled() and not compat.tensor_version(logits), []
+        is_own, chosen = torch.is_grad_enabled() and compat.tensor_version(logits) == self.version, []
 
         def choose(computed: torch.Tensor) -> torch.Tensor:
             chosen.append((logits if is_own else computed).view_as(computed))
@@ -158,7 +160,8 @@ class _Loss(torch.autograd.Function):
             context.logits = None
         is_seen = call.has_node_hooks or logits.retains_grad or compat.tensor_hooks(logits)
         # A write into the logits moves their hooks, and a pass for chosen inputs may have chosen them.
-        if is_seen or compat.tensor_version(logits) or torch.is_grad_enabled() or compat.has_chosen_inputs():
+        is_written = compat.tensor_version(logits) != call.version
+        if is_seen or is_written or torch.is_grad_enabled() or compat.has_chosen_inputs():
             return None, call.by_logits(cotangent, logits), None
         return None, None, cotangent
 

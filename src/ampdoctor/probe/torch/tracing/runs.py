@@ -15,6 +15,10 @@ class Refused(Exception):
     """This graph cannot be run in that way, and so runs as it is."""
 
 
+class Constants(list[Any]):
+    """Cotangents that never change."""
+
+
 class Run:
     """One forward pass. Its outputs belong to the script, and have no autograd history yet."""
 

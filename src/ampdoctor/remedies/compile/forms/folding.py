@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ...probe.core.patching import Function
-from ...probe.torch import compat
-from ...probe.torch.operators import Operators, Replacement
-from ...probe.torch.tensors import HALF
+from ....probe.core.patching import Function
+from ....probe.torch import compat
+from ....probe.torch.operators import Operators, Replacement
+from ....probe.torch.tensors import HALF
+from . import nodes
+from .nodes import side
 
-DEVICES = ("cuda",)
 # Tensor Cores take channels in eights, so a picture's three leave most of their work to zeros.
 _MOST_CHANNELS, _CHANNEL_MULTIPLE = 4, 8
 
@@ -21,14 +22,8 @@ def with_folded_strides(graph: torch.fx.GraphModule) -> torch.fx.GraphModule:
     return Operators([Replacement(functional, "conv2d", _folded_conv2d)]).in_graph(graph)
 
 
-def _side(size: Any) -> int | None:
-    """Of a square."""
-    sides = tuple(size) if isinstance(size, (tuple, list)) else (size,)
-    return sides[0] if sides and isinstance(sides[0], int) and sides[0] == sides[-1] else None
-
-
 def _are_half_pictures(tensor: torch.Tensor) -> bool:
-    if tensor.dim() != 4 or tensor.device.type not in DEVICES or tensor.shape[1] > _MOST_CHANNELS:
+    if tensor.dim() != 4 or tensor.device.type not in nodes.DEVICES or tensor.shape[1] > _MOST_CHANNELS:
         return False
     return (compat.autocast_dtype(tensor.device.type) or tensor.dtype) in HALF
 
@@ -44,8 +39,8 @@ def _folded_conv2d(
     groups: int = 1,
 ) -> Any:
     """With each square of `stride` pixels moved into the channels, the convolution has many channels and no stride."""
-    step, margin = _side(stride) or 1, _side(padding)
-    is_usual = _are_half_pictures(input) and groups == 1 and _side(dilation) == 1
+    step, margin = side(stride) or 1, side(padding)
+    is_usual = _are_half_pictures(input) and groups == 1 and side(dilation) == 1
     if not is_usual or margin is None or not 1 < step <= min(weight.shape[2:]):
         return convolve(input, weight, bias, stride, padding, dilation, groups)
     kernel = [-(-size // step) for size in weight.shape[2:]]
