@@ -387,10 +387,10 @@ class Sites:
 class TwinStep:
     batches: list[Vector] = field(default_factory=list)
     inputs: list[Vector] = field(default_factory=list)
-    hides_inputs: bool = False  # its model calls were inside a remedy's graph
     outputs: list[Vector] = field(default_factory=list)
     losses: Vector = field(default_factory=list)
     skipped: bool = False
+    hides_inputs: bool = False  # its model calls were inside a remedy's graph
 
 
 @dataclass
@@ -399,6 +399,8 @@ class Movement:
     learns: bool
     dtype: str
     is_gradient: bool = False  # which stands for the updates of a run that moved no weight
+    gradients: Vector = field(default_factory=list)  # their sum, where the weights were held
+    size: int = 0
 
 
 @dataclass(frozen=True)

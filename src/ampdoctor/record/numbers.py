@@ -9,6 +9,7 @@ LIMITS = {"fp16": 65504.0, "bf16": 3.39e38}
 
 # What a twin run compares.
 UPDATES, STATE, LOSSES, OUTPUTS, CURVE = "weight updates", "other state", "losses", "outputs", "loss curve"
+GRADIENTS = "gradients"
 # A sound model's output in half precision is off by under 2% of its spread.
 _SPOILT = 0.1
 

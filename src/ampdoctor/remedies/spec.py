@@ -148,6 +148,7 @@ class Spec(Generic[_Options]):
     frameworks: tuple[str, ...] = ("torch",)  # for which it is written
     allowance: str | None = None  # the word for `--allow`, where it changes results
     start: Start = Start.QUICK
+    start_cost: Callable[[_Options], float] = lambda _: 1.0  # in proportion to that with other options
     warm_up_steps: int = 3
     own_process: bool = False  # it cannot be undone, or has to act from the script's start
     half_only: bool = False

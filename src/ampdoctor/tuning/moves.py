@@ -1,15 +1,16 @@
 """Which changes are worth trying for a script, most promising first."""
 
 import dataclasses
+import math
 from collections.abc import Collection
 from typing import Any
 
 from msgspec.structs import replace
 
-from ampdoctor.changes import specs_of
+from ampdoctor.changes import options_of, specs_of
 from ampdoctor.hardware.devices import supports
 from ampdoctor.record.profile import HALF
-from ampdoctor.record.results import Finding
+from ampdoctor.record.results import Finding, Ingredient
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Script
 from ampdoctor.record.setting import AS_WRITTEN, Change, Setting, use
@@ -140,6 +141,15 @@ def suits(move: Change, setting: Setting) -> bool:
 
 def compiles(move: Change) -> bool:
     return any(spec.start is Start.COMPILES for spec in specs_of(move))
+
+
+def expected_start_s(move: Change, kept: list[Ingredient]) -> float:
+    """From the time that the ingredient which it replaces took to start; 0 if there is none."""
+
+    def cost(change: Change) -> float:
+        return math.prod(catalog()[each.name].start_cost(options_of(each)) for each in change.remedies)
+
+    return sum(each.start_up_s * cost(move) / cost(each.change) for each in kept if replaces(move, each.change))
 
 
 def is_light(move: Change) -> bool:

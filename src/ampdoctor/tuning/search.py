@@ -68,8 +68,7 @@ class Search:
         self._raced: set[str] = set()
 
     def run(self) -> None:
-        self._choose_precision()
-        self._mend_half_precision()
+        self._settle_precision()
         if self.limit and not self.limit.fits(self.best.timing):
             fitting = (
                 (self._written, [])
@@ -167,8 +166,22 @@ class Search:
     def _seconds_left(self) -> float:
         return self._deadline - self._timer.pool.clock()
 
-    def _choose_precision(self) -> None:
-        """The fastest variant that keeps the numbers. The script's own wins a tie."""
+    def _settle_precision(self) -> None:
+        """A leader's twin run waits until half precision with its remedies has failed to overtake it."""
+        for leader in self._faster_precisions():
+            self.best = leader
+            self._mend_half_precision()
+            if self.best is not leader:
+                return
+            if self._keeps_precision(leader.timing):
+                self.log.note(leader.timing, "kept", "kept")
+                return
+            self._raced.clear()
+        self.best = Best(self._written, [])
+        self._mend_half_precision()
+
+    def _faster_precisions(self) -> Iterator[Best]:
+        """Than the script's own, which wins a tie. The fastest comes first."""
         written = self._written
         usable = [
             timing
@@ -190,11 +203,9 @@ class Search:
             comparison = stats.compare(written.blocks, timing.blocks)
             if written.finite and comparison.verdict != "faster":
                 self.log.note_no_gain(timing, comparison)
-            elif self._keeps_precision(timing):
-                self.log.note(timing, "kept", "kept")
+            elif timing.finite or self._keeps_precision(timing):
                 gain = comparison.speedup if written.finite else None
-                self.best = Best(timing, [Ingredient(timing.name, Change(precision=timing.name), gain, 0.0)])
-                return
+                yield Best(timing, [Ingredient(timing.name, Change(precision=timing.name), gain, 0.0)])
 
     def _mend_half_precision(self) -> None:
         """The findings are about one half precision. Where another precision leads, they could still turn the race."""
@@ -230,7 +241,8 @@ class Search:
             return False
         self._raced.add(setting.key)
         compiles = moves.compiles(move)
-        if self._seconds_left() <= (_SECONDS_TO_COMPILE if compiles else 0) and not past_budget:
+        needed_s = max(_SECONDS_TO_COMPILE, moves.expected_start_s(move, best.ingredients)) if compiles else 0
+        if self._seconds_left() <= needed_s and not past_budget:
             reason = "too little budget was left to compile" if compiles else "the budget ran out"
             self.log.note(Timing(describe(move), setting), "open", f"not tried: {reason}")
             return False

@@ -228,6 +228,16 @@ def test_nothing_is_built_on_a_precision_that_fails_its_twin_run():
     assert searched("fp32", price, use("fused-optimizer"), judge=judge)[:2] == ("fp32", ["fused-optimizer"])
 
 
+def test_a_precision_that_is_overtaken_costs_no_twin_run():
+    def price(precision, remedies):
+        return 2 if precision == "fp32" else 1 if remedies else 5
+
+    asked = []
+    judge = FormulaJudge(lambda precision, _: asked.append(precision))
+    assert searched("bf16", price, use("half-weights"), judge=judge)[0] == "bf16"
+    assert "fp32" not in asked
+
+
 @pytest.mark.parametrize("races", [1, 2, math.inf])
 def test_a_precision_that_loses_time_is_not_kept(races):
     def price(precision, remedies):
@@ -283,6 +293,23 @@ def test_options_are_refined_for_as_long_as_that_gains():
         ["compile", "fused-loss"],
     ]
     assert [each.speedup for each in best.ingredients] == pytest.approx([1 / 0.7, 1 / 0.72])
+
+
+@pytest.mark.parametrize(("compiling_s", "is_tried"), [(5, True), (30, False)])
+def test_autotuning_is_begun_only_if_the_budget_is_likely_to_see_it_end(monkeypatch, compiling_s, is_tried):
+    def compare(*args, real=FormulaTimer.compare):
+        return Timed(
+            [
+                replace(each, warm_up_ms=1000 * compiling_s * ("compile" in each.setting.key))
+                for each in real(*args).timings
+            ],
+            "",
+        )
+
+    monkeypatch.setattr(FormulaTimer, "compare", compare)
+    search = search_on_wide_layers(lambda remedies: 0.5 if "compile" in remedies else 1)
+    (autotuning,) = [each for each in search.log.candidates if "autotune" in each.summary]
+    assert (autotuning.step_ms is not None) == is_tried
 
 
 @pytest.mark.parametrize(

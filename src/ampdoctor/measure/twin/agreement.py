@@ -1,14 +1,15 @@
 """Decides whether two runs agree. Every bound has a cap, and what only a larger one would pass is not checked."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ampdoctor.measure.twin import differences
-from ampdoctor.measure.twin.differences import joined, norm, ratio, relative
+from ampdoctor.measure.twin.differences import joined, norm, of_gradients, ratio, relative
 from ampdoctor.measure.twin.runs import TwinRun
-from ampdoctor.probe.wire import Vector
-from ampdoctor.record.numbers import CURVE, LOSSES, OUTPUTS, STATE, UPDATES, Check
+from ampdoctor.probe.wire import Movement, Vector
+from ampdoctor.record.numbers import CURVE, GRADIENTS, LOSSES, OUTPUTS, STATE, UPDATES, Check
 
 Control = Callable[[], TwinRun | None]  # the reference with its first weights nudged, made only when needed
 
@@ -32,6 +33,7 @@ LOOSE = Bounds(losses=0.05, movement=0.3, outputs=0.05, each_tensor=None, cap=0.
 _TIMES_CONTROL = 4
 # A tensor that the control moves this differently has only noise for a gradient, like a bias before a norm.
 _NOISE = 0.5
+_TURNED_BY_CHANCE = 3  # of a small tensor's values
 _SMALLEST_SIZE, _LARGEST_SIZE = 0.67, 1.5
 _BATCH_TOLERANCE, _INPUT_TOLERANCE = 1e-5, 0.02
 _CURVE_BOUND, _CURVE_CAP, _TIMES_CHANCE = 0.1, 0.5, 3
@@ -96,9 +98,10 @@ def short_run(check: Check, reference: TwinRun, candidate: TwinRun, bounds: Boun
             bounds,
             control,
         )
-    for name, learns in ((UPDATES, True), (STATE, False)):
-        if check.passed:
-            _judge_movement(check, name, learns, reference, candidate, bounds, control)
+    if check.passed:
+        _judge_updates(check, reference, candidate, bounds, control)
+    if check.passed:
+        _judge_movement(check, STATE, False, reference, candidate, bounds, control)
     if check.passed and not (check.errors or check.not_checked):
         check.not_checked[OUTPUTS] = "the script has no loss, and its models return no tensor"
     return check
@@ -162,6 +165,38 @@ def _judge(
         check.not_checked[name] = _AMPLIFIES
     else:
         check.errors[name] = (error, min(bound, bounds.cap))
+
+
+def _judge_updates(check: Check, reference: TwinRun, candidate: TwinRun, bounds: Bounds, control: Control) -> None:
+    """Adam makes a full step of the smallest gradient, so rounding turns some of its steps around.
+
+    Which ones is chance, and a control shows other ones. The gradients then decide, if they explain the updates.
+    """
+    instead = copy.deepcopy(check)
+    _judge_movement(check, UPDATES, True, reference, candidate, bounds, control)
+    if (check.passed and UPDATES in check.errors) or not _follow_their_gradients(reference, candidate, bounds):
+        return
+    ours, theirs = of_gradients(reference), of_gradients(candidate)
+    _judge_movement(instead, GRADIENTS, True, ours, theirs, bounds, lambda: (run := control()) and of_gradients(run))
+    if instead.passed and GRADIENTS in instead.errors:
+        check.passed, check.reason, check.errors, check.not_checked = True, None, instead.errors, instead.not_checked
+
+
+def _follow_their_gradients(reference: TwinRun, candidate: TwinRun, bounds: Bounds) -> bool:
+    def follows(ours: Movement, theirs: Movement) -> bool:
+        """Where a share p of a tensor's steps is turned around, its movement differs by about twice the root of p."""
+        error = relative(ours.gradients, theirs.gradients)
+        if error >= _NOISE or any(ours.moved) != any(theirs.moved):
+            return error >= _NOISE  # a gradient that is only noise, or a wrong one, is judged as a gradient
+        turned = error + _TURNED_BY_CHANCE / ours.size if ours.gradients else 0.0
+        return relative(ours.moved, theirs.moved) <= max(bounds.movement, 3 * math.sqrt(turned))
+
+    return all(
+        follows(tensor, theirs.tensors[name])
+        for ours, theirs in zip(reference.ranks, candidate.ranks, strict=True)
+        for name, tensor in ours.tensors.items()
+        if tensor.learns and name in theirs.tensors
+    )
 
 
 def _judge_movement(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from statistics import fmean
 
 from ampdoctor.measure.twin.runs import TwinRun
@@ -58,6 +59,15 @@ def movements(run: TwinRun, learns: bool, reference: TwinRun) -> dict[str, Vecto
     names = [name for name, tensor in run.ranks[0].tensors.items() if tensor.learns == learns]
     empty = Movement([], learns, "")
     return {name: [value for rank in run.ranks for value in moved(rank.tensors.get(name, empty))] for name in names}
+
+
+def of_gradients(run: TwinRun) -> TwinRun:
+    """With each tensor's gradients in place of its movement."""
+    ranks = [
+        replace(rank, tensors={name: replace(each, moved=each.gradients) for name, each in rank.tensors.items()})
+        for rank in run.ranks
+    ]
+    return replace(run, ranks=ranks)
 
 
 def joined(vectors: dict[str, Vector], names: Collection[str]) -> Vector:

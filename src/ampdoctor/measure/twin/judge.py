@@ -16,10 +16,10 @@ from ampdoctor.measure.twin.differences import size_of_movement
 from ampdoctor.measure.twin.runs import Runs, TwinRun
 from ampdoctor.probe.wire import Conditions
 from ampdoctor.process.pool import ProcessPool
-from ampdoctor.record.numbers import CURVE, OUTPUTS, UPDATES, Check, Numbers
+from ampdoctor.record.numbers import CURVE, GRADIENTS, OUTPUTS, UPDATES, Check, Numbers
 from ampdoctor.record.setting import Setting, SourceEdit
 from ampdoctor.remedies import catalog
-from ampdoctor.remedies.spec import Fidelity
+from ampdoctor.remedies.spec import Fidelity, Start
 
 _STEPS, _STEPS_IF_SLOW, _SLOW_STEP_S = 20, 12, 0.5
 _LONGEST_CURVE = 300
@@ -137,7 +137,9 @@ class Judge:
     def _exactly(self, base: Setting, candidate: Setting, strict: Setting, setting: Setting) -> Check:
         cuts_epochs = any(spec.changes_loading for spec in specs_of(setting))
         conditions = replace(self._conditions, epoch_batches=_EPOCH_BATCHES if cuts_epochs else None)
-        pair = self._pair(base, candidate, replace(conditions, curve_steps=0), TIGHT)
+        # Compiled code rounds differently, and is slow to start. So these runs go on, and serve for the curve too.
+        compiles = any(spec.start is Start.COMPILES for spec in specs_of(setting))
+        pair = self._pair(base, candidate, conditions if compiles else replace(conditions, curve_steps=0), TIGHT)
         warm_up = max([0, *(spec.warm_up_steps for spec in specs_of(setting))])
         if pair.check.passed and pair.check.steps <= warm_up:
             return failed(pair.check, f"not checked: the script ends within the {warm_up} steps that it needs to start")
@@ -238,7 +240,7 @@ def _precision_of(setting: Setting) -> Setting:
 
 def _needing_evidence(check: Check) -> Check:
     """A check that could not have failed is no pass."""
-    if check.errors.keys() & {UPDATES, OUTPUTS, CURVE}:
+    if check.errors.keys() & {UPDATES, GRADIENTS, OUTPUTS, CURVE}:
         return check
     reasons = [check.not_checked[name] for name in (UPDATES, OUTPUTS, CURVE) if name in check.not_checked]
     return failed(check, f"not checked: {', and '.join(reasons) or 'nothing could be compared'}")

@@ -61,5 +61,8 @@ SPEC = Spec(
     edit=_edit,
     implies=lambda options: ["cuda-graphs"] if options.has_graphs else [],
     start=Start.COMPILES,
+    start_cost=lambda options: (
+        (10 if options.mode.startswith("max-autotune") else 1) * (0.4 if options.regional else 1)
+    ),
     warm_up_steps=6,
 )

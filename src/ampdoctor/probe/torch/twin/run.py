@@ -35,7 +35,7 @@ class Twin(Tap):
         self._skipped = ""
         self._start: dict[str, torch.Tensor] | None = None
         self._held: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # the weight, and its first value
-        self._weights: dict[str, torch.Tensor] = {}  # of a job without an optimizer
+        self._weights: dict[str, torch.Tensor] = {}  # whose gradients are followed
         self._gradients: dict[str, torch.Tensor] = {}
         self._undone: dict[str, torch.Tensor] = {}
         self._fetched: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -138,7 +138,7 @@ class Twin(Tap):
                 values.data.add_(self._plan.nudge * noise * values.abs().clamp(max=1))
             if self._plan.hold and tensor.requires_grad:
                 self._held[name] = tensor, values.to("cpu", copy=True)
-            if tensor.requires_grad and not self._job.registry.optimizers():
+            if tensor.requires_grad and (self._plan.hold or not self._job.registry.optimizers()):
                 self._weights[name] = tensor
             self._start[name] = sketch(values)
 
@@ -160,6 +160,8 @@ class Twin(Tap):
                     as_json(end - self._start[name].to(end.device) + self._undone.get(name, 0)),
                     tensor.requires_grad,
                     DTYPE_NAMES.get(tensor.dtype, "") if isinstance(tensor, torch.nn.Parameter) else "",
+                    gradients=as_json(self._gradients[name]) if self._plan.hold and name in self._gradients else [],
+                    size=values.numel(),
                 )
         # A script that times forward and backward passes moves no weight. Its gradients stand for the updates.
         if not any(entry.learns and any(entry.moved) for entry in found.values()):

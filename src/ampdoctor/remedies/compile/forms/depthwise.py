@@ -11,7 +11,7 @@ from ....probe.core.patching import Function
 from ....probe.torch.autocasting import own_autocast
 from .nodes import arguments_of, learning_images, side
 
-_CLEAR_GAIN, _TRIES = 1.5, 4
+_CLEAR_GAIN, _TRIES = 1.5, 12
 
 
 def choose_stride(node: torch.fx.Node) -> None:
