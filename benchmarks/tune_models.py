@@ -1,11 +1,12 @@
 """Tunes each script in benchmarks/models, and times its recipe beside the rivals in the same run.
 
-    python benchmarks/tune_models.py [--budget SECONDS] [--jobs N] [--fp8] [--without RIVAL] [NAME ...]
+    python benchmarks/tune_models.py [--budget SECONDS] [--jobs N] [--fp8] [--without RIVAL] [--reuse] [NAME ...]
 
 All times but the claimed one come from plain.py; the recipe's under `ampdoctor apply`.
 """
 
 import argparse
+import json
 import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -64,13 +65,19 @@ def main():
     parser.add_argument("--fp8", action="store_true", help="allow FP8, to tune and by hand")
     parser.add_argument("--without", action="append", default=[], choices=COLUMNS[1:-1])
     parser.add_argument("--output", type=Path, help="where to keep the records, reports and recipes")
+    parser.add_argument("--reuse", action="store_true", help="do not tune a script whose record is in --output")
     parser.add_argument("names", nargs="*", default=sorted(path.stem for path in (HERE / "models").glob("*.py")))
     options = parser.parse_args()
     output, gains = output_folder(options.output), []
     scripts = [HERE / "models" / f"{name}.py" for name in options.names]
     tuning = ["--budget", options.budget, *["--allow=fp8"] * options.fp8]
+
+    def record_of(script):
+        saved = output / f"{script.stem}.json"
+        return json.loads(saved.read_text()) if options.reuse and saved.exists() else tune(script, output, *tuning)
+
     with ThreadPoolExecutor(options.jobs) as pool:
-        records = dict(zip(scripts, pool.map(lambda script: tune(script, output, *tuning), scripts), strict=True))
+        records = dict(zip(scripts, pool.map(record_of, scripts), strict=True))
     tuned = {script: record for script, record in records.items() if record}
     for script, times in rows_of(tuned, options):
         recipe = tuned[script]["recipe"]

@@ -101,6 +101,8 @@ def ended(loop, device, remedies=(), precision="as-written", dropout=0.0):
     with applied(precision, remedies, device) as said, pytest.MonkeyPatch.context() as patch:
         names = {"device": device, "dropout": dropout, "patch": patch}
         exec(compile(marks.marked(source, "job.py") if remedies else source, "job.py", "exec"), names)
+    names["optimizer"].zero_grad()  # other tests count the gradients in this process
+    names["optimizer"].state.clear()
     return [names["kept"], names["model"].state_dict(), names["other"].state_dict()], said.getvalue()
 
 

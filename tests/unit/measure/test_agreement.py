@@ -53,25 +53,26 @@ def test_a_run_that_loses_every_update_is_not_judged_by_its_gradients():
 def stepped(steps, gradients, size):
     """A run of one large tensor and one other, which made these steps from these gradients."""
     tensors = {
-        "large": Movement([100.0], True, "fp32", gradients=[1.0], size=10**6),
+        "large": Movement([1.0], True, "fp32", gradients=[1.0], size=10**6),
         "other": Movement(steps, True, "fp32", gradients=gradients, size=size),
     }
     return TwinRun([Rank([TwinStep(losses=[1.0])], tensors)])
 
 
-SIGNS, GRADIENTS = [1.0] * 64, [1e-5, *[1.0] * 63]
+SIGNS, GRADIENTS = [1.0] * 64, [1e-3, *[1.0] * 63]
 
 
 @pytest.mark.parametrize(
     ("steps", "gradients", "size", "passes"),
     [
-        ([-1.0, *SIGNS[1:]], [-1e-5, *GRADIENTS[1:]], 64, True),
+        ([-1.0, *SIGNS[1:]], [-1e-3, *GRADIENTS[1:]], 64, True),
         ([-1.0, *SIGNS[1:]], [-1.0, *GRADIENTS[1:]], 64, False),
-        ([-1.0, *SIGNS[1:]], GRADIENTS, 10**6, False),
-        ([-1.0] * 16 + SIGNS[16:], GRADIENTS, 64, False),
+        ([-1.0, *SIGNS[1:]], GRADIENTS, 64, False),
+        ([1.3] * 64, [-1e-3, *GRADIENTS[1:]], 64, False),
+        ([-1.0] * 16 + SIGNS[16:], [-1e-3, *GRADIENTS[1:]], 64, False),
         ([0.0] * 64, GRADIENTS, 1, False),
     ],
-    ids=["one tiny gradient turns", "a wrong gradient", "a wrong update", "too many turn", "no update"],
+    ids=["one tiny gradient turns", "a wrong gradient", "a wrong update", "larger steps", "too many turn", "no update"],
 )
 def test_steps_that_rounding_turns_around_are_judged_by_their_gradients(steps, gradients, size, passes):
     reference, candidate = stepped(SIGNS, GRADIENTS, size), stepped(steps, gradients, size)

@@ -33,7 +33,8 @@ LOOSE = Bounds(losses=0.05, movement=0.3, outputs=0.05, each_tensor=None, cap=0.
 _TIMES_CONTROL = 4
 # A tensor that the control moves this differently has only noise for a gradient, like a bias before a norm.
 _NOISE = 0.5
-_TURNED_BY_CHANCE = 3  # of a small tensor's values
+# So many of a small tensor's steps may be turned around, where its gradient's error makes that at all likely.
+_TURNED_BY_CHANCE, _TIMES_LIKELY = 3, 100
 _SMALLEST_SIZE, _LARGEST_SIZE = 0.67, 1.5
 _BATCH_TOLERANCE, _INPUT_TOLERANCE = 1e-5, 0.02
 _CURVE_BOUND, _CURVE_CAP, _TIMES_CHANCE = 0.1, 0.5, 3
@@ -183,20 +184,24 @@ def _judge_updates(check: Check, reference: TwinRun, candidate: TwinRun, bounds:
 
 
 def _follow_their_gradients(reference: TwinRun, candidate: TwinRun, bounds: Bounds) -> bool:
+    """Steps that are turned around keep their size. A share p of them makes a difference of about twice its root."""
+
     def follows(ours: Movement, theirs: Movement) -> bool:
-        """Where a share p of a tensor's steps is turned around, its movement differs by about twice the root of p."""
         error = relative(ours.gradients, theirs.gradients)
         if error >= _NOISE or any(ours.moved) != any(theirs.moved):
             return error >= _NOISE  # a gradient that is only noise, or a wrong one, is judged as a gradient
-        turned = error + _TURNED_BY_CHANCE / ours.size if ours.gradients else 0.0
+        turned = error + min(_TURNED_BY_CHANCE / max(1, ours.size), _TIMES_LIKELY * error)
         return relative(ours.moved, theirs.moved) <= max(bounds.movement, 3 * math.sqrt(turned))
 
-    return all(
-        follows(tensor, theirs.tensors[name])
+    pairs = [
+        (tensor, theirs.tensors[name])
         for ours, theirs in zip(reference.ranks, candidate.ranks, strict=True)
         for name, tensor in ours.tensors.items()
         if tensor.learns and name in theirs.tensors
-    )
+    ]
+    first, second = ([value for pair in pairs for value in pair[side].moved] for side in (0, 1))
+    keeps_size = abs(ratio(norm(second), norm(first)) - 1) <= max(bounds.movement, relative(first, second) / 2)
+    return keeps_size and all(follows(*pair) for pair in pairs)
 
 
 def _judge_movement(

@@ -72,9 +72,10 @@ class Runs:
                 done, total = 0, max(conditions.steps, conditions.curve_steps)
                 while done < total and run.failure is None:
                     pool.options.progress(f"Twin run of {name}, step {done} of {total}")
-                    order = _next_order(conditions, done, total)
                     # Compiling leaves the device idle, so other runs need not wait for it.
-                    with nullcontext() if twin.starts_slowly and not done else pool.lock.take():
+                    compiles = twin.starts_slowly and not done
+                    order = _next_order(conditions, done, total, twin.warm_up_steps if compiles else _STEPS_AN_ORDER)
+                    with nullcontext() if compiles else pool.lock.take():
                         replies = launch.request(order, for_probe(setting), pool.options.timeout, setting != Setting())
                     _add(run, replies, order.detailed)
                     done += order.steps
@@ -94,9 +95,9 @@ def twin_of(setting: Setting) -> Configuration:
     return Configuration(f"a twin run of {describe(setting)}", seeded, alone=True)
 
 
-def _next_order(conditions: Conditions, done: int, total: int) -> FollowTwin:
+def _next_order(conditions: Conditions, done: int, total: int, most: int) -> FollowTwin:
     is_detailed = done < conditions.steps
-    steps = min(_STEPS_AN_ORDER, (conditions.steps if is_detailed else total) - done)
+    steps = min(most, (conditions.steps if is_detailed else total) - done)
     draws_anew = bool(conditions.nudge) and done == conditions.steps
     return FollowTwin(steps, is_detailed, done + steps == conditions.steps, draws_anew, conditions.skipped)
 

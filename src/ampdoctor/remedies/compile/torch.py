@@ -50,9 +50,12 @@ class Compiled(Runner):
         super().__init__(self._call, graph)
         mode = "max-autotune-no-cudagraphs" if options.mode.startswith("max-autotune") else "default"
         self._compile = partial(dynamo.compile_own, mode=mode)
+        has_own_functions = any(True for _ in graph.children())
         graph = in_faster_forms(graph)
         in_regions = by_regions(graph, self._region) if options.regional else None
         self._compiled = in_regions or self._compile(with_autocast_blocks(graph))
+        if not has_own_functions:  # the only ones are then ours, which are safe to cache
+            self._compiled = dynamo.with_functions_cached(self._compiled)
         self._combined: Function | None = None
         if in_regions is None and _has_small_kernels(graph):
             self._combined = dynamo.with_kernels_combined(with_autocast_blocks(graph), mode)

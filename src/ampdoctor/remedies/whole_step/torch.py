@@ -64,8 +64,7 @@ class Implementation(Remedy[NoOptions]):
             self.step_aside(f"it does not go with {other.name}")
             return
         undo.set(self.job, "replays_updates", True)
-        for name, method in (("forward", self._forward), ("assigned", self._take), ("backward", self._backward)):
-            undo.set(STEPS, name, method)
+        undo.set(STEPS, "forward", self._forward)
 
     def before_call(self, model: torch.nn.Module, undo: Patches) -> None:
         if self._passed is not None and id(self._passed.stretch) not in self._entries:
@@ -82,6 +81,7 @@ class Implementation(Remedy[NoOptions]):
         if compat.is_compiling() or self.job.busy or self._runner.thread.is_elsewhere():
             return False
         mark = self._passed = MARKS[key]
+        self._loss = None
         entry = self._entries.get(id(mark.stretch))
         if entry is None or entry.mark is not mark or not _is_ordinary_call():
             return False
@@ -100,7 +100,9 @@ class Implementation(Remedy[NoOptions]):
         self._refusal = self._refusal or self.job.passing_tracing_obstacle(model) or self._run(entry, values)
         if self._loss is None:
             self.step_aside(self._refusal or "")
-        return self._loss is not None
+            return False
+        STEPS.assigned, STEPS.backward = self._take, self._backward
+        return True
 
     def _run(self, entry: _Entry, values: Sequence[Any]) -> str | None:
         """Gives the reason why it has not run, or must not run again."""
@@ -130,7 +132,8 @@ class Implementation(Remedy[NoOptions]):
         return assigned
 
     def _backward(self) -> None:
-        loss, self._loss, self._passed = self._loss, None, None
+        loss, self._loss = self._loss, None
+        self._passed = STEPS.assigned = STEPS.backward = None
         if self._called and self._called[0].is_pending:
             self._runner.backward_by(self._called[0].backward, loss)
         else:

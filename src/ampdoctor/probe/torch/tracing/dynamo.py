@@ -41,16 +41,23 @@ def compile_own(function: Function, **options: Any) -> Function:
 
 def with_kernels_combined(function: Function, mode: str) -> Function | None:
     """Independent kernels share a launch. That is experimental, so the backward pass is compiled, or fails, at once."""
+    options = {**_module("_inductor").list_mode_options(mode), "combo_kernels": True}
+    return _with_autograd_option("force_non_lazy_backward_lowering", compile_own(function, options=options))
+
+
+def with_functions_cached(compiled: Function) -> Function:
+    """A graph with an autograd function is otherwise differentiated anew in each process, and often compiled too."""
+    return _with_autograd_option("autograd_cache_allow_custom_autograd_functions", compiled) or compiled
+
+
+def _with_autograd_option(name: str, compiled: Function) -> Function | None:
     config = _module("_functorch.config")
-    if "force_non_lazy_backward_lowering" not in config._config:
-        return None
-    compiled = compile_own(function, options={**_module("_inductor").list_mode_options(mode), "combo_kernels": True})
 
     def call(*inputs: Any) -> Any:
-        with config.patch(force_non_lazy_backward_lowering=True):
+        with config.patch(**{name: True}):
             return compiled(*inputs)
 
-    return call
+    return call if name in config._config else None
 
 
 class _Caller(threading.local):
