@@ -69,6 +69,7 @@ class Conditions:
     batches: Optional[str] = None  # a folder through which all runs get the first one's batches
     nudge: float = 0.0  # relative noise on the first weights; the run also draws other numbers after `steps`
     skipped: Optional[str] = None  # an x for each step whose update is left out, as another run's GradScaler did
+    widens: bool = False  # weights in half precision become fp32 for good, since copies of them cannot be traced
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,8 @@ class Judge:
         if check.passed:
             return _needing_evidence(check)
         # Other kernels round differently. In strict fp32 that is too little to hide a fault behind.
-        held = replace(conditions, curve_steps=0, steady=True, hold=True)
+        traces = any(spec.start is not Start.QUICK for spec in specs_of(setting))
+        held = replace(conditions, curve_steps=0, steady=True, hold=True, widens=traces)
         pair = self._pair(Setting(_STRICT, in_recipe=True), strict, held, TIGHT)
         if pair.check.passed:
             agreement.short_run(pair.check, pair.reference, pair.candidate, TIGHT, pair.control)

@@ -32,6 +32,7 @@ class Precision:
         self.turned_off = False  # the script has called a model with autocast turned off
         self.adds_autocast = True  # to the current call. Small ones, as in rollouts, would get slower by it
         self.outputs_in = torch.float32  # what the code around the model was written for
+        self.recasts_in_place = False  # under a recipe too
         self.switches = AutocastSwitches()
         self._turned_off_everywhere, self._is_flipped = True, False
         self._give_up = give_up
@@ -129,7 +130,7 @@ class Precision:
         trains: bool,
         call: Function,
     ) -> Function | None:
-        if not (self.policy.masters or model.has_gradient_hooks):
+        if (self.recasts_in_place or not self.policy.masters) and not model.has_gradient_hooks:
             self.recasting.cast_in_place(module, source, target, trains)
             return self.recasting.with_inputs_cast(call, source, target, casts_back=trains, caches=True)
         lent = self._copies.get(module)

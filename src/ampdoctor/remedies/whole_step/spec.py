@@ -11,7 +11,8 @@ _PARTNERS = (
 
 def _suggest(workload: Workload) -> NoOptions | None:
     """It needs a new process, and gains only where the host is still the limit under CUDA graphs."""
-    return NoOptions() if workload.optimizers and workload.fixed_shapes and workload.launch_share > 1 else None
+    may_gain = workload.optimizers and workload.fixed_shapes and workload.launch_share > 1
+    return NoOptions() if may_gain and not workload.casts_weights else None  # no strict twin run could check that
 
 
 def _mark_sources() -> None:

@@ -15,7 +15,7 @@ from ..models import Model
 from ..ranks import own_rank
 from ..runner import SettingRunner
 from ..taps import Tap
-from ..tensors import DTYPE_NAMES, tensors_in
+from ..tensors import DTYPE_NAMES, HALF, tensors_in
 from . import chance
 from .sketch import as_json, local, sample, sketch, thinned
 from .state import lasting_tensors
@@ -43,6 +43,7 @@ class Twin(Tap):
         chance.seed_everything(_SEED)
         chance.fix_entropy(job.patches, overrides_seeds=plan.batches is not None)
         chance.seed_batches(job.patches)
+        job.precision.recasts_in_place = plan.widens
         if plan.steady:
             runner.active.replace_for_good(chance.steady_operators())
 
@@ -125,6 +126,10 @@ class Twin(Tap):
         # Ranks that drew the same numbers would agree even if nothing were exchanged.
         if own_rank() and torch.initial_seed() == _SEED:
             chance.seed_everything(_SEED + own_rank())
+        for model in self._job.registry.models() if self._plan.widens else ():  # or they would round a nudge away
+            module, weight = model.reference(), model.weight
+            if module is not None and weight is not None and weight.dtype in HALF and not model.has_gradient_hooks:
+                self._job.precision.recasting.cast_in_place(module, weight.dtype, torch.float32, trains=True)
         tensors = lasting_tensors(self._job.registry)
         generator = torch.Generator().manual_seed(_SEED)
         self._start = {}
