@@ -77,6 +77,21 @@ def test_a_precision_that_cannot_hold_the_targets_is_rejected(judge_of):
     assert "not checked" not in check.reason
 
 
+def test_compiled_weights_in_half_precision_are_checked_in_fp32(judge_of):
+    """This compiler is quick, and rounds differently in half precision as the real one does."""
+    script = """
+import torch, torch._inductor.compile_fx as inductor
+def compiled(graph, *_, **__):
+    return lambda *inputs: [y * 1.01 if y.dtype is torch.bfloat16 else y for y in graph(*inputs)]
+inductor.compile_fx = compiled
+model = torch.nn.Linear(8, 8).bfloat16()
+while True:
+    model(torch.randn(4, 8).bfloat16()).square().mean().backward()
+"""
+    check = judge_of(script).recipe(Setting(remedies=[RemedyUse("compile")], in_recipe=True))
+    assert check.passed and UPDATES in check.errors, check
+
+
 def test_ranks_that_part_are_found(judge_of):
     judge = judge_of(job(), ["--", "torchrun", "--standalone", "--nproc-per-node=2", "train.py"])
     assert "ranks no longer agree" in judge.recipe(planted("ranks")).reason
