@@ -1,5 +1,6 @@
 """Settings and changes, as the remedies' specifications see them."""
 
+import math
 from typing import Any
 
 import msgspec
@@ -38,3 +39,8 @@ def _describe_use(use: RemedyUse) -> str:
 
 def is_written_for(change: Change | Setting, framework: str) -> bool:
     return all(framework in spec.frameworks for spec in specs_of(change))
+
+
+def work_of(change: Change | Setting) -> int:
+    """How many of the script's own steps one step is meant to stand for."""
+    return math.prod(catalog()[use.name].work(options_of(use)) for use in change.remedies)

@@ -1,9 +1,11 @@
 """The job's time outside its steps: validation, rollouts and saving."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from statistics import fmean, median
 
+from ampdoctor.changes import work_of
 from ampdoctor.measure.timings import Timing
 from ampdoctor.record.setting import AS_WRITTEN
 
@@ -14,6 +16,7 @@ _NOTABLE_SHARE = 0.1
 @dataclass
 class _Launch:
     last_step: int = 0
+    work: float = 1.0  # of one of its steps, in steps as written
     steps: list[int] = field(default_factory=list)  # after which it paused
     pauses_ms: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # by setting
 
@@ -24,6 +27,11 @@ class _Launch:
             return max(first, self.last_step - first)
         return max((last - first) / (count - 1), self.last_step / (count + 1))
 
+    def per_step_ms(self) -> float:
+        written = self.pauses_ms[AS_WRITTEN]
+        pauses_ms = written if len(written) > 1 else [each for some in self.pauses_ms.values() for each in some]
+        return fmean(pauses_ms) / self.period()
+
     def ratio(self, key: str, reference: str) -> float | None:
         ours, theirs = self.pauses_ms.get(key, []), self.pauses_ms.get(reference, [])
         return median(ours) / median(theirs) if min(len(ours), len(theirs)) >= _FEWEST_TO_COMPARE else None
@@ -33,6 +41,8 @@ class OutsideTime:
     def __init__(self) -> None:
         self.early_s = 0.0  # the script's pause at its start, which does not tell how often it pauses
         self._launches: dict[int, _Launch] = defaultdict(_Launch)
+        # By setting, those with a larger batch. For the same work they pause less often, if the script counts steps.
+        self._larger: dict[str, dict[int, _Launch]] = defaultdict(lambda: defaultdict(_Launch))
 
     @property
     def steps_seen(self) -> int:
@@ -43,27 +53,36 @@ class OutsideTime:
         has_paused = any(each.steps for each in self._launches.values())
         return not has_paused and self.early_s > _NOTABLE_SHARE * self.steps_seen * step_s
 
-    def note(self, launch: int, timing: Timing, pauses: list[tuple[int, float]], reached: int) -> None:
+    def is_notable(self, step_ms: float) -> bool:
+        return (self.per_step_ms() or 0.0) > _NOTABLE_SHARE * step_ms
+
+    def note(
+        self, launch: int, timing: Timing, pauses: list[tuple[int, float]], reached: int, work: float = 1.0
+    ) -> None:
         """Each pause has its step and its seconds."""
-        known = self._launches[launch]
-        known.last_step = reached
+        known = (self._larger[_key(timing)] if work_of(timing.setting) > 1 else self._launches)[launch]
+        known.last_step, known.work = reached, work
         known.steps += [step for step, _ in pauses]
         known.pauses_ms[_key(timing)] += [1000 * seconds for _, seconds in pauses]
 
     def per_step_ms(self) -> float | None:
         """As written, from the launch that ran longest."""
-        paused = [each for each in self._launches.values() if each.steps]
-        if not paused:
-            return None
-        launch = max(paused, key=lambda each: each.last_step)
-        written = launch.pauses_ms[AS_WRITTEN]
-        pauses_ms = written if len(written) > 1 else [each for some in launch.pauses_ms.values() for each in some]
-        return fmean(pauses_ms) / launch.period()
+        launch = _longest(self._launches)
+        return launch and launch.per_step_ms()
+
+    def steps_to_a_pause(self) -> int | None:
+        """After so many steps from its start, the script has paused."""
+        launch = _longest(self._launches)
+        return launch and math.ceil(launch.period()) + 1
 
     def ratio(self, timing: Timing) -> float | None:
-        """How many times as long it takes as in the script as written. Only pauses of one process are compared."""
+        """How many times as long it takes as in the script as written. For the same work, that is."""
         key = _key(timing)
-        for launch in reversed(self._launches.values()):
+        if work_of(timing.setting) > 1:
+            own, written_ms = _longest(self._larger[key]), self.per_step_ms()
+            has_run_on = own and own.last_step >= (self.steps_to_a_pause() or 0)
+            return own.per_step_ms() / own.work / written_ms if own and has_run_on and written_ms else None
+        for launch in reversed(self._launches.values()):  # only pauses of one process are compared
             for beside in (AS_WRITTEN, *(other for other in launch.pauses_ms if other not in (AS_WRITTEN, key))):
                 if (first := launch.ratio(key, beside)) and (second := self._beside_written(beside)):
                     return first * second
@@ -71,6 +90,10 @@ class OutsideTime:
 
     def _beside_written(self, key: str) -> float | None:
         return next(filter(None, (each.ratio(key, AS_WRITTEN) for each in reversed(self._launches.values()))), None)
+
+
+def _longest(launches: dict[int, _Launch]) -> _Launch | None:
+    return max((each for each in launches.values() if each.steps), key=lambda each: each.last_step, default=None)
 
 
 def _key(timing: Timing) -> str:

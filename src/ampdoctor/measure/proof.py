@@ -109,10 +109,11 @@ class Prover:
         if any(each is tried for each in alike):
             return replace(finding, untested_because=f"{remedy}: the script already runs that way")
         retiming_s = min(_SECONDS_TO_RETIME, seconds - _SECONDS_A_TRIAL)
+        outside_ratio = self.timer.outside_ratio(tried)  # while its process still runs
         reference = _nearest(alike, tried) or self.timer.surer_reference(subject, tried, retiming_s)
         judged = _judged(finding, trial, tried, reference, subject.step_ms, is_unfinished)
         if judged.proof:
-            judged = replace(judged, proof=replace(judged.proof, outside_ratio=self.timer.outside.ratio(tried)))
+            judged = replace(judged, proof=replace(judged.proof, outside_ratio=outside_ratio))
         for edit in trial.change.edits if judged.proof else ():
             check = self.check_edit(subject.setting, edit)
             if not check.passed:

@@ -1,12 +1,11 @@
 """Runs steps under one setting: warms it up, times single blocks, and notes its crashes."""
 
 import contextlib
-import math
 import time
 from dataclasses import replace
 from typing import TypeVar
 
-from ampdoctor.changes import options_of
+from ampdoctor.changes import work_of
 from ampdoctor.measure import schedule
 from ampdoctor.measure.leaks import Leaks
 from ampdoctor.measure.new_shapes import ShapeCosts
@@ -19,7 +18,6 @@ from ampdoctor.process.pool import ENDLESS, LaunchLost, ProcessPool
 from ampdoctor.record.profile import Device
 from ampdoctor.record.results import Block
 from ampdoctor.record.script import Script
-from ampdoctor.remedies import catalog
 
 _Reply = TypeVar("_Reply")
 
@@ -131,7 +129,7 @@ class Stepper:
             waits if len(replies) > 1 else [],
         )
         self._pool.room.note_tensors(block.peak_memory_mb)
-        self.outside.note(self._pool.launches, tally.timing, first.pauses, self._pool.step)
+        self.outside.note(self._pool.launches, tally.timing, first.pauses, self._pool.step, work / steps)
         if self.leaks.note(tally.timing.setting, block.growth_mb, first.bytes_in_use[1] / _MB, self._pool.step):
             self._pool.limit_steps(self.leaks.reach(tally.timing.setting))
         is_sustained = self.supply.sustains(tally.timing, block, settle, replies)
@@ -150,7 +148,7 @@ class Stepper:
         if reply.tokens:
             self.tokens = self.tokens or reply.tokens / steps
             return reply.tokens / steps / self.tokens
-        meant = math.prod(catalog()[use.name].work(options_of(use)) for use in timing.setting.remedies)
+        meant = work_of(timing.setting)
         if meant == 1:
             self._input_values, self._usual_steps = self._input_values + reply.input_values, self._usual_steps + steps
         if meant == 1 or not (self._input_values and reply.input_values):

@@ -1,10 +1,11 @@
 """Times settings against one another, in as few launches as the script's length allows."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
+from ampdoctor.changes import work_of
 from ampdoctor.measure import schedule, stats
 from ampdoctor.measure.schedule import FEWEST_ROUNDS, SLOW_STEP_S, Rounds
 from ampdoctor.measure.stats import WIDEST_REACH
@@ -28,6 +29,7 @@ _FEWEST_BRIEF_GPU_STEPS = 8
 _BLOCKS_BEFORE_MEMORY_ENDS = 40
 # A GPU's step that waits this much for workers runs at their pace. On a CPU it would compete with them.
 _PACED_SHARE = 0.2
+_RUNNING_ON_S = 10.0
 _PAUSED_ONCE = (
     "The script validated or sampled for about {:.1f} s at its start, and not again in {:,} steps. If it does so "
     "later, the job gains less than the step."
@@ -167,17 +169,34 @@ class Timer:
 
     def await_pause(self, timing: Timing, seconds: float) -> None:
         """Runs on until the script validates or samples again, which tells how often it does."""
-        pool, stepper, step_s = self.pool, self._stepper, timing.step_s or 1.0
-        deadline, steps, tally = pool.clock() + seconds, schedule.block_steps(step_s), Tally(timing.anew())
+        step_s = timing.step_s or 1.0
+        self._run_on(timing, seconds, lambda: self.outside.is_awaited(step_s))
+        if self.outside.is_awaited(step_s) and self.pool.lifetime is None:
+            self._stepper.notes["outside"] = _PAUSED_ONCE.format(self.outside.early_s, self.outside.steps_seen)
+
+    def outside_ratio(self, timing: Timing) -> float | None:
+        """With a larger batch, the script first runs on to where it paused as written, if that is near enough."""
+        steps, work = self.outside.steps_to_a_pause() or 0, work_of(timing.setting)
+        if (
+            work > 1
+            and self.outside.is_notable(timing.step_ms)
+            and steps * work * timing.step_ms < 1000 * _RUNNING_ON_S
+        ):
+            self._run_on(timing, 2 * _RUNNING_ON_S, lambda: self.pool.step < steps)
+        return self.outside.ratio(timing)
+
+    def _run_on(self, timing: Timing, seconds: float, is_wanted: Callable[[], bool]) -> None:
+        pool, stepper = self.pool, self._stepper
+        deadline, steps, tally = (
+            pool.clock() + seconds,
+            schedule.block_steps(timing.step_s or 1.0),
+            Tally(timing.anew()),
+        )
         pool.limit_steps(stepper.leaks.reach(timing.setting))
         with contextlib.suppress(LaunchLost), pool.lock.take():
-            while self.outside.is_awaited(step_s) and pool.is_warm(timing) and pool.steps_left(timing) > steps:
-                if pool.clock() > deadline:
-                    break
+            while is_wanted() and pool.is_warm(timing) and pool.steps_left(timing) > steps and pool.clock() < deadline:
                 pool.options.progress("Running on, to see how often the script validates")
                 stepper.block(tally, steps)
-        if self.outside.is_awaited(step_s) and pool.lifetime is None:
-            stepper.notes["outside"] = _PAUSED_ONCE.format(self.outside.early_s, self.outside.steps_seen)
 
     def ask(self, timing: Timing, order: wire.Order[_Reply]) -> Answer[_Reply]:
         """Has an order carried out under a warm setting. A failure here says nothing against its timing."""

@@ -31,6 +31,18 @@ def test_settings_are_compared_within_a_process_and_only_with_enough_pauses():
     assert [outside.ratio(each) for each in (WRITTEN, BF16, CURED)] == pytest.approx([1.0, 1.2, 1.8])
 
 
+@pytest.mark.parametrize(
+    ("steps", "reached", "ratio"),
+    [([100], 104, 0.5), ([50, 100], 104, 1.0), ([50], 60, None)],
+    ids=["every 100 steps", "every epoch", "too soon to tell"],
+)
+def test_under_a_larger_batch_it_is_given_for_the_same_work(steps, reached, ratio):
+    outside, larger = OutsideTime(), Timing("larger", Setting("bf16").changed(use("larger-batch")))
+    outside.note(1, WRITTEN, [(100, 1.0), (200, 1.0)], 210)
+    outside.note(2, larger, [(step, 1.0) for step in steps], reached, work=2)
+    assert (outside.ratio(larger), outside.per_step_ms()) == (ratio, 10)
+
+
 def test_a_pause_between_blocks_is_not_lost(tmp_path):
     model = mlp()
     with running(lambda: (model(torch.ones(2, 32)), torch.save({}, tmp_path / "saved")), "ieee") as order:
