@@ -107,7 +107,7 @@ class Implementation(Remedy[NoOptions]):
     def _run(self, entry: _Entry, values: Sequence[Any]) -> str | None:
         """Gives the reason why it has not run, or must not run again."""
         if entry.compiled is None or self.job.script_compiles:
-            if reason := _obstacle(self.job):
+            if reason := _obstacle(self.job) or dynamo.obstacle():
                 return reason
             function = entry.mark.function(values, partial(stand_in_for, self.job))
             entry.compiled = dynamo.OneGraph(function, partial(self._take_graph, entry), _MOST_TRACES + 2)
@@ -192,7 +192,7 @@ def _obstacle(job: Job) -> str | None:
         return "the job is distributed"
     if job.precision.recasting.has_recast or job.precision.policy.compute == "fp16":
         return "the recipe's precision needs other weights or a loss scale"
-    return next(filter(None, map(job.tracing_obstacle, job.registry.modules())), None) or dynamo.obstacle()
+    return next(filter(None, map(job.tracing_obstacle, job.registry.modules())), None)
 
 
 def _is_ordinary_call() -> bool:
