@@ -16,6 +16,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from packaging.version import Version
 
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # the C++ compiler takes far longer over vectorised kernels
 _UNTIMED = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
 settings.register_profile("seeded", derandomize=True, max_examples=60, database=None, **_UNTIMED)
 settings.load_profile("seeded")

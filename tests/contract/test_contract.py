@@ -1,6 +1,5 @@
 """Every remedy and precision really acts, and leaves a whole job as the plain one ends."""
 
-import importlib
 import zlib
 
 import pytest
@@ -24,13 +23,6 @@ def test_every_remedy_that_a_recipe_can_hold_is_under_contract():
     assert usable == {*REMEDIES, *ON_RANKS, *TESTED_APART}
     changing = {name: catalog()[name].allowance for name in usable if catalog()[name].fidelity is Fidelity.CHANGES}
     assert changing == {"compress-gradients": "compression", "fp8-linear": "fp8"}
-
-
-@pytest.fixture(autouse=True)
-def scalar_cpu_kernels():
-    """The C++ compiler takes several times as long over vectorised ones."""
-    with importlib.import_module("torch._inductor.config").patch({"cpp.simdlen": 0}):
-        yield
 
 
 @pytest.mark.parametrize("device", DEVICES)

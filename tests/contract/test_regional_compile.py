@@ -101,12 +101,11 @@ def test_a_region_that_does_not_compile_leaves_the_statistics_of_those_before_it
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_real_compiler_trains_as_written(device):
-    with torch._inductor.config.patch({"cpp.simdlen": 0}):
-        plain, regional, said = twins(
-            training([()] * 8, device=device),
-            "as-written",
-            REGIONAL | {"cuda-graphs": {}} if device == "cuda" else REGIONAL,
-            device,
-        )
+    plain, regional, said = twins(
+        training([()] * 8, device=device),
+        "as-written",
+        REGIONAL | {"cuda-graphs": {}} if device == "cuda" else REGIONAL,
+        device,
+    )
     torch.testing.assert_close(plain, regional, atol=1e-4, rtol=1e-3)
     assert "ampdoctor" not in said

@@ -51,6 +51,10 @@ LOOPS = {
     "an input with a history": "hidden = other(x[:, :3])\nkept.append(hidden.detach())\n"
     + USUAL.replace("model(x)", "model(x * hidden)"),
     "kept results": USUAL + "kept += [output.detach(), model[0].weight.grad]",
+    "a function that logs the loss": f"def log(): kept.append(loss.detach())\n{USUAL}log()",
+    "results in an object": "if not step: state, table = type('State', (), {})(), {}\n"
+    + "table['output'] = model(x)\nstate.loss = criterion(table['output'], y)\nmodel.zero_grad()\n"
+    + "state.loss.backward()\noptimizer.step()\nkept.append(table['output'].detach())\nloss = state.loss",
     "a function": f"def train(x, y):\n{indent(USUAL, ' ')} return loss\nloss = train(x, y)",
 }
 CHANGES = {
@@ -75,15 +79,36 @@ CHANGES = {
     "a loaded state": "optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))",
     "a new moment": "optimizer.state[weights[0]]['exp_avg'] = torch.ones_like(weights[0])",
 }
+PLAIN = "more than plain assignments"
 REFUSED = {
-    "could still use": USUAL.replace("loss = ", "side = other(x[:, :3])\nloss = ") + "side.sum().backward()",
-    "could still use one": USUAL.replace("loss = ", "plus = other.bias + 1\nloss = plus.sum() + ")
-    + "plus.sum().backward()\nkept.append(other.bias.grad.clone())",
-    "returns a view": USUAL.replace("loss = ", "row = output[0]\nloss = ")
-    + "kept.append(row.detach().zero_() + output)",
-    "cannot be traced": USUAL.replace("* gain", "* sorted(output.tolist()[0])[0]"),
-    "keeps changing": "gain = 1 + step / 7\n" + USUAL,
-    "more than assignments": USUAL.replace("loss.back", "output.retain_grad()\nloss.back") + "kept.append(output.grad)",
+    "a result with a later use": (
+        "could still use",
+        USUAL.replace("loss = ", "side = other(x[:, :3])\nloss = ") + "side.sum().backward()",
+    ),
+    "a result that saves nothing": (
+        "could still use",
+        USUAL.replace("loss = ", "plus = other.bias + 1\nloss = plus.sum() + ")
+        + "plus.sum().backward()\nkept.append(other.bias.grad.clone())",
+    ),
+    "a view": (
+        "returns a view",
+        USUAL.replace("loss = ", "row = output[0]\nloss = ") + "kept.append(row.detach().zero_() + output)",
+    ),
+    "a synchronisation": ("cannot be traced", USUAL.replace("* gain", "* sorted(output.tolist()[0])[0]")),
+    "a scheduled number": ("keeps changing", "gain = 1 + step / 7\n" + USUAL),
+    "a retained gradient": (
+        PLAIN,
+        USUAL.replace("loss.back", "output.retain_grad()\nloss.back") + "kept.append(output.grad)",
+    ),
+    "a function that reads a result": (
+        PLAIN,
+        "def penalty(): return output.square().mean()\n" + USUAL.replace("* gain", "+ penalty()"),
+    ),
+    "a hook that sets a variable": (
+        PLAIN,
+        "def note(_, __, given):\n global hidden; hidden = given\nif not step: model[0].register_forward_hook(note)\n"
+        + USUAL.replace("* gain", "+ hidden.square().mean()"),
+    ),
 }
 
 
@@ -128,9 +153,10 @@ def test_a_change_in_mid_job_takes_effect_at_once(passes, change, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("reason", REFUSED)
-def test_it_steps_aside_before_the_first_wrong_step(passes, reason, device):
-    assert reason in assert_alike(REFUSED[reason], device)
+@pytest.mark.parametrize("case", REFUSED)
+def test_it_steps_aside_before_the_first_wrong_step(passes, case, device):
+    reason, loop = REFUSED[case]
+    assert reason in assert_alike(loop, device)
     assert not passes
 
 
@@ -163,7 +189,8 @@ def test_marked_code_runs_where_ampdoctor_is_not():
 
 JOB = '''"""The job's own words."""
 from __future__ import annotations
-import sys, torch, steps
+import sys, torch, steps, torch._inductor.compile_fx as inductor
+inductor.compile_fx = lambda graph, *_, **__: graph  # the real one takes long
 model = torch.nn.Linear(2, 2)
 for _ in range(6):
     loss = model(torch.ones(2)).sum()
@@ -186,7 +213,7 @@ def test_apply_marks_the_script_and_its_modules_and_keeps_their_lines(tmp_path):
     command = [sys.executable, "-m", "ampdoctor", "apply", "recipe.toml", "job.py", "--flag"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.stdout.strip() == "The job's own words. __main__ ['--flag'] True True", done.stderr
-    assert 'job.py", line 9' in done.stderr and 'steps.py", line 3, in train' in done.stderr
+    assert 'job.py", line 10' in done.stderr and 'steps.py", line 3, in train' in done.stderr
     assert not list(tmp_path.rglob("*.pyc"))
 
 

@@ -68,12 +68,12 @@ class OutsideTime:
     def per_step_ms(self) -> float | None:
         """As written, from the launch that ran longest."""
         launch = _longest(self._launches)
-        return launch and launch.per_step_ms()
+        return launch.per_step_ms() if launch else None
 
     def steps_to_a_pause(self) -> int | None:
         """After so many steps from its start, the script has paused."""
         launch = _longest(self._launches)
-        return launch and math.ceil(launch.period()) + 1
+        return math.ceil(launch.period()) + 1 if launch else None
 
     def ratio(self, timing: Timing) -> float | None:
         """How many times as long it takes as in the script as written. For the same work, that is."""

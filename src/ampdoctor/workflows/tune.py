@@ -35,7 +35,7 @@ from ampdoctor.workflows.out_of_memory import Fitted, diagnose_out_of_memory
 
 _TUNED = ("torch", "jax", "keras")
 _CONFIRMING_S = _PROVING_S = 8.0
-_CONFIRMED_WITHIN = 0.05
+_SHORTEST_CONFIRMING_S, _CONFIRMED_WITHIN = 3.0, 0.05
 # One run of a loss curve may take this share of the budget.
 _CURVE_SHARE = 0.05
 
@@ -127,12 +127,13 @@ def _stages(pool: ProcessPool, wanted: TuneOptions) -> Iterator[_Progress]:
             f"Make it run for longer on its own first. Its whole output is in {pool.log}."
         )
     judge = examined.twin_judge(_CURVE_SHARE * wanted.budget)
-    deadline = wanted.budget - min(_CONFIRMING_S, wanted.budget / 8)
+    confirming_s = min(_CONFIRMING_S, wanted.budget / 8)
+    deadline = wanted.budget - confirming_s
     limit = MemoryLimit(timer, wanted.limit_mb) if wanted.limit_mb else None
     search = Search(record, examined.variants, timer, judge, deadline, wanted.allowed, limit)
     yield _Progress(examined, search)
     search.run()
-    tuning, best, doubt = _confirm(examined, search)
+    tuning, best, doubt = _confirm(examined, search, max(_SHORTEST_CONFIRMING_S, confirming_s))
     examined = replace(examined, notes=examined.notes | ({"unconfirmed": doubt} if doubt else {}))
     yield _Progress(examined, search, tuning)
     edited = try_edits(record.findings, best, (tuning and tuning.speedup) or 1.0, timer, judge, search.log)
@@ -155,7 +156,7 @@ def _stages(pool: ProcessPool, wanted: TuneOptions) -> Iterator[_Progress]:
         yield _Progress(examined, search, tuning and structs.replace(tuning, patch=said), edited)
 
 
-def _confirm(examined: Examination, search: Search) -> tuple[Tuning | None, Timing, str | None]:
+def _confirm(examined: Examination, search: Search, seconds: float) -> tuple[Tuning | None, Timing, str | None]:
     """The recipe and its timing; or the script's own, and a sentence on why the search's result did not hold."""
     best, pool, original = search.best, examined.timer.pool, examined.variants[AS_WRITTEN]
     if not best.ingredients:
@@ -166,7 +167,7 @@ def _confirm(examined: Examination, search: Search) -> tuple[Tuning | None, Timi
     race = examined.timer.race(
         Timing("the recipe", search.for_recipe(best.timing.setting)),
         Timing(AS_WRITTEN, original.setting, is_as_written=True),
-        [_CONFIRMING_S] * 3,
+        [seconds] * 3,
         widest=_CONFIRMED_WITHIN,
     )
     winner, written = race.challenger, race.reference if race.reference.blocks else original

@@ -16,6 +16,11 @@ _HAS_DEVICE_ARGUMENT = hasattr(torch, "set_autocast_dtype")  # torch 2.4
 _dispatch_modes = getattr(_torch._C, "_len_torch_dispatch_stack", int)
 _transform = getattr(getattr(_torch._C, "_functorch", None), "peek_interpreter_stack", int)
 _GRADIENT_AND_HOOKS = attrgetter("grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+_GLOBAL_MODULE_HOOKS = attrgetter(
+    *(f"_global_{way}{when}_hooks" for way in ("forward", "backward") for when in ("", "_pre"))
+)
+_STEP_HOOKS = attrgetter("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_GLOBAL_STEP_HOOKS = attrgetter("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
 
 # Without it every tensor counts as written.
 is_unwritten: Callable[[torch.Tensor], bool] = getattr(_torch._C, "_is_cow_tensor", lambda _: False)
@@ -251,8 +256,14 @@ def _dispatch_stack() -> list[Any]:
 
 def has_global_module_hooks() -> bool:
     """`_global_forward_hooks` and its siblings. Without them the answer is yes."""
-    kinds = ("forward", "forward_pre", "backward", "backward_pre")
-    return any(getattr(torch.nn.modules.module, f"_global_{kind}_hooks", True) for kind in kinds)
+    return _has_any(torch.nn.modules.module, _GLOBAL_MODULE_HOOKS)
+
+
+def _has_any(owner: Any, tables: Callable[[Any], tuple[Any, ...]]) -> bool:
+    try:
+        return any(tables(owner))
+    except AttributeError:
+        return True
 
 
 def tensor_hooks(tensor: torch.Tensor) -> dict[int, Any]:
@@ -314,9 +325,7 @@ def returns_alias(name: str) -> bool:
 
 def has_step_hooks(optimizer: Any) -> bool:
     """The tables of step hooks. Without them the answer is yes."""
-    module = sys.modules.get("torch.optim.optimizer")
-    tables = [getattr(optimizer, f"_optimizer_step_{when}_hooks", True) for when in ("pre", "post")]
-    return any(tables) or any(getattr(module, f"_global_optimizer_{when}_hooks", True) for when in ("pre", "post"))
+    return _has_any(optimizer, _STEP_HOOKS) or _has_any(sys.modules.get("torch.optim.optimizer"), _GLOBAL_STEP_HOOKS)
 
 
 def has_communication_hook(model: torch.nn.Module) -> bool:
@@ -363,10 +372,11 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def uses_of(storages: list[Any]) -> list[Any]:
+def use_counter(storages: list[Any]) -> Callable[[], tuple[list[int], list[int]]]:
     """`_storage_Use_Count`, which every torch that is traced has, and their sizes, which are zero once emptied."""
-    count = _torch._C._storage_Use_Count
-    return [(count(storage._cdata), storage.nbytes()) for storage in storages]
+    count, size = _torch._C._storage_Use_Count, torch.UntypedStorage.nbytes
+    handles = [storage._cdata for storage in storages]
+    return lambda: (list(map(count, handles)), list(map(size, storages)))
 
 
 def layout_guard(tensors: list[Any]) -> Callable[..., bool]:

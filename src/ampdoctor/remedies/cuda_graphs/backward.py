@@ -24,13 +24,14 @@ class Backward:
         self._replay, self._cotangents, self._gradients = replay, cotangents, gradients
         self._held: Constants | None = None  # the cotangents that the recording's memory holds
         storages = {at: each.untyped_storage() for at, each in enumerate(gradients) if each is not None}
-        uses = dict(zip(storages, compat.uses_of(list(storages.values()))))
-        self._lent = [at for at, (count, _) in uses.items() if lend[at] and count == _OWN_USES]
+        counts, _ = compat.use_counter(list(storages.values()))()
+        self._lent = [at for at, count in zip(storages, counts) if lend[at] and count == _OWN_USES]
         self._copied = sorted(set(storages) - set(self._lent))
-        self._storages, self._at_rest = [storages[at] for at in self._lent], [uses[at] for at in self._lent]
+        self._uses = compat.use_counter([storages[at] for at in self._lent])
+        self._at_rest = self._uses()
 
     def is_lent_out(self) -> bool:
-        return compat.uses_of(self._storages) != self._at_rest
+        return self._uses() != self._at_rest
 
     def replay(self, cotangents: Sequence[Any]) -> list[Any]:
         for static, cotangent in zip(self._cotangents, cotangents) if cotangents is not self._held else ():

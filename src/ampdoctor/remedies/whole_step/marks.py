@@ -45,7 +45,8 @@ class Mark:
         names: dict[str, Any] = {"__name__": __name__}
         for call in [node for node in ast.walk(definition) if isinstance(node, ast.Call)]:
             if instead := around(_value_of(call.func, dict(zip(taken, values)))):
-                names[name := f"__ampdoctor_{len(names)}__"] = instead
+                name = f"__ampdoctor_{len(names)}__"
+                names[name] = instead
                 call.func, call.args = _parsed(name, call).value, [call.func, *call.args]
         exec(compile(ast.Module([definition], []), self.file, "exec", dont_inherit=True), names)
         made: Function = names["forward"]
@@ -75,8 +76,9 @@ def install() -> None:
 
 
 def marked(source: str | bytes, file: str) -> ast.Module | None:
-    tree = ast.parse(source, file)
-    stretches = stretches_in(tree)
+    if b"backward" not in (source.encode() if isinstance(source, str) else source):
+        return None
+    tree, stretches = stretches_in(source, file)
     for stretch in stretches:
         stretch.body[stretch.at : stretch.at + len(stretch.statements)] = [_both_ways(file, stretch, stretch.forward)]
     if not stretches:

@@ -6,9 +6,10 @@ No code can look at their results before that pass, so autograd need not follow 
 from __future__ import annotations
 
 import ast
+import symtable
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, takewhile
 
 _LONGEST = 16
 # With these a name may go unread, or be read in another scope.
@@ -35,19 +36,42 @@ class Stretch:
         return self.statements[0].lineno <= line <= (self.backward.end_lineno or 0)
 
 
-def stretches_in(tree: ast.AST) -> list[Stretch]:
-    """The later ones of a block come first."""
+def stretches_in(source: str | bytes, file: str) -> tuple[ast.Module, list[Stretch]]:
+    """The file's tree, and its stretches. The later ones of a block come first."""
+    tree, shared = ast.parse(source, file), _SharedNames(symtable.symtable(source, file, "exec"))  # type: ignore[arg-type]
     blocks = (getattr(node, field, None) for node in ast.walk(tree) for field in ("body", "orelse"))
-    return [stretch for block in blocks if isinstance(block, list) for stretch in _stretches_of(block)]
+    return tree, [stretch for block in blocks if isinstance(block, list) for stretch in _stretches_of(block, shared)]
 
 
-def _stretches_of(body: list[ast.stmt]) -> Iterator[Stretch]:
+class _SharedNames:
+    """A traced stretch has copies of its variables, which the functions that it calls can neither read nor set."""
+
+    def __init__(self, table: symtable.SymbolTable) -> None:
+        scopes = list(table.get_children())
+        for scope in scopes:
+            scopes += scope.get_children()
+        outer = [each for scope in scopes for each in scope.get_symbols() if each.is_free() or not each.is_local()]
+        self._used = {each.get_name() for each in outer}
+        self._set = {each.get_name() for each in outer if each.is_assigned()}
+
+    def matter_to(self, forward: list[ast.stmt], loss: ast.expr) -> bool:
+        if self._used & {"globals", "exec"}:
+            return True
+        parts = list(_in_order([*forward]))
+        # No function runs after the loss's own assignment.
+        assigned = names_in(parts[:-1] if isinstance(loss, ast.Name) else parts)[1]
+        return bool(self._used.intersection(assigned) or self._set.intersection(chain(*names_in([*parts, loss]))))
+
+
+def _stretches_of(body: list[ast.stmt], shared: _SharedNames) -> Iterator[Stretch]:
     for at, statement in reversed(list(enumerate(body))):
         call, loss = _method_call(statement, "backward")
-        if call and loss and not (call.args or call.keywords) and _is_safe(loss):
+        if call and loss and not (call.args or call.keywords) and _is_safe(loss) and not shared.matter_to([], loss):
             clearing = [each for each in body[max(0, at - 1) : at] if _clears(each)]
             end = at - len(clearing)
             forward = list(takewhile(_only_assigns, reversed(body[max(0, end - _LONGEST) : end])))[::-1]
+            while shared.matter_to(forward, loss):
+                del forward[0]
             yield Stretch(body, end - len(forward), forward, clearing, statement, loss)
 
 
@@ -67,10 +91,7 @@ def _only_assigns(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.With):
         is_plain = all(item.optional_vars is None and _is_safe(item) for item in statement.items)
         return is_plain and all(map(_only_assigns, statement.body))
-    if not isinstance(statement, (ast.Assign, ast.AugAssign)):
-        return False
-    stored = (node for node in ast.walk(statement) if isinstance(getattr(node, "ctx", None), ast.Store))
-    return _is_safe(statement) and all(isinstance(node, (ast.Name, ast.Tuple, ast.Starred)) for node in stored)
+    return isinstance(statement, (ast.Assign, ast.AugAssign)) and _is_safe(statement)
 
 
 def _is_safe(tree: ast.AST) -> bool:

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import ast
 import linecache
 import weakref
 from collections.abc import Sequence
@@ -25,10 +24,10 @@ from .marks import MARKS, STEPS, Mark
 from .piece import LastPiece
 from .spec import SPEC
 from .stand_ins import stand_in_for
-from .stretches import Stretch, stretches_in
+from .stretches import stretches_in
 
 _PLAIN_CALLS, _MOST_UNMARKED_PASSES, _MOST_TRACES = 2, 4, 8
-_UNMARKED = "more than assignments lie between the model's call and `backward()`"
+_UNMARKED = "more than plain assignments lie between the model's call and `backward()`"
 
 
 class _Entry:
@@ -181,7 +180,7 @@ class _PieceOwner:
 
 def _lies_in_stretch(file: str, line: int) -> bool:
     try:
-        stretches: list[Stretch] = stretches_in(ast.parse("".join(linecache.getlines(file))))
+        _, stretches = stretches_in("".join(linecache.getlines(file)), file)
     except SyntaxError:
         return False
     return any(stretch.holds(line) for stretch in stretches)

@@ -23,6 +23,7 @@ from .state import lasting_tensors
 _SEED = 0
 _CALLS_SAMPLED = _TENSORS_SAMPLED = 4
 _MOST_RECORDED_BYTES = 1 << 30
+_SPARE_MEMORY = 0.03
 
 
 class Twin(Tap):
@@ -132,7 +133,7 @@ class Twin(Tap):
                 self._job.precision.recasting.cast_in_place(module, weight.dtype, torch.float32, trains=True)
         tensors = lasting_tensors(self._job.registry)
         generator = torch.Generator().manual_seed(_SEED)
-        self._start = {}
+        self._start, has_room = {}, self._plan.hold and _are_small_for_their_gpu(list(tensors.values()))
         for name, tensor in tensors.items():
             values = local(tensor)
             if values is None:
@@ -142,7 +143,7 @@ class Twin(Tap):
                 noise = torch.randn(values.shape, generator=generator, device="cpu").to(values.device)
                 values.data.add_(self._plan.nudge * noise * values.abs().clamp(max=1))
             if self._plan.hold and tensor.requires_grad:
-                self._held[name] = tensor, values.to("cpu", copy=True)
+                self._held[name] = tensor, values.to(values.device if has_room else "cpu", copy=True)
             if tensor.requires_grad and (self._plan.hold or not self._job.registry.optimizers()):
                 self._weights[name] = tensor
             self._start[name] = sketch(values)
@@ -173,6 +174,13 @@ class Twin(Tap):
             for name in self._gradients.keys() & found.keys():
                 found[name].moved, found[name].is_gradient = as_json(self._gradients[name]), True
         return found
+
+
+def _are_small_for_their_gpu(tensors: list[torch.Tensor]) -> bool:
+    """Copying weights back from the host can take longer than the step."""
+    on_gpu = [tensor for tensor in tensors if tensor.is_cuda and tensor.requires_grad]
+    size = sum(tensor.numel() * tensor.element_size() for tensor in on_gpu)
+    return bool(on_gpu) and size < _SPARE_MEMORY * torch.cuda.mem_get_info(on_gpu[0].device)[0]
 
 
 def _values(value: Any) -> list[torch.Tensor]:
