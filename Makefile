@@ -26,9 +26,10 @@ test:
 job-tests: $(ENVIRONMENTS)
 	$(BIN)/pytest -n 2 --dist worksteal -q --durations=12 $(JOB_TESTS)
 
-# In the time that the jobs spend waiting, and so without disturbing their timings.
+# In the time that the jobs spend waiting, and so without disturbing their timings. Types are checked against the
+# default torch alone.
 other-tests: $(ENVIRONMENTS)
-	$(YIELDING) $(MAKE) lint
+	$(if $(filter file,$(origin TORCH)),$(YIELDING) $(MAKE) lint)
 	$(YIELDING) $(BIN)/pytest -q $(addprefix --ignore=,$(JOB_TESTS))
 
 quick: lint

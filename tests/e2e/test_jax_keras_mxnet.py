@@ -7,8 +7,9 @@ import sys
 import tomllib
 
 import pytest
-from conftest import QUICK, ROOT
+from conftest import QUICK, ROOT, recent
 
+pytestmark = recent  # an old torch needs an old NumPy, which holds JAX and Keras back
 CASES = ROOT / "benchmarks" / "frameworks"
 ANSWERS = tomllib.loads((CASES / "answers.toml").read_text())
 # Every kind of control flow, a derivative of its own, and buffers that the step takes over.
@@ -152,6 +153,22 @@ def test_a_step_under_pmap_is_timed_in_each_precision(project):
     result = project.run(OTHER_FORMS, 'run, weight, *rest = forms["pmap"]\nwhile True: weight, _ = run(weight, *rest)')
     assert result.record["script"]["trains"]
     assert [result.variant(name).get("ran_in") for name in ("fp32", "bf16")] == ["fp32", "bf16"]
+
+
+def test_a_profile_without_kernels_is_not_taken_for_an_idle_device(project):
+    result = project.run("""
+        import types, jax, jax.numpy as jnp
+        def without_kernels(path, read=jax.profiler.ProfileData.from_file):
+            events = [event for plane in read(path).planes for line in plane.lines for event in line.events]
+            line = types.SimpleNamespace(events=[each for each in events if "hlo_op" not in dict(each.stats)])
+            return types.SimpleNamespace(planes=[types.SimpleNamespace(name="host", lines=[line])])
+        jax.profiler.ProfileData = types.SimpleNamespace(from_file=without_kernels)
+        step, x = jax.jit(lambda x: jnp.tanh(x @ x)), jnp.ones((256, 256))
+        while True:
+            x = step(x)
+    """)
+    assert "recorded no operator" in result.out and "the host is busy" not in result.out
+    assert "No rule finds a fault" not in result.out
 
 
 def test_an_odd_size_is_padded_in_both_passes_and_the_weights_keep_their_shape(project):

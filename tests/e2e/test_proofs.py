@@ -69,6 +69,7 @@ def test_more_workers_are_tried_and_advised_through_the_scripts_own_flag(project
     assert "a secret" not in json.dumps(result.record)
 
 
+@recent
 def test_variants_get_the_same_batches_and_a_new_shapes_cost_is_kept_apart(project):
     script = """
         import random, time, torch

@@ -47,6 +47,8 @@ def profile_ranks(timer: Timer, timing: Timing, on_gpu: bool, briefly: bool) -> 
             profiles.append(summarise(read_timeline(path), on_gpu))
         except BadInput:
             return [], _failure(pool.folder, timing, "the profiler wrote no readable trace")
+        if not (profiles[-1].operators or profiles[-1].busy_ms):  # the whole step would pass for the host's own time
+            return [], _failure(pool.folder, timing, "the profiler recorded no operator")
         suffix = f".rank{rank}" if rank else ""
         with contextlib.suppress(OSError), path.open("rb") as raw:
             with gzip.open(pool.folder / f"{timing.name}{suffix}.json.gz", "wb", compresslevel=1) as packed:
