@@ -187,11 +187,8 @@ class Timer:
 
     def _run_on(self, timing: Timing, seconds: float, is_wanted: Callable[[], bool]) -> None:
         pool, stepper = self.pool, self._stepper
-        deadline, steps, tally = (
-            pool.clock() + seconds,
-            schedule.block_steps(timing.step_s or 1.0),
-            Tally(timing.anew()),
-        )
+        deadline, tally = pool.clock() + seconds, Tally(timing.anew())
+        steps = schedule.block_steps(timing.step_s or 1.0)
         pool.limit_steps(stepper.leaks.reach(timing.setting))
         with contextlib.suppress(LaunchLost), pool.lock.take():
             while is_wanted() and pool.is_warm(timing) and pool.steps_left(timing) > steps and pool.clock() < deadline:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 from . import codec, wire
 from .core import variables
 from .core.frames import is_imported_by_user
-from .core.imports import when_imported
+from .core.imports import remedy_module, when_imported
 from .core.notices import tell
 
 if TYPE_CHECKING:
@@ -63,8 +63,7 @@ def _entry(folder: str) -> Entry:
 
 def _prepare_remedies(setting: wire.Setting | None) -> None:
     for use in setting.remedies if setting else ():
-        package = f"{__name__.partition('.')[0]}.remedies.{use.name.replace('-', '_')}"
-        importlib.import_module(f"{package}.spec").SPEC.at_start()
+        remedy_module(use.name, "spec").SPEC.at_start()
 
 
 def _prepare_real_job(plan: wire.RecipePlan | wire.WatchPlan) -> None:

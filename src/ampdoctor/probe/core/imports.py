@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -49,3 +50,8 @@ def when_imported(name: str, callback: Callback) -> None:
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
     _watcher.waiting.setdefault(name, []).append(callback)
+
+
+def remedy_module(name: str, part: str) -> Any:
+    """By name, since the remedies build on the probe."""
+    return import_module(f"{__name__.partition('.')[0]}.remedies.{name.replace('-', '_')}.{part}")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
+from ..core.imports import remedy_module
 from ..core.patching import ByIdentity, Function, Patches
 from ..wire import RemedyUse
 from .job import Job
@@ -14,7 +14,6 @@ from .operators import Replacement
 from .tracing.runs import Runner
 
 _Options = TypeVar("_Options")
-_REMEDIES = __name__.partition(".")[0] + ".remedies"
 
 
 class Obstacles(NamedTuple):
@@ -117,19 +116,15 @@ class Remedy(Generic[_Options]):
 
 
 def implementation(name: str) -> type[Remedy[Any]]:
-    found: type[Remedy[Any]] = _module(name, "torch").Implementation
+    found: type[Remedy[Any]] = remedy_module(name, "torch").Implementation
     return found
 
 
 def create(uses: list[RemedyUse], job: Job, owner: Owner) -> list[Remedy[Any]]:
     remedies: dict[str, Remedy[Any]] = {}
     for use in uses:
-        name, spec = use.name, _module(use.name, "spec").SPEC
+        name, spec = use.name, remedy_module(use.name, "spec").SPEC
         remedies[name] = implementation(name)(job, owner, name, spec.options(**use.options))
         for implied in create(list(map(RemedyUse, spec.implies(remedies[name].options))), job, owner):
             remedies.setdefault(implied.name, implied)
     return sorted(remedies.values(), key=lambda remedy: remedy.order)
-
-
-def _module(name: str, part: str) -> Any:
-    return importlib.import_module(f"{_REMEDIES}.{name.replace('-', '_')}.{part}")

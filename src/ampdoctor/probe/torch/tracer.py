@@ -21,10 +21,10 @@ from .tracing.piece import Piece
 from .tracing.runs import Runner
 
 # The first calls run as written: they initialise lazy layers, fill caches and show what the model does.
-_PLAIN_CALLS = 2
+PLAIN_CALLS = 2
 _MOST_SLOW_CALLS = 24
 # Dynamo traces a function anew for each change that its guards see, and then gives up. Measuring adds changes.
-_MOST_TRACES, _MOST_TRACES_WHILE_MEASURING = 8, 24
+MOST_TRACES, _MOST_TRACES_WHILE_MEASURING = 8, 24
 
 
 def _invoke(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
@@ -61,7 +61,7 @@ class Tracer:
         if reason := history.obstacle or job.passing_tracing_obstacle(module):
             self._step_aside(reason)
             return None
-        if history.calls <= _PLAIN_CALLS or job.is_occasional_call:  # it would rarely repay its tracing
+        if history.calls <= PLAIN_CALLS or job.is_occasional_call:  # it would rarely repay its tracing
             return None
         if self._environment not in (None, dynamo.environment()):
             self._start_anew()
@@ -92,7 +92,7 @@ class Tracer:
         self._backends, self._restarts = self._new_backends(), self._restarts + 1
         self._compiled.clear()
         self._forget_recordings()
-        if self._restarts > _MOST_TRACES:
+        if self._restarts > MOST_TRACES:
             self._step_aside("the script keeps changing its environment variables")
 
     def _new_backends(self) -> dict[bool, Function]:
@@ -112,7 +112,7 @@ class Tracer:
 
     def _call(self, compiled: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         self._runs.clear()
-        most_traces = _MOST_TRACES_WHILE_MEASURING if self._job.measuring else _MOST_TRACES
+        most_traces = _MOST_TRACES_WHILE_MEASURING if self._job.measuring else MOST_TRACES
         output = dynamo.call_cautiously(most_traces, compiled, module, args, kwargs)
         if self._environment != dynamo.environment():
             self._environment = dict(dynamo.environment())

@@ -16,6 +16,7 @@ from ...probe.torch.job import Job
 from ...probe.torch.ranks import is_distributed
 from ...probe.torch.remedy import Obstacles, Remedy
 from ...probe.torch.runner import SettingRunner
+from ...probe.torch.tracer import MOST_TRACES, PLAIN_CALLS
 from ...probe.torch.tracing import dynamo
 from ...probe.torch.tracing.piece import Piece
 from ...probe.torch.tracing.runs import Runner
@@ -26,7 +27,7 @@ from .spec import SPEC
 from .stand_ins import stand_in_for
 from .stretches import stretches_in
 
-_PLAIN_CALLS, _MOST_UNMARKED_PASSES, _MOST_TRACES = 2, 4, 8
+_MOST_UNMARKED_PASSES = 4
 _UNMARKED = "more than plain assignments lie between the model's call and `backward()`"
 
 
@@ -88,7 +89,7 @@ class Implementation(Remedy[NoOptions]):
         model = entry.model()
         if model is None:
             del self._entries[id(mark.stretch)]
-        if model is None or entry.calls <= _PLAIN_CALLS:
+        if model is None or entry.calls <= PLAIN_CALLS:
             return False
         self._runner.begin_call(model, values)  # where the job is measured, the setting may change in this
         if STEPS.forward != self._forward:
@@ -109,7 +110,7 @@ class Implementation(Remedy[NoOptions]):
             if reason := _obstacle(self.job) or dynamo.obstacle():
                 return reason
             function = entry.mark.function(values, partial(stand_in_for, self.job))
-            entry.compiled = dynamo.OneGraph(function, partial(self._take_graph, entry), _MOST_TRACES + 2)
+            entry.compiled = dynamo.OneGraph(function, partial(self._take_graph, entry), MOST_TRACES + 2)
         self._called.clear()
         self.job.busy = True
         try:
@@ -150,7 +151,7 @@ class Implementation(Remedy[NoOptions]):
         entry.traces += 1
         if name := unknown_operation(graph):
             self._refusal = f"the step uses {name}, which is not known to be safe in a traced graph"
-        elif entry.traces > _MOST_TRACES:
+        elif entry.traces > MOST_TRACES:
             self._refusal = "what the statements read keeps changing"
         if self._refusal:
             return graph.forward
