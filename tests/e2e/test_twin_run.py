@@ -107,3 +107,14 @@ def test_outputs_are_judged_against_their_spread(judge_of):
     script = "import sys, torch\nmodel = torch.nn.Linear(8, 1)\nmodel.bias.data.fill_(1000)\n"
     judge = judge_of(script + "while True: model(torch.randn(64, 8))")
     assert "outputs differ" in judge.precision(Setting("bf16", in_recipe=True)).reason
+
+
+def test_a_neighbouring_class_is_another_class(judge_of):
+    script = """
+import os, torch
+class Classifier(torch.nn.Linear):
+    def forward(self, x): return super().forward(x).argmax(-1) + ("FAULT" in os.environ)
+model = Classifier(8, 100_000)
+while True: model(torch.randn(4, 8))
+"""
+    assert "outputs differ by 1.4" in judge_of(script).recipe(planted("off by one")).reason

@@ -59,6 +59,10 @@ def about_numbers(check: Check | None) -> str:
         return ". Its numbers were not checked."
     if UPDATES in check.not_checked:
         return f". Its weight updates were not checked: {check.not_checked[UPDATES]}."
+    if check.other_answers and check.other_answers[0]:
+        return ". Its rounding changes {} of {} generated texts, though the tokens' scores stay close.".format(
+            *check.other_answers
+        )
     return ", and keeps the numbers."
 
 

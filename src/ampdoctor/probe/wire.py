@@ -385,6 +385,15 @@ class Sites:
 
 
 @dataclass
+class Answer:
+    """Of one call of `generate`."""
+
+    scores: list[Vector] = field(default_factory=list)  # for each new token
+    read: list[int] = field(default_factory=list)  # a hash of the tokens before each
+    texts: list[list[int]] = field(default_factory=list)
+
+
+@dataclass
 class TwinStep:
     batches: list[Vector] = field(default_factory=list)
     inputs: list[Vector] = field(default_factory=list)
@@ -392,6 +401,9 @@ class TwinStep:
     losses: Vector = field(default_factory=list)
     skipped: bool = False
     hides_inputs: bool = False  # its model calls were inside a remedy's graph
+    labels: list[Vector] = field(default_factory=list)  # outputs that name something, such as a class or a token
+    answers: list[Answer] = field(default_factory=list)
+    read: int = 0  # a hash of the inputs that name something
 
 
 @dataclass

@@ -26,6 +26,7 @@ class Check(Struct, omit_defaults=True):
     not_checked: dict[str, str] = {}  # with the reason
     against: str = "the script as written"
     finite_steps: int = 0  # where a cure was only followed
+    other_answers: tuple[int, int] | None = None  # how many generated texts differ, and of how many
 
 
 class Island(Struct, omit_defaults=True):

@@ -82,6 +82,9 @@ def check_text(check: Check) -> str:
     curve = f", and {check.curve_steps} for the loss curve" if check.curve_steps else ""
     sentences = [f"Twin runs of {check.steps} steps{curve}, against {check.against}."]
     sentences += [f"The {' and the '.join(check.equal)} are the same."] if check.equal else []
+    if check.other_answers:
+        differ, count = check.other_answers
+        sentences.append(f"Of {count} generated texts, {count - differ} have the same tokens.")
     sentences += [f"Relative differences: {', '.join(parts)}."] if parts else []
     sentences += [f"Not checked: {name}, since {reason}." for name, reason in check.not_checked.items()]
     return " ".join(sentences)

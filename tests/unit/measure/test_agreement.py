@@ -106,3 +106,12 @@ def test_the_curve_that_the_user_asks_for():
     flat.chance_gap = flat.largest_gap
     assert (flat.follows, flat.strays) == (False, False)
     assert not curve_of(FALLING, [*FALLING[:99], None]).follows
+
+
+@pytest.mark.parametrize(("bounds", "passes"), [(LOOSE, True), (TIGHT, False)])
+def test_a_decoding_loop_is_compared_until_its_first_other_token_only_under_another_precision(bounds, passes):
+    reference, candidate = (
+        TwinRun([Rank([TwinStep(outputs=[[0.0, 1.0]], read=1), TwinStep(outputs=[[1.0, token]], read=token)])])
+        for token in (2, 9)
+    )
+    assert agreement.short_run(Check(True, steps=2), reference, candidate, bounds, lambda: None).passed == passes

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ampdoctor.measure.twin import differences
 from ampdoctor.measure.twin.differences import joined, norm, of_gradients, ratio, relative
+from ampdoctor.measure.twin.outputs import other_answers, output_error, steps_on_same_tokens
 from ampdoctor.measure.twin.runs import TwinRun
 from ampdoctor.probe.wire import Movement, Vector
 from ampdoctor.record.numbers import CURVE, GRADIENTS, LOSSES, OUTPUTS, STATE, UPDATES, Check
@@ -23,12 +24,13 @@ class Bounds:
     cap: float  # how far a control run may raise them
     nudge: float  # the size of the rounding that the control stands for
     lost: float = 0.25  # a tensor must move at least this share as far as the reference's
+    breaks_ties: bool = False  # its rounding often picks the other of two tokens whose scores are close
 
 
 # For a change that is exact in real arithmetic.
 TIGHT = Bounds(losses=1e-4, movement=2e-3, outputs=1e-4, each_tensor=0.05, cap=0.1, nudge=2.0**-21)
 # For a change of precision. An error of 0.3 is a cosine of 0.95.
-LOOSE = Bounds(losses=0.05, movement=0.3, outputs=0.05, each_tensor=None, cap=0.3, nudge=2.0**-9)
+LOOSE = Bounds(losses=0.05, movement=0.3, outputs=0.05, each_tensor=None, cap=0.3, nudge=2.0**-9, breaks_ties=True)
 # A candidate rounds in more places than the control's weights do.
 _TIMES_CONTROL = 4
 # A tensor that the control moves this differently has only noise for a gradient, like a bias before a norm.
@@ -37,6 +39,7 @@ _NOISE = 0.5
 _TURNED_BY_CHANCE, _TIMES_LIKELY = 3, 100
 _SMALLEST_SIZE, _LARGEST_SIZE = 0.67, 1.5
 _BATCH_TOLERANCE, _INPUT_TOLERANCE = 1e-5, 0.02
+_OTHER_ANSWERS_BY_CHANCE = 0.1
 _CURVE_BOUND, _CURVE_CAP, _TIMES_CHANCE = 0.1, 0.5, 3
 _FLAT_CURVE, SHORTEST_CURVE = 0.02, 50
 _AMPLIFIES = "this job turns any rounding into a larger difference than a bound could allow"
@@ -89,16 +92,8 @@ def short_run(check: Check, reference: TwinRun, candidate: TwinRun, bounds: Boun
             bounds,
             control,
         )
-    elif differences.output_error(reference, reference, steps) is not None:
-        _judge(
-            check,
-            OUTPUTS,
-            lambda run: differences.output_error(reference, run, steps) or 0.0,
-            candidate,
-            bounds.outputs,
-            bounds,
-            control,
-        )
+    elif output_error(reference, reference, steps) is not None:
+        _judge_outputs(check, reference, candidate, bounds, control)
     if check.passed:
         _judge_updates(check, reference, candidate, bounds, control)
     if check.passed:
@@ -166,6 +161,17 @@ def _judge(
         check.not_checked[name] = _AMPLIFIES
     else:
         check.errors[name] = (error, min(bound, bounds.cap))
+
+
+def _judge_outputs(check: Check, reference: TwinRun, candidate: TwinRun, bounds: Bounds, control: Control) -> None:
+    def measure(run: TwinRun) -> float:
+        steps = steps_on_same_tokens(reference, run, check.steps) if bounds.breaks_ties else check.steps
+        return output_error(reference, run, steps) or 0.0
+
+    _judge(check, OUTPUTS, measure, candidate, bounds.outputs, bounds, control)
+    check.other_answers = found = other_answers(reference, candidate, check.steps)
+    if found and not bounds.breaks_ties and found[0] > _OTHER_ANSWERS_BY_CHANCE * found[1]:
+        failed(check, f"{found[0]} of its {found[1]} generated texts differ")
 
 
 def _judge_updates(check: Check, reference: TwinRun, candidate: TwinRun, bounds: Bounds, control: Control) -> None:

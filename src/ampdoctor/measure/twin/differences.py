@@ -8,8 +8,6 @@ from statistics import fmean
 from ampdoctor.measure.twin.runs import TwinRun
 from ampdoctor.probe.wire import Movement, Vector
 
-# Masked scores hold minus infinity or a dtype's lowest value.
-_MASKED = -6e4
 _WINDOWS, _SHORTEST_WINDOW = 10, 5
 # A loss that has all but vanished is judged against this share of the range that it fell through.
 _FLOOR_OF_RANGE = 0.02
@@ -83,25 +81,6 @@ def parted_ranks(reference: TwinRun, other: TwinRun) -> str | None:
 
     learning = (name for name, tensor in reference.ranks[0].tensors.items() if tensor.learns)
     return next((name for name in learning if is_shared(reference, name) and not is_shared(other, name)), None)
-
-
-def output_error(reference: TwinRun, other: TwinRun, steps: int) -> float | None:
-    """Against each output's spread, since an offset says nothing of how well predictions are told apart."""
-    slots: dict[int, list[tuple[float, float | None]]] = {}
-    for ours, theirs in zip(reference.ranks[0].steps[:steps], other.ranks[0].steps, strict=False):
-        if list(map(len, ours.outputs)) != list(map(len, theirs.outputs)):
-            return math.inf
-        for slot, vectors in enumerate(zip(ours.outputs, theirs.outputs, strict=True)):
-            pairs = zip(*vectors, strict=True)
-            slots.setdefault(slot, []).extend((a, b) for a, b in pairs if a is not None and a > _MASKED)
-    errors = []
-    for pairs_in_slot in filter(None, slots.values()):
-        values = [value for value, _ in pairs_in_slot]
-        mean = fmean(values)
-        spread, size = norm(value - mean for value in values), norm(values)
-        error = distance([*values], [value for _, value in pairs_in_slot])
-        errors.append(ratio(error, spread if spread > 1e-6 * size else size))
-    return max(errors, default=None)
 
 
 def smoothed(losses: Vector, length: int) -> list[float]:

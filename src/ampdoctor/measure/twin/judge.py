@@ -266,4 +266,5 @@ def _merged(first: Check, second: Check) -> Check:
             if name in first.not_checked or name not in errors
         },
         against=first.against,
+        other_answers=max(filter(None, (first.other_answers, second.other_answers)), default=None),
     )

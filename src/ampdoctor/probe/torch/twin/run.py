@@ -17,6 +17,7 @@ from ..runner import SettingRunner
 from ..taps import Tap
 from ..tensors import DTYPE_NAMES, HALF, tensors_in
 from . import chance
+from .answers import with_answer
 from .sketch import as_json, local, sample, sketch, thinned
 from .state import lasting_tensors
 
@@ -24,6 +25,7 @@ _SEED = 0
 _CALLS_SAMPLED = _TENSORS_SAMPLED = 4
 _MOST_RECORDED_BYTES = 1 << 30
 _SPARE_MEMORY = 0.03
+_LABELS = (torch.int64, torch.int32, torch.bool)  # narrower integers hold pixels or sound
 
 
 class Twin(Tap):
@@ -79,9 +81,14 @@ class Twin(Tap):
                 chance.steady_layers(module)
             if self._is_detailed and self._calls == 1:
                 step.inputs = _sketches((args, kwargs))
-            output = call(*args, **kwargs)
-            if self._is_detailed and self._calls <= _CALLS_SAMPLED and not self._job.backward_passes:
-                step.outputs += [as_json(sample(values)) for values in _values(output)[:_TENSORS_SAMPLED]]
+                kinds = (values.dtype for values in _values((args, kwargs)))
+                step.read = hash(tuple(tuple(each) for each, kind in zip(step.inputs, kinds) if kind in _LABELS))
+            if not self._is_detailed or self._calls > _CALLS_SAMPLED or self._job.backward_passes:
+                return call(*args, **kwargs)
+            output, answer = with_answer(call, *args, **kwargs)
+            step.answers += [answer] if answer else []
+            for values in () if answer else _values(output)[:_TENSORS_SAMPLED]:
+                (step.labels if values.dtype in _LABELS else step.outputs).append(as_json(sample(values)))
             return output
 
         return watched
