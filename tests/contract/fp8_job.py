@@ -4,7 +4,7 @@ import json
 from functools import partial
 
 import torch
-from recipes import twins
+from recipes import patched, twins
 from torchao import float8
 
 from ampdoctor.probe.torch.remedy import Obstacles
@@ -29,4 +29,25 @@ def difference(width):
     return said or float((rounded - plain).norm() / plain.norm())
 
 
-print(json.dumps({width: difference(width) for width in (32, 16, 40)}))
+PATCHED = """\
+import torch
+model = torch.nn.Linear(64, width)
+compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+with torch.autocast("cpu", torch.bfloat16):
+    output = compiled(torch.randn(2, 32, 64))  # the step
+output.float().square().sum().backward()
+result = torch.cat([output.detach().flatten(), model.weight.grad.flatten()])
+"""
+
+
+def difference_of_patch(width):
+    def result(remedies):
+        torch.manual_seed(0)
+        exec(patched(PATCHED, remedies), names := {"width": width})
+        return names["result"]
+
+    plain, rounded = result({}), result({"fp8-linear": {"smallest": 32}})
+    return float((rounded - plain).norm() / plain.norm())
+
+
+print(json.dumps([{width: measure(width) for width in (32, 16, 40)} for measure in (difference, difference_of_patch)]))

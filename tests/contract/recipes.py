@@ -8,13 +8,17 @@ import torch
 import torch._dynamo
 from pretend_graphs import PretendRecorder
 
+from ampdoctor.edits.settings import Editor
 from ampdoctor.probe import wire
 from ampdoctor.probe.torch import tf32
 from ampdoctor.probe.torch.applying import apply_recipe, withdraw_recipe
+from ampdoctor.record.script import Script
+from ampdoctor.record.setting import use
 from ampdoctor.remedies.cuda_graphs import graph
 from ampdoctor.remedies.cuda_graphs import torch as cuda_graphs
 from ampdoctor.remedies.fused_optimizer import recorded
 from ampdoctor.remedies.pad_linear import torch as pad_linear
+from ampdoctor.remedies.spec import Workload
 
 
 @contextlib.contextmanager
@@ -46,3 +50,11 @@ def twins(job, precision="as-written", remedies=(), device="cpu"):
         with applied(chosen, remedies, device) as said:
             results.append(job())
     return *results, said.getvalue()
+
+
+def patched(source, remedies, **workload):
+    """The source with the remedies' edits. A comment marks its step."""
+    line = source[: source.index("# the step")].count("\n") + 1
+    editor = Editor(source.encode(), Script(("job.py", line)), Workload(model_variable="model", **workload), "cpu")
+    assert all(editor.add(use(name, **options)) for name, options in remedies.items())
+    return editor.edited().decode()

@@ -19,7 +19,7 @@ SIZES = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_
 def attentions(monkeypatch):
     """For each recording, whether its attention has a mask, and whether it is causal."""
     seen, record = [], Graph.__init__
-    monkeypatch.setattr(masks, "SHORTEST_CHECKED", 6)
+    monkeypatch.setattr(masks, "LONG_ATTENTION", 6)
 
     class Watch(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):

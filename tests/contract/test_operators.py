@@ -164,5 +164,5 @@ def test_fp8_acts_on_wide_aligned_layers_alone_under_torchaos_emulation():
     if not (torchao := ROOT / ".venv" / "torchao").exists():
         pytest.skip("needs the torchao that `make test` installs")
     command, env = [sys.executable, ROOT / "tests/contract/fp8_job.py"], os.environ | {"PYTHONPATH": str(torchao)}
-    differences = json.loads(subprocess.check_output(command, env=env))
-    assert 0.1 > differences["32"] > 0.02 > 0.01 > max(differences["16"], differences["40"])
+    for differences in json.loads(subprocess.check_output(command, env=env)):  # of the remedy, and of its patch
+        assert 0.1 > differences["32"] > 0.02 > 0.01 > max(differences["16"], differences["40"])

@@ -10,6 +10,7 @@ from libcst.helpers import get_full_name_for_node
 from libcst.metadata import MetadataWrapper, PositionProvider
 
 from ampdoctor.changes import options_of
+from ampdoctor.edits import top_level
 from ampdoctor.edits.draft import is_literal
 from ampdoctor.edits.step_call import can_redirect
 from ampdoctor.frameworks import words_for
@@ -19,7 +20,7 @@ from ampdoctor.record.profile import HALF
 from ampdoctor.record.script import Script
 from ampdoctor.record.setting import Change, RemedyUse
 from ampdoctor.remedies import catalog
-from ampdoctor.remedies.spec import BeforeLoop, CallInstead, Edit, SetKeywords, Workload
+from ampdoctor.remedies.spec import AroundCall, BeforeLoop, CallInstead, Define, Edit, SetKeywords, Workload
 
 _EQUALS = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 _PARAMETERS = {
@@ -46,6 +47,8 @@ class Editor(cst.CSTTransformer):
         self._before_loop: list[tuple[str | None, str]] = []  # each with its remedy
         self._redirected: dict[cst.Call, str] = {}
         self._around_loop: list[str] = []
+        self._around_call: list[str] = []
+        self._definitions: dict[str, str] = {}  # by name
         self._autocast: str | None = None
         self._made: set[str] = set()  # remedies
         self._depth = 0
@@ -65,22 +68,10 @@ class Editor(cst.CSTTransformer):
         return all(map(self._add_remedy, change.remedies))
 
     def edited(self) -> bytes:
-        module = self._wrapper.visit(self)
-        lines = ["import os", *self._first] if self._first else []
-        imports = matchers.findall(module, matchers.Import())
-        has_torch = any(
-            isinstance(i, cst.Import)
-            and any(a.evaluated_name.split(".")[0] == "torch" and not a.asname for a in i.names)
-            for i in imports
-        )
-        if not has_torch and "torch." in module.code and module.code != self._wrapper.module.code:
-            lines.append("import torch")
-        body = list(module.body)
-        start = int(module.get_docstring() is not None)
-        while start < len(body) and module.code_for_node(body[start]).lstrip().startswith("from __future__"):
-            start += 1
-        body[start:start] = map(cst.parse_statement, lines)
-        return module.with_changes(body=body).bytes
+        original, edited = self._wrapper.module, self._wrapper.visit(self)
+        step = next((at for at, each in enumerate(original.body) if self._holds_step(each)), 0)
+        defined = top_level.with_definitions(edited, step, list(self._definitions.values()))
+        return top_level.beginning_with(top_level.with_torch_imported(original, defined), self._first).bytes
 
     def _set(self, callee: str, line: int | None = None, /, **keywords: str) -> bool:
         calls = [call for call in self._calls_on(line) if _callee(call) == callee]
@@ -117,21 +108,43 @@ class Editor(cst.CSTTransformer):
         spec = catalog()[remedy.name]
         if spec.in_others_edit:
             return spec.needs in self._made
+        if remedy.name in self._covered():
+            self._made.add(remedy.name)
+            return True
         edits = spec.edit(options_of(remedy), self._workload)
         if is_made := bool(edits) and all(self._add_edit(edit, remedy.name) for edit in edits):
             self._made.add(remedy.name)
         return is_made
+
+    def _covered(self) -> set[str | None]:
+        return {catalog()[name].covers_edit_of for name in self._made} - {None}
 
     def _add_edit(self, edit: Edit, remedy: str | None = None) -> bool:
         if isinstance(edit, SetKeywords):
             return self._set(edit.callee, edit.line, **edit.keywords)
         if isinstance(edit, CallInstead):
             return self._redirect(edit, remedy)
+        if isinstance(edit, (Define, AroundCall)):
+            return self._define(edit)
         if isinstance(edit, BeforeLoop):
             self._before_loop.append((remedy, edit.statement))
         else:
             self._around_loop.append(edit.context)
         return True
+
+    def _define(self, edit: Define | AroundCall) -> bool:
+        is_new = edit.name not in self._wrapper.module.code
+        if isinstance(edit, AroundCall):
+            lines = matchers.findall(self._wrapper.module, matchers.SimpleStatementLine())
+            if not (is_new and any(map(self._holds_step, lines))):
+                return False
+            self._around_call.append(f"{edit.name}()")
+        self._definitions |= {edit.name: edit.code} if is_new else {}
+        return True
+
+    def _holds_step(self, node: cst.CSTNode) -> bool:
+        span = self._wrapper.resolve(PositionProvider)[node]
+        return span.start.line <= self._line <= span.end.line
 
     def _redirect(self, edit: CallInstead, remedy: str | None) -> bool:
         model = self._workload.model_variable or ""
@@ -168,17 +181,15 @@ class Editor(cst.CSTTransformer):
         self._depth -= is_loop
         if not (is_loop or isinstance(original_node, cst.SimpleStatementLine)):
             return result
-        position = self.get_metadata(PositionProvider, original_node)
-        if not position.start.line <= self._line <= position.end.line:
+        if not self._holds_step(original_node):
             return result
-        if self._autocast and not is_loop:
-            result = _inside(self._autocast, result)
+        if not is_loop and (contexts := [*filter(None, [self._autocast]), *self._around_call]):
+            result = _inside(contexts, result)
         for context in () if self._depth else self._around_loop:
-            result = _inside(context, result)
+            result = _inside([context], result)
         if self._depth or not self._before_loop:
             return result
-        covered = {catalog()[name].covers_edit_of for name in self._made} - {None}
-        before = [cst.parse_module(text).body for remedy, text in self._before_loop if remedy not in covered]
+        before = [cst.parse_module(text).body for remedy, text in self._before_loop if remedy not in self._covered()]
         return cst.FlattenSentinel([*chain.from_iterable(before), result])
 
 
@@ -186,9 +197,10 @@ def _callee(call: Any) -> str:
     return (get_full_name_for_node(call.func) or "").rpartition(".")[2]
 
 
-def _inside(context: str, statement: Any) -> cst.With:
+def _inside(contexts: list[str], statement: Any) -> cst.With:
     block = cst.IndentedBlock([statement.with_changes(leading_lines=[])])
-    return cst.With([cst.WithItem(cst.parse_expression(context))], block, leading_lines=statement.leading_lines)
+    items = [cst.WithItem(cst.parse_expression(context)) for context in contexts]
+    return cst.With(items, block, leading_lines=statement.leading_lines)
 
 
 def _positional_names(call: cst.Call) -> list[str]:

@@ -13,6 +13,8 @@ from typing import Any, ClassVar, Generic, Literal, Optional, Protocol, TypeVar,
 
 # Both sides come from one installation, unless it is upgraded under a running job or differs between nodes.
 VERSION = 1
+# Looking at an attention mask waits for the device, which only so many tokens repay in every call.
+LONG_ATTENTION = 512
 # A step's batch is fetched before it begins, and many scripts fetch one more ahead. So this many steps at the start of
 # an order may have got their batches during the one before.
 STEPS_FETCHED_AHEAD = 2
@@ -208,6 +210,8 @@ class Script:
     prompts: Optional[int] = None
     casts_at: list[Site] = field(default_factory=list)
     promoted_at: list[Site] = field(default_factory=list)
+    mask_makers: list[str] = field(default_factory=list)
+    model_is_torchs: bool = False
     queued: bool = False
 
 

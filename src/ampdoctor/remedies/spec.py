@@ -59,6 +59,7 @@ class Workload:
     norms_or_embeds: bool = False  # it has layer norms or embeddings
     step_line: int | None = None
     model_variable: str | None = None
+    model_is_torchs: bool = False  # its class is one of torch.nn's, such as Sequential
     workers_keyword: tuple[str, str] | None = None  # the call and the argument, where a trainer makes the loader
     loader_line: int | None = None  # where the main script makes the step's DataLoader
     on_gpu: bool = False
@@ -66,6 +67,7 @@ class Workload:
     cudnn_benchmark: bool | None = None
     fixed_shapes: bool = True
     usual_length: int = 0  # that most batches fit, where sequences vary
+    mask_makers: Sequence[str] = ()  # transformers' functions, where attention is long enough for its mask to matter
     operators: float = 0.0  # in a step; on a GPU, its kernels
     image_ranks: Sequence[int] = ()  # the dimensions of its 2-D and 3-D convolutions' inputs
     # Shares of the time for which the device is busy, and that time's share of the step.
@@ -114,7 +116,23 @@ class CallInstead:
     definition: str
 
 
-Edit = Union[SetKeywords, BeforeLoop, AroundLoop, CallInstead]
+@dataclass(frozen=True)
+class Define:
+    """Code for the file's top level. It is left out if the file uses `name` already."""
+
+    name: str
+    code: str
+
+
+@dataclass(frozen=True)
+class AroundCall:
+    """The statement that calls the model runs inside this class, which the file's top level defines."""
+
+    name: str
+    code: str
+
+
+Edit = Union[SetKeywords, BeforeLoop, AroundLoop, CallInstead, Define, AroundCall]
 
 
 @dataclass(frozen=True)

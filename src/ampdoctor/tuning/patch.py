@@ -1,12 +1,13 @@
 """Writes a recipe's plain edits as a unified diff, once a patched copy has passed its timing and its twin run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from ampdoctor.changes import options_of
+from ampdoctor.changes import options_of, specs_of
 from ampdoctor.edits.hunks import can_combine, folder_of_diff, hunks_between, unified_diff
 from ampdoctor.errors import AmpdoctorError
 from ampdoctor.frameworks import words_for
@@ -21,6 +22,7 @@ from ampdoctor.record.run import Record, write_file
 from ampdoctor.record.script import Script
 from ampdoctor.record.setting import Change, Setting, SourceEdit
 from ampdoctor.remedies import catalog
+from ampdoctor.remedies.spec import Scope
 from ampdoctor.rules import RULES
 from ampdoctor.rules.wording import ms, times
 from ampdoctor.tuning.workload import workload_of
@@ -51,19 +53,11 @@ def write_patch(
     judge: Judge,
 ) -> str:
     """Gives a sentence for the report."""
-    script, ingredients = record.script, tuning.ingredients if tuning else []
+    ingredients = tuning.ingredients if tuning else []
     try:
-        draft = _draft(record, script, ingredients, edits, judge)
-        try:
-            step_ms = _tried(draft, written_ms, timer, judge)
-        except _NoPatch as failure:
-            names = [use.name for each in draft.made for use in each.change.remedies]
-            failed = {name: str(failure) for name in names if catalog()[name].edit_may_fail}
-            if script is None or not failed:
-                raise
-            script = replace(script, edit_obstacles=script.edit_obstacles | failed)
-            draft = _draft(record, script, ingredients, edits, judge)
-            step_ms = _tried(draft, written_ms, timer, judge)
+        draft, step_ms = _fullest(
+            partial(_draft, record, ingredients, edits, judge), partial(_tried, written_ms, timer, judge)
+        )
         write_file(path, unified_diff([draft.edit, *draft.others]))
     except _NoPatch as failure:
         return f"No patch was written: {failure}."
@@ -82,13 +76,33 @@ def write_patch(
     return f"{text} It leaves out what is no safe edit: {draft.left_out}." if draft.left_out else text
 
 
+def _fullest(
+    draft_without: Callable[[dict[str, str]], _Draft], time: Callable[[_Draft], float]
+) -> tuple[_Draft, float]:
+    """Where the whole patch fails, each edit that may be why is left out in turn, and then all of them."""
+    whole = draft_without({})
+    try:
+        return whole, time(whole)
+    except _NoPatch as error:
+        failure = reason = error
+    suspects = [use.name for each in whole.made for use in each.change.remedies if catalog()[use.name].edit_may_fail]
+    for names in [[name] for name in suspects] + [suspects] * (len(suspects) > 1):
+        try:
+            draft = draft_without(dict.fromkeys(names, str(reason)))
+            return draft, time(draft)
+        except _NoPatch as error:
+            failure = error
+    raise failure
+
+
 def _draft(
-    record: Record, script: Script | None, ingredients: list[Ingredient], edits: list[SourceEdit], judge: Judge
+    record: Record, ingredients: list[Ingredient], edits: list[SourceEdit], judge: Judge, failed: dict[str, str]
 ) -> _Draft:
     import libcst
 
     from ampdoctor.edits.settings import Editor
 
+    script = record.script and replace(record.script, edit_obstacles=record.script.edit_obstacles | failed)
     if script is None or script.site is None or not Path(script.site[0]).is_file():
         raise _NoPatch("the model's call is in no file of yours")
     if script.family != "torch":
@@ -101,14 +115,15 @@ def _draft(
         editor = Editor(source, script, workload_of(record, record.main_profile()), device.replace("rocm", "cuda"))
     except libcst.ParserSyntaxError as error:
         raise _NoPatch(f"libcst cannot parse the script ({error.message})") from None
-    made = [each for each in ingredients if editor.add(each.change)]
+    # An edit of the layer itself is plainer than one that sees every operator.
+    plainer = [each for each in ingredients if _is_operators(each) and _stand_in(each, record, edits, judge)]
+    made = [each for each in ingredients if each not in plainer and editor.add(each.change)]
     edit = SourceEdit("the patch", hunks_between(file, source, editor.edited()))
     fitting = [each for each in edits if not each.by_hand and can_combine([edit, each])]
     unmade = []
     for ingredient in (each for each in ingredients if each not in made):
-        instead = [each for each in edits_for(ingredient, record.findings) if can_combine([edit, *fitting, each])]
-        if instead and judge.edit(Setting(), instead[0]).passed:
-            fitting.append(instead[0])
+        if instead := _stand_in(ingredient, record, [edit, *fitting], judge):
+            fitting.append(instead)
         else:
             unmade.append(ingredient)
     left_out = ", ".join(
@@ -120,7 +135,7 @@ def _draft(
     return _Draft(edit, made, fitting, left_out)
 
 
-def _tried(draft: _Draft, written_ms: float, timer: Timer, judge: Judge) -> float:
+def _tried(written_ms: float, timer: Timer, judge: Judge, draft: _Draft) -> float:
     """Gives the patched copy's step, in ms."""
     patched = timer.time(Timing("the patched copy", Setting(edits=[draft.edit, *draft.others])), _TIMING_S)
     if not (patched.ran and patched.finite):
@@ -132,6 +147,15 @@ def _tried(draft: _Draft, written_ms: float, timer: Timer, judge: Judge) -> floa
     if draft.edit.hunks and not (check := judge.patch(Setting(edits=[draft.edit]), setting)).passed:
         raise _NoPatch(f"the patched copy did not pass its twin run ({check.reason})")
     return patched.step_ms
+
+
+def _is_operators(ingredient: Ingredient) -> bool:
+    return any(spec.scope is Scope.OPERATOR for spec in specs_of(ingredient.change))
+
+
+def _stand_in(ingredient: Ingredient, record: Record, beside: list[SourceEdit], judge: Judge) -> SourceEdit | None:
+    found = next((each for each in edits_for(ingredient, record.findings) if can_combine([*beside, each])), None)
+    return found if found and judge.edit(Setting(), found).passed else None
 
 
 def edits_for(ingredient: Ingredient, findings: list[Finding]) -> list[SourceEdit]:

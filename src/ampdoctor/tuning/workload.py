@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from ampdoctor.frameworks import words_for
+from ampdoctor.probe.wire import LONG_ATTENTION
 from ampdoctor.record.profile import HEAVY, Profile
 from ampdoctor.record.results import shapes_vary
 from ampdoctor.record.run import Record
@@ -24,6 +25,7 @@ def workload_of(record: Record, profile: Profile | None) -> Workload:
     for operator in operators:
         if sizes := matmul_sizes(operator):
             matmul_shares[min(sizes[1:])] += operator.ms / busy_ms
+    attended = [op.shapes[0][-2] for op in operators if op.kind == "attention" and op.shapes and len(op.shapes[0]) == 4]
     made_at = script.loader.made_at if script.loader else None
     return Workload(
         trains=script.trains,
@@ -38,6 +40,7 @@ def workload_of(record: Record, profile: Profile | None) -> Workload:
         norms_or_embeds=any(name in op.name for op in operators for name in ("layer_norm", "embedding")),
         step_line=script.site[1] if script.site else None,
         model_variable=script.variable,
+        model_is_torchs=script.model_is_torchs,
         workers_keyword=words_for("torch", script).workers_keyword(),
         loader_line=made_at[1] if made_at and script.site and made_at[0] == script.site[0] else None,
         on_gpu=bool(profile and profile.on_gpu),
@@ -45,6 +48,7 @@ def workload_of(record: Record, profile: Profile | None) -> Workload:
         cudnn_benchmark=environment.settings.get("cudnn_benchmark") if environment else None,
         fixed_shapes=not shapes_vary([block for each in record.variants if not each.same_as for block in each.blocks]),
         usual_length=script.usual_length or 0,
+        mask_makers=script.mask_makers if max(attended, default=0) >= LONG_ATTENTION else [],
         operators=sum(op.launches if profile and profile.on_gpu else op.calls for op in operators),
         image_ranks=sorted({len(shapes[0]) for op in images if (shapes := convolution_shapes(op))}),
         image_share=sum(op.ms for op in images) / busy_ms,

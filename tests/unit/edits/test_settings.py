@@ -89,11 +89,12 @@ def graphed(source, *remedies, **workload):
 
 
 @pytest.mark.parametrize("remedies", [("cuda-graphs",), ("compile", "cuda-graphs"), ("cuda-graphs", "compile")])
-def test_only_the_step_calls_torchs_graphs_and_it_keeps_copies_of_their_outputs(monkeypatch, remedies):
+@pytest.mark.parametrize("is_torchs", [False, True])
+def test_only_the_step_calls_torchs_graphs_and_it_keeps_copies_of_their_outputs(monkeypatch, remedies, is_torchs):
     source = "import torch\ndef train(net):\n  for x in torch.eye(2):\n    kept.append(net(x))\n    net(-x)\n"
     modes, static, kept = [], torch.zeros(2), []
     monkeypatch.setattr(torch, "compile", lambda _, mode: modes.append(mode) or (lambda x: {"y": static.copy_(x)}))
-    is_made, patched = graphed(source, *remedies)
+    is_made, patched = graphed(source, *remedies, model_is_torchs=is_torchs)
     exec(f"{patched}train(abs)", {"kept": kept})
     assert is_made and modes == ["reduce-overhead"] and [each["y"].tolist() for each in kept] == [[1, 0], [0, 1]]
 
@@ -113,3 +114,19 @@ def test_only_the_step_calls_torchs_graphs_and_it_keeps_copies_of_their_outputs(
 )
 def test_graphs_are_no_edit_where_the_loop_may_call_another_model(source, workload):
     assert graphed(source, "cuda-graphs", **workload) == (False, source)
+
+
+def test_a_class_is_defined_once_and_torch_is_imported_after_the_scripts_own_variables():
+    head = "import os\nos.environ['OMP_NUM_THREADS'] = '1'\nfrom torch import nn\n"
+    is_made, patched = graphed(
+        f"{head}# One step.\ndef step(x):\n    return net(x)\n", "pad-linear", "half-activations"
+    )
+    assert is_made and patched.startswith(f"{head}import torch\n\n\nclass PaddedProducts(")
+    assert patched.endswith(
+        "\n\n\n# One step.\ndef step(x):\n    with PaddedProducts(), HalfActivations():\n        return net(x)\n"
+    )
+
+
+@pytest.mark.parametrize("source", ["PaddedProducts = 1\nnet(x)\n", "for x in data: net(x)\n"])
+def test_no_class_goes_around_a_call_whose_name_is_taken_or_that_shares_its_loops_line(source):
+    assert graphed(source, "pad-linear") == (False, source)

@@ -42,3 +42,21 @@ def test_a_script_that_fails_under_torchs_graphs_gets_the_rest_of_its_patch(tmp_
     patch = (tmp_path / "p.diff").read_text()
     assert "fused=True" in patch and ("graphed_net(x)" in patch) == (error is None)
     assert ("overwritten" in said) == bool(error)
+
+
+@pytest.mark.parametrize("failing", [("PaddedProducts",), ("graphed_net",), ("PaddedProducts", "graphed_net")])
+def test_only_the_edits_that_fail_are_left_out(tmp_path, monkeypatch, failing):
+    def time(timing, _):
+        fails = any(name in str(timing.setting.edits) for name in failing)
+        return replace(timing, blocks=(Block(1, 1, 1, 5.0),), error="it broke" if fails else None)
+
+    monkeypatch.chdir(tmp_path)
+    (path := tmp_path / "train.py").write_text("import torch\nfor x in data:\n    net(x)\n")
+    ingredients = [Ingredient(name, use(name), 2.0, 0.0) for name in ("cuda-graphs", "pad-linear", "compile")]
+    record = Record(command="tune", script=Script((str(path), 3), variable="net"))
+    timer, judge = SimpleNamespace(time=time), SimpleNamespace(patch=lambda *_: Check(True))
+    write_patch(
+        record, Tuning(4.0, None, Setting(), 5.0, 20.0, None, ingredients), [], 20.0, tmp_path / "p", timer, judge
+    )
+    patch = (tmp_path / "p").read_text()
+    assert {name for name in ("PaddedProducts", "graphed_net") if name not in patch} == set(failing)

@@ -10,6 +10,7 @@ from .. import wire
 from ..core.frames import all_frames, user_frames
 from . import compat
 from .job import Job
+from .models import unwrapped
 from .origins import Origins
 from .ranks import rank_count
 from .tensors import DTYPE_NAMES
@@ -26,10 +27,13 @@ _MODELS_NAMED = 5
 def describe(job: Job, loader: wire.Loader | None, origins: Origins, is_in_step: Callable[[int], bool]) -> wire.Script:
     called = job.registry.models()
     models = sorted([model for model in called if is_in_step(model.number)] or called, key=lambda model: -model.size)
-    parts = {type(part).__name__ for module in job.registry.modules() for part in module.modules()}
+    kinds = {type(part) for module in job.registry.modules() for part in module.modules()}
+    parts = {kind.__name__ for kind in kinds}
+    largest = models[0].reference() if models else None
     return wire.Script(
         models=[model.name for model in models[:_MODELS_NAMED]],
-        variable=_variable_of(models[0].reference()) if models else None,
+        variable=None if largest is None else _variable_of(largest),
+        model_is_torchs=largest is not None and type(unwrapped(largest)).__module__.startswith("torch.nn."),
         parameters=sum(model.size for model in models),
         trains=job.trains,
         optimizers=[_optimizer(each, origins) for each in job.registry.optimizers()],
@@ -45,6 +49,7 @@ def describe(job: Job, loader: wire.Loader | None, origins: Origins, is_in_step:
         parallel=sorted(part for part in parts if "DataParallel" in part or part.startswith("FSDP")),
         ranks=rank_count(),
         casts_at=list(origins.casts_at),
+        mask_makers=_mask_makers({kind.__module__ for kind in kinds}),
     )
 
 
@@ -65,6 +70,16 @@ def _optimizer(optimizer: Any, origins: Origins) -> wire.Optimizer:
     settings = {repr([item for item in group.items() if item[0] not in ("params", "param_names")]) for group in groups}
     fused = all(group.get("fused") for group in groups)
     return wire.Optimizer(type(optimizer).__name__, fused, len(groups), len(settings), origins.sites.get(optimizer))
+
+
+def _mask_makers(modules: set[str]) -> list[str]:
+    return sorted(
+        f"{module}.{name}"
+        for module in modules
+        if module.startswith("transformers.models.")
+        for name in ("create_causal_mask", "create_bidirectional_mask")
+        if hasattr(sys.modules.get(module), name)
+    )
 
 
 def _variable_of(module: object) -> str | None:

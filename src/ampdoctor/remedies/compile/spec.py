@@ -3,11 +3,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from ..spec import BeforeLoop, Edit, Fidelity, Scope, Spec, Start, Workload
+from ..spec import BeforeLoop, CallInstead, Define, Edit, Fidelity, Scope, Spec, Start, Workload
 
 _SMALLEST_HEAVY_SHARE = 0.25
 # About twice what a transformer of 12 layers launches. Beyond it, compiling the whole model takes minutes.
 _MANY_OPERATORS = 2000
+_WHY_UNTRACED = "# While it is compiled, transformers cannot leave out a mask that only slows attention down."
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,23 @@ def _refine(workload: Workload) -> list[Options]:
 
 def _edit(options: Options, workload: Workload) -> list[Edit]:
     """The compiler's own CUDA graphs overwrite outputs that the script still holds."""
-    if workload.model_variable is None or options.has_graphs:
+    model = workload.model_variable
+    if model is None or options.has_graphs:
         return []
-    mode = "" if options.mode == "default" else f"mode={options.mode!r}"
-    return [BeforeLoop(f"{workload.model_variable}.compile({mode})")]
+    mode = [f"mode={options.mode!r}"] * (options.mode != "default")
+    edit: Edit = BeforeLoop(f"{model}.compile({''.join(mode)})")
+    if workload.model_is_torchs:  # whose own code that method skips
+        edit = CallInstead([f"compiled_{model}"], f"compiled_{model} = torch.compile({', '.join([model, *mode])})")
+    return [edit, *untraced_masks(workload)]
+
+
+def untraced_masks(workload: Workload) -> list[Edit]:
+    lines: dict[str, list[str]] = {}
+    for module, _, function in (name.rpartition(".") for name in workload.mask_makers):
+        package, _, name = module.rpartition(".")
+        head = [f"from {package} import {name}", _WHY_UNTRACED]
+        lines.setdefault(name, head).append(f"{name}.{function} = torch.compiler.disable({name}.{function})")
+    return [Define(name, "\n".join(code)) for name, code in lines.items()]
 
 
 SPEC = Spec(

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from ..compile.spec import untraced_masks
 from ..spec import CallInstead, Edit, Fidelity, NoOptions, Scope, Spec, Start, Workload
 
 _SMALLEST_LAUNCH_SHARE = 0.2
@@ -20,7 +21,8 @@ def _edit(_: NoOptions, workload: Workload) -> list[Edit]:
     model = workload.model_variable
     if model is None or not workload.fixed_shapes:
         return []
-    return [CallInstead([f"compiled_{model}", f"graphed_{model}"], _DEFINITION.format(model))]
+    redirection = CallInstead([f"compiled_{model}", f"graphed_{model}"], _DEFINITION.format(model))
+    return [redirection, *untraced_masks(workload)]
 
 
 SPEC = Spec(

@@ -1,6 +1,20 @@
 from __future__ import annotations
 
-from ..spec import Fidelity, NoOptions, Scope, Spec
+from ..spec import AroundCall, Fidelity, NoOptions, Scope, Spec
+
+_CLASS = '''\
+class HalfActivations(torch.overrides.TorchFunctionMode):
+    """In training under bf16 autocast, keeps the results of embeddings and layer norms in bf16."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        y = function(*args, **(kwargs or {}))
+        is_half_norm = function is torch.nn.functional.layer_norm and args[0].dtype is torch.bfloat16
+        if (is_half_norm or function is torch.nn.functional.embedding) and torch.is_grad_enabled():
+            device = y.device.type
+            if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is torch.bfloat16:
+                return y.bfloat16()
+        return y
+'''
 
 SPEC = Spec(
     title="norms and embeddings in bf16",
@@ -17,5 +31,7 @@ SPEC = Spec(
     suggest=lambda workload: (
         NoOptions() if workload.optimizers and workload.on_gpu and workload.norms_or_embeds else None
     ),
+    edit=lambda _, __: [AroundCall("HalfActivations", _CLASS)],
+    edit_may_fail=True,
     half_only=True,
 )

@@ -45,6 +45,7 @@ class Implementation(Remedy[NoOptions]):
             self._is_lost = True
             return map_tensors(widen, output)
         elif dtypes != known[len(dtypes)]:
+            self.edit_obstacle = "the model's outputs would change their dtype"
             wanted = iter(known[len(dtypes)])
             return map_tensors(lambda tensor: widen(tensor) if next(wanted) is torch.float32 else tensor, output)
         return output

@@ -14,13 +14,12 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ...core.patching import Function
+from ...wire import LONG_ATTENTION
 from .. import compat
 from ..tensors import tensors_in
 
 Prepare = Callable[[GraphModule], Function]
 
-# Looking at a mask waits for the device, which only long sequences repay in every call.
-SHORTEST_CHECKED = 512
 _CAUSAL, _OPEN = "causal", "open"
 
 
@@ -43,7 +42,7 @@ class _Unmasking:
     def __call__(self, *inputs: Any) -> Any:
         if self._run is None:
             made = self._make(*inputs)
-            repays = not self._may_change or any(mask.shape[-2] >= SHORTEST_CHECKED for mask in made)
+            repays = not self._may_change or any(mask.shape[-2] >= LONG_ATTENTION for mask in made)
             self._kinds = list(map(_kind, made)) if repays else []
             self._run = self._prepare(_without(self._traced, dict(zip(self._masks, self._kinds))))
         elif self._may_change and any(self._kinds) and list(map(_kind, self._make(*inputs))) != self._kinds:
