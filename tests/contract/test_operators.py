@@ -118,6 +118,28 @@ def test_a_frozen_weight_that_changes_late_keeps_its_precision_and_is_seen(chang
     torch.testing.assert_close(plain, stored, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda layer, x: torch.addmm(layer.bias, x, layer.weight),
+        lambda layer, x: torch.matmul(layer.weight, x.T),
+        lambda layer, x: torch.mm(x, layer.weight),
+        lambda layer, x: x @ layer.weight,
+    ],
+    ids=["addmm", "matmul", "mm", "@"],
+)
+def test_a_frozen_weight_is_cast_once_in_any_product(product):
+    def job():
+        model = type("Layer", (nn.Linear,), {"forward": product})(32, 32).requires_grad_(False)
+        for _ in range(3):
+            with torch.profiler.profile(record_shapes=True) as profile, torch.autocast("cpu", torch.bfloat16):
+                output = model(torch.ones(4, 32))
+        return output, any(each.name == "aten::_to_copy" and [32, 32] in each.input_shapes for each in profile.events())
+
+    (plain, casts), (stored, still_casts), _ = twins(job, remedies=["half-weights"])
+    assert torch.equal(plain, stored) and casts and not still_casts
+
+
 def test_each_new_model_of_a_loop_gets_its_remedies():
     dtypes = []
     with applied("bf16", {"fp32-modules": {"modules": ["head"]}}):

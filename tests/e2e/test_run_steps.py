@@ -269,11 +269,16 @@ def test_an_autocast_that_names_no_dtype_keeps_its_own(project, loop):
 
 
 @recent
-def test_a_script_that_casts_its_inputs_to_the_weights_dtype_survives_each_switch(project):
-    loop = """
+@pytest.mark.parametrize(
+    "step", ["model(given).float().sum().backward()", "model(given), second(given.clone()), in_fp32(given.float())"]
+)
+def test_a_script_that_casts_its_inputs_to_the_weights_dtype_survives_each_switch(project, step):
+    loop = f"""
         model.bfloat16()
+        second, in_fp32 = nn.Linear(x.shape[1], 2).bfloat16(), nn.Linear(x.shape[1], 3)
         while True:
-            model(x.to(model[0].weight.dtype)).float().sum().backward()
+            given = x.to(model[0].weight.dtype)
+            {step}
     """
     result = project.run(MODEL, loop)
     assert all(result.variant(name).get("step_ms") for name in ("as-written", "fp32", "fp16"))

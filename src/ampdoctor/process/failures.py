@@ -23,6 +23,7 @@ class Circumstances:
     reached: int  # the step
     was_warm: bool = False  # the setting had run well in this launch
     was_first: bool = True  # no other setting had run in it
+    follows_another: bool = False  # in the very step that failed, which may have got a cache in that one's dtype
     was_timing: bool = False
     has_remedies: bool = False
     earlier_crashes: int = 0
@@ -49,6 +50,8 @@ def classify(ended: Ended, given: Circumstances) -> Failure:
     detail = f"{ended.headline}. {given.refusal}" if given.refusal else ended.headline
     is_plain_timing = given.was_timing and not given.has_remedies
     is_late = given.was_warm and not given.earlier_crashes and (is_plain_timing or not ended.hung)
+    if given.follows_another and not (given.has_remedies or ended.hung or ended.is_out_of_memory):
+        is_late = False
     if is_late or (given.is_doubted_step and given.reached > _FEWEST_STEPS and not given.has_remedies):
         last = int(_SAFE_SHARE_OF_STEPS * given.reached) if ended.is_out_of_memory else given.reached
         return Failure(Blame.THE_STEP, detail, max(_FEWEST_STEPS, last))

@@ -74,6 +74,8 @@ class _Process:
     has_searched: bool  # it had to find its step first
     warm: set[str] = field(default_factory=set)  # the keys of settings
     is_profiled: bool = False  # the profiler leaves its host slower for good
+    setting_key: str | None = None  # of the latest request
+    switched_at: int | None = None  # the step at which that setting followed another
 
 
 class ProcessPool:
@@ -225,6 +227,9 @@ class ProcessPool:
         try:
             process = self._process if self._process and self.serves(configuration) else self._start(configuration)
             process.is_profiled = process.is_profiled or isinstance(order, wire.Profile)
+            if process.setting_key not in (None, configuration.setting.key):
+                process.switched_at = self.step
+            process.setting_key = configuration.setting.key
             setting = for_probe(configuration.setting)
             timeout = min(timeout, self._patience_s(configuration, order) or timeout)
             replies = process.launch.request(order, setting, timeout, stop_on_error=not configuration.is_as_written)
@@ -369,12 +374,15 @@ class ProcessPool:
         self.release()
         if refusals.prepare_for(ended, self.sandbox):
             return Failure(Blame.NOTHING)
+        follows_another = process is not None and process.switched_at == reached
         if isinstance(order, (wire.Inspect, wire.MeasureMemory)) and not ended.is_clean:
-            return Failure(Blame.THIS_SETTING, ended.headline)  # the watching itself may be why
+            # The watching itself may be why.
+            return Failure(Blame.NOTHING if follows_another else Blame.THIS_SETTING, ended.headline)
         circumstances = Circumstances(
             reached,
             was_warm=key in warm,
             was_first=not warm - {key},
+            follows_another=follows_another,
             was_timing=isinstance(order, wire.TimeBlock),
             has_remedies=bool(running.setting.remedies),
             earlier_crashes=earlier_crashes,
@@ -391,7 +399,10 @@ class ProcessPool:
             self._own_end = min(reached + missed, self._own_end or ENDLESS)
         elif failure.blame is Blame.THE_STEP:
             self._own_end = failure.last_step
-        if failure.blame in (Blame.THE_STEP, Blame.ANOTHER_SETTING) and not (running.setting.remedies or self._crash):
+        may_be_its_own = failure.blame is Blame.THE_STEP or (
+            failure.blame is Blame.ANOTHER_SETTING and not follows_another
+        )
+        if may_be_its_own and not (running.setting.remedies or self._crash):
             self._crash = (
                 f"After about {reached:,} steps, in {running.name}, the script failed and was restarted: "
                 f"{failure.detail}"

@@ -102,7 +102,9 @@ def _variant_table(record: Record) -> Table:
         ratio = fp32.step_ms / proof.step_ms if fp32 and fp32.step_ms else None
         versus = "" if ratio is None else _speed_text(ratio)
         rows.append([f"{cured_name(record, proof)} + remedy", ms(proof.step_ms), "", versus, "", proof.summary])
-    return Table("", ["variant", "step", "95%", "vs fp32", "peak memory", ""], rows, {1, 2, 3, 4}, "variants")
+    is_process = record.script and record.script.on_cpu and not any(each.memory for each in record.variants)
+    memory = "process's peak" if is_process else "peak memory"
+    return Table("", ["variant", "step", "95%", "vs fp32", memory, ""], rows, {1, 2, 3, 4}, "variants")
 
 
 def _speed_text(speedup: float) -> str:

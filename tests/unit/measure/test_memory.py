@@ -21,8 +21,11 @@ from ampdoctor.workflows.run import observe
 
 
 @recent
-def test_the_copies_of_an_earlier_remedy_do_not_count_towards_a_peak():
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_the_copies_of_an_earlier_remedy_do_not_count_towards_a_peak(is_mapped):
     model, x = nn.Linear(1024, 1024).requires_grad_(False), torch.ones(2, 1024)
+    if is_mapped:  # as a checkpoint's weights are on the CPU
+        model.weight.data = torch.frombuffer(bytearray(4 << 20), dtype=torch.float32).view(1024, 1024)
     with (
         _in_this_process(lambda: model(x), None) as (target, folder, launcher),
         ProcessPool(target, folder, Options(1), launcher) as pool,

@@ -109,6 +109,7 @@ class TorchAdapter(Adapter, Listener):
 
     def next_step(self) -> None:
         self.job.precision.switches.next_step()
+        self.job.precision.recasting.end_step()
         super().next_step()
 
     def boundary_outside_model(self) -> None:

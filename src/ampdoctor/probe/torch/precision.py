@@ -80,13 +80,13 @@ class Precision:
         self, model: Model, module: torch.nn.Module, device: str, trains: bool, call: Function, args: Any, kwargs: Any
     ) -> Any:
         self.hold_flags(device)
-        args, kwargs = self.recasting.as_the_script_made((args, kwargs))
+        stored = torch.float32 if model.weight is None else self.recasting.scripts_dtype(module, model.weight.dtype)
+        args, kwargs = self.recasting.as_the_script_made((args, kwargs), stored)
         if torch.is_grad_enabled():
             self.lent = None
         if self.policy.compute is None:
             return call(*args, **kwargs)
         wanted = DTYPES[self.policy.compute]
-        stored = torch.float32 if model.weight is None else self.recasting.scripts_dtype(module, model.weight.dtype)
         target = DTYPES[self.policy.parameters] if stored in HALF and self.policy.parameters else torch.float32
         if stored != target and stored in (*HALF, torch.float64):
             recast = self._recast(model, module, stored, target, trains, call)

@@ -17,9 +17,9 @@ from .tensors import HALF, map_tensors, state_tensors, tensors_in
 class Recasting:
     def __init__(self, optimizers: Callable[[], list[Any]], in_model: Callable[[], bool]) -> None:
         self._optimizers, self._in_model = optimizers, in_model
-        self._redirected: tuple[Any, Any] | None = None
-        self._followed: tuple[Any, Any] | None = None  # the script casts its inputs to whatever the weights are
-        self._left_over: tuple[Any, Any] | None = None
+        self._redirects = self._redirects_everywhere = False
+        # The script's dtype, the last variant's, and whether the script's own casts gave that one.
+        self._left_over: tuple[torch.dtype, torch.dtype, bool] | None = None
         self._original: dict[int, tuple[torch.dtype, torch.dtype]] = {}  # by model: the script's dtype, and ours
         self._inputs: dict[int, tuple[weakref.ref[torch.Tensor], int, torch.Tensor]] = {}
         self._patches = Patches()
@@ -43,8 +43,9 @@ class Recasting:
 
     def undo(self) -> None:
         self._patches.close()
-        self._left_over, self._redirected = self._followed or self._redirected or self._left_over, None
-        self._followed = None
+        for source, target in list(self._original.values())[:1]:
+            self._left_over = source, target, self._redirects_everywhere
+        self._redirects = self._redirects_everywhere = False
         self._original.clear()
         self._inputs.clear()
 
@@ -67,9 +68,6 @@ class Recasting:
             return tensor if tensor.dtype != source else self._input(tensor, target) if caches else tensor.type(target)
 
         def recast(*args: Any, **kwargs: Any) -> Any:
-            given = {tensor.dtype for tensor in tensors_in((args, kwargs))}
-            if caches and target in given and source not in given:
-                self._followed = source, target
             args, kwargs = map_tensors(cast, (args, kwargs))
             output = call(*args, **kwargs)
             # A loss needs the dtype of its targets, which are the script's own.
@@ -91,9 +89,9 @@ class Recasting:
 
     def redirect_casts(self, source: torch.dtype, target: torch.dtype, everywhere: bool = False) -> None:
         """Makes the script's own `.half()` and `.to(dtype)` give the variant's dtype."""
-        if self._redirected or source not in HALF or compat.has_compiled():
+        if self._redirects or source not in HALF or compat.has_compiled():
             return
-        self._redirected = (source, target) if everywhere else (source, source)
+        self._redirects, self._redirects_everywhere = True, everywhere
 
         def wanted(dtype: Any) -> Any:
             return target if dtype is source and (everywhere or self._in_model()) else dtype
@@ -107,13 +105,18 @@ class Recasting:
         name = "half" if source is torch.float16 else "bfloat16"
         self._patches.wrap(torch.Tensor, name, lambda _, tensor, **options: tensor.type(wanted(source)))
 
-    def as_the_script_made(self, inputs: Any) -> Any:
-        """The first inputs after a switch were cast under the last variant."""
-        left_over, self._left_over = self._left_over, None
-        if left_over is None or left_over[0] is left_over[1]:
+    def as_the_script_made(self, inputs: Any, stored: torch.dtype) -> Any:
+        """The inputs of the first step after a switch were cast under the last variant. `stored` is the model's."""
+        if self._left_over is None:
             return inputs
-        source, target = left_over
+        source, target, was_redirected = self._left_over
+        # Otherwise only a script that casts its inputs to the weights' dtype, whichever that is, has been misled.
+        if stored is not source or (not was_redirected and any(each.dtype is source for each in tensors_in(inputs))):
+            return inputs
         return map_tensors(lambda tensor: tensor.type(source) if tensor.dtype == target else tensor, inputs)
+
+    def end_step(self) -> None:
+        self._left_over = None
 
     def _cast(
         self, model: torch.nn.Module, source: torch.dtype, target: torch.dtype, only: set[int] | None = None

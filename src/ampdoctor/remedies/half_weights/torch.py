@@ -14,7 +14,13 @@ from ...probe.torch.remedy import Obstacles, Remedy
 from ...probe.torch.tensors import HALF
 from ..spec import NoOptions
 
-_OPERATORS = ("linear", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+_LAYERS = ("linear", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+_PRODUCTS = ("addmm", "mm", "matmul")  # GPT-2's layers use the first
+_OPERATORS = [
+    *((functional, name) for name in _LAYERS),
+    *((torch, name) for name in _PRODUCTS),
+    (torch.Tensor, "__matmul__"),
+]
 # The copies stop where a GPU would have less than this share of its memory to spare.
 _SPARE_MEMORY = 0.25
 
@@ -40,7 +46,7 @@ class Implementation(Remedy[NoOptions]):
                 self._drop(weight)
 
     def replacements(self) -> list[Replacement]:
-        return [Replacement(functional, name, self._with_copies, compiles=False) for name in _OPERATORS]
+        return [Replacement(owner, name, self._with_copies, compiles=False) for owner, name in _OPERATORS]
 
     def before_call(self, model: torch.nn.Module, undo: Patches) -> None:
         # A recorded graph reads the copies without asking.
@@ -48,11 +54,12 @@ class Implementation(Remedy[NoOptions]):
             for weight, cached in self._copies.items():
                 self._still_holds(weight, cached)
 
-    def _with_copies(self, operator: Function, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        dtype = compat.autocast_dtype(input.device.type)
+    def _with_copies(self, operator: Function, *args: Any, **kwargs: Any) -> Any:
+        is_cast = args and isinstance(args[0], torch.Tensor) and "out" not in kwargs
+        dtype = compat.autocast_dtype(args[0].device.type) if is_cast else None
         if dtype in HALF:
-            args = (*[self._in_half(value, dtype) for value in args[:2]], *args[2:])
-        return operator(input, *args, **kwargs)
+            args = (*[self._in_half(value, dtype) for value in args[:3]], *args[3:])
+        return operator(*args, **kwargs)
 
     def _in_half(self, weight: Any, dtype: torch.dtype) -> Any:
         if type(weight) is not torch.nn.Parameter or weight.dtype is not torch.float32 or weight in self._left_alone:
@@ -64,6 +71,9 @@ class Implementation(Remedy[NoOptions]):
             if _is_memory_short(weight):
                 self._leave_alone(weight, "too little GPU memory is left for more copies")
                 return weight
+            if not (self.job.in_recipe or compat.watch_for_writes(weight)):
+                with torch.inference_mode(weight.is_inference()):
+                    weight.data = weight.detach().clone()  # out of a mapped file, as the advised cast would take it
             cached = self._copies[weight] = Cached(weight, dtype)
         if cached.tensor.dtype is not dtype or not self._still_holds(weight, cached):
             return weight
