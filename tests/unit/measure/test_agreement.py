@@ -115,3 +115,15 @@ def test_a_decoding_loop_is_compared_until_its_first_other_token_only_under_anot
         for token in (2, 9)
     )
     assert agreement.short_run(Check(True, steps=2), reference, candidate, bounds, lambda: None).passed == passes
+
+
+@pytest.mark.parametrize(
+    ("state", "token", "bounds", "passes"),
+    [(1.1, 1, LOOSE, True), (1.1, 1, TIGHT, False), (-1.0, 1, LOOSE, False), (1.1, 2, LOOSE, False)],
+)
+def test_a_recurrent_state_may_drift_under_another_precision_and_the_data_may_not(state, token, bounds, passes):
+    reference, candidate = (
+        TwinRun([Rank([TwinStep(inputs=[[1.0]]), TwinStep(inputs=[[fed_back]], read=read)])])
+        for fed_back, read in ((1.0, 1), (state, token))
+    )
+    assert agreement.same_job(reference, candidate, 2, bounds, lambda: reference).passed == passes

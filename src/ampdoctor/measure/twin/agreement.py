@@ -52,7 +52,9 @@ def first_other_batch(reference: TwinRun, other: TwinRun, steps: int) -> int | N
     ) or differences.first_other_step(reference, other, "inputs", 1, _INPUT_TOLERANCE)
 
 
-def same_job(reference: TwinRun, candidate: TwinRun, steps: int, control: Control, keeps_dtypes: bool = True) -> Check:
+def same_job(
+    reference: TwinRun, candidate: TwinRun, steps: int, bounds: Bounds, control: Control, keeps_dtypes: bool = True
+) -> Check:
     """What must be equal whatever the rounding: the data, the weights' dtypes and the ranks."""
     check = Check(True, steps=steps)
     if step := first_other_batch(reference, candidate, steps):
@@ -60,7 +62,9 @@ def same_job(reference: TwinRun, candidate: TwinRun, steps: int, control: Contro
     step = differences.first_other_step(reference, candidate, "inputs", steps, _INPUT_TOLERANCE)
     if step is None:
         check.equal.append("batches")
-    elif (other := control()) and differences.first_other_step(reference, other, "inputs", steps, _INPUT_TOLERANCE):
+    elif _only_drift(reference, candidate, steps, bounds) or (
+        (other := control()) and differences.first_other_step(reference, other, "inputs", steps, _INPUT_TOLERANCE)
+    ):
         check.not_checked["later inputs"] = "they depend on the model's own results"
     else:
         return failed(check, f"the model's inputs differ from step {step} on")
@@ -77,6 +81,12 @@ def same_job(reference: TwinRun, candidate: TwinRun, steps: int, control: Contro
             return failed(check, f"the ranks no longer agree on {parted}")
         check.equal.append("weights on all ranks")
     return check
+
+
+def _only_drift(reference: TwinRun, candidate: TwinRun, steps: int, bounds: Bounds) -> bool:
+    """A recurrent state that is fed back drifts as the weights do. Other data would differ wholly."""
+    has_same_tokens = steps_on_same_tokens(reference, candidate, steps) == steps
+    return has_same_tokens and not differences.first_other_step(reference, candidate, "inputs", steps, bounds.movement)
 
 
 def short_run(check: Check, reference: TwinRun, candidate: TwinRun, bounds: Bounds, control: Control) -> Check:

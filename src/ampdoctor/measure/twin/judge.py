@@ -203,7 +203,7 @@ class Judge:
         elif theirs.failure:
             check = Check(False, reason=theirs.failure)
         else:
-            check = agreement.same_job(ours, theirs, conditions.steps, control, keeps_dtypes)
+            check = agreement.same_job(ours, theirs, conditions.steps, bounds, control, keeps_dtypes)
         if check.passed and conditions.batches is not None and any(step.batches for step in ours.ranks[0].steps):
             check.equal = [name for name in check.equal if name != "batches"]
             check.not_checked["batches"] = "they cannot be seeded, so both runs were given the same recorded ones"
