@@ -12,7 +12,7 @@ from ampdoctor.edits.settings import Editor
 from ampdoctor.probe import wire
 from ampdoctor.probe.torch import tf32
 from ampdoctor.probe.torch.applying import apply_recipe, withdraw_recipe
-from ampdoctor.record.script import Script
+from ampdoctor.record.script import ModelCall, Script
 from ampdoctor.record.setting import use
 from ampdoctor.remedies.cuda_graphs import graph
 from ampdoctor.remedies.cuda_graphs import torch as cuda_graphs
@@ -52,9 +52,10 @@ def twins(job, precision="as-written", remedies=(), device="cpu"):
     return *results, said.getvalue()
 
 
-def patched(source, remedies, **workload):
+def patched(source, remedies, is_torchs=False, **workload):
     """The source with the remedies' edits. A comment marks its step."""
     line = source[: source.index("# the step")].count("\n") + 1
-    editor = Editor(source.encode(), Script(("job.py", line)), Workload(model_variable="model", **workload), "cpu")
+    script = Script(("job.py", line), calls=[ModelCall(("job.py", line), "model")])
+    editor = Editor(source.encode(), script, Workload(models={"model": is_torchs}, **workload), "cpu")
     assert all(editor.add(use(name, **options)) for name, options in remedies.items())
     return editor.edited().decode()

@@ -81,5 +81,5 @@ def test_a_sequential_model_is_really_compiled(monkeypatch):
         torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
     )
     source = "import torch\nfor x in torch.eye(2):\n    model(x)  # the step\n"
-    exec(patched(source, {"compile": {}}, model_is_torchs=True), {"model": model})
+    exec(patched(source, {"compile": {}}, is_torchs=True), {"model": model})
     assert len(graphs) == 1

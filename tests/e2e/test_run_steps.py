@@ -270,12 +270,18 @@ def test_an_autocast_that_names_no_dtype_keeps_its_own(project, loop):
 
 @recent
 @pytest.mark.parametrize(
-    "step", ["model(given).float().sum().backward()", "model(given), second(given.clone()), in_fp32(given.float())"]
+    "step",
+    [
+        "model(given).float().sum().backward()",
+        "second(given), in_fp32(given.float()); state = (state + model(state).mean(1, True)).detach().tanh()",
+    ],
+    ids=["in training", "for several models, and fed back"],
 )
 def test_a_script_that_casts_its_inputs_to_the_weights_dtype_survives_each_switch(project, step):
     loop = f"""
         model.bfloat16()
         second, in_fp32 = nn.Linear(x.shape[1], 2).bfloat16(), nn.Linear(x.shape[1], 3)
+        state = x.bfloat16()
         while True:
             given = x.to(model[0].weight.dtype)
             {step}

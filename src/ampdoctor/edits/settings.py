@@ -1,86 +1,62 @@
 """Turns the ingredients of a recipe into edits of the user's source, where they are plain ones."""
 
-import ast
-from itertools import chain
-from typing import Any
+from copy import copy
 
 import libcst as cst
 from libcst import matchers
-from libcst.helpers import get_full_name_for_node
-from libcst.metadata import MetadataWrapper, PositionProvider
+from libcst.metadata import MetadataWrapper
 
 from ampdoctor.changes import options_of
-from ampdoctor.edits import top_level
-from ampdoctor.edits.draft import is_literal
+from ampdoctor.edits.arguments import is_an_option, is_turned_off, name_of
+from ampdoctor.edits.plan import Plan, carried_out, holds
 from ampdoctor.edits.step_call import can_redirect
 from ampdoctor.frameworks import words_for
 from ampdoctor.frameworks.options import choosing
 from ampdoctor.frameworks.torch import DTYPES
 from ampdoctor.record.profile import HALF
-from ampdoctor.record.script import Script
+from ampdoctor.record.script import ModelCall, Script
 from ampdoctor.record.setting import Change, RemedyUse
 from ampdoctor.remedies import catalog
 from ampdoctor.remedies.spec import AroundCall, BeforeLoop, CallInstead, Define, Edit, SetKeywords, Workload
 
-_EQUALS = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
-_PARAMETERS = {
-    "autocast": ["device_type", "dtype", "enabled"],
-    "DataLoader": ["dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers"],
-}
 
-
-class Editor(cst.CSTTransformer):
-    """Collects edits with `add`, and makes them in one pass, while the recorded line numbers still hold."""
-
-    METADATA_DEPENDENCIES = (PositionProvider,)
+class Editor:
+    """Collects edits with `add`, for the file in which the step begins."""
 
     def __init__(self, source: bytes, script: Script, workload: Workload, device: str) -> None:
-        super().__init__()
-        self._wrapper = MetadataWrapper(cst.parse_module(source))
+        self._source = MetadataWrapper(cst.parse_module(source))
         self._script, self._workload, self._device = script, workload, device
-        self._line = script.site[1] if script.site else 0
-        self._calls = [
-            call for call in matchers.findall(self._wrapper.module, matchers.Call()) if isinstance(call, cst.Call)
-        ]
-        self._keywords: dict[cst.Call, dict[str, str]] = {}
-        self._first: list[str] = []
-        self._before_loop: list[tuple[str | None, str]] = []  # each with its remedy
-        self._redirected: dict[cst.Call, str] = {}
-        self._around_loop: list[str] = []
-        self._around_call: list[str] = []
-        self._definitions: dict[str, str] = {}  # by name
-        self._autocast: str | None = None
-        self._made: set[str] = set()  # remedies
-        self._depth = 0
+        file, self._line = site = script.site or ("", 0)
+        self._model_calls = [call for call in script.calls if call.site[0] == file] or [ModelCall(site, None)]
+        self._plan = Plan()
 
     def add(self, change: Change) -> bool:
-        """False when the change is no plain edit of this source."""
-        if change.env.keys() & self._script.sets_variables.keys():
-            return False  # its own line comes later, and would undo ours
+        """False when the change is no plain edit of this source. No part of it is then made."""
+        before = Plan(**{name: copy(value) for name, value in vars(self._plan).items()})
+        if not (is_made := self._add(change)):
+            self._plan = before
+        return is_made
+
+    def edited(self) -> bytes:
+        return carried_out(self._plan, self._source, self._line, self._covered())
+
+    def _add(self, change: Change) -> bool:
+        # A variable's own line in the script comes later, and would undo ours.
+        if change.edits or change.args or change.env.keys() & self._script.sets_variables.keys():
+            return False
         for name, value in change.env.items():
-            self._first.append(
+            self._plan.variables.append(
                 f"os.environ.pop({name!r}, None)" if value is None else f"os.environ[{name!r}] = {value!r}"
             )
-        if change.edits or change.args:
-            return False
         if change.precision:
             return self._set_precision(change.precision)
         return all(map(self._add_remedy, change.remedies))
 
-    def edited(self) -> bytes:
-        original, edited = self._wrapper.module, self._wrapper.visit(self)
-        step = next((at for at, each in enumerate(original.body) if self._holds_step(each)), 0)
-        defined = top_level.with_definitions(edited, step, list(self._definitions.values()))
-        return top_level.beginning_with(top_level.with_torch_imported(original, defined), self._first).bytes
-
     def _set(self, callee: str, line: int | None = None, /, **keywords: str) -> bool:
-        calls = [call for call in self._calls_on(line) if _callee(call) == callee]
-        calls = [call for call in calls if not (callee == "autocast" and _is_turned_off(call))]
-        if any(_is_an_option(call, keyword) for call in calls for keyword in keywords):
-            return False
-        for call in calls:
-            self._keywords.setdefault(call, {}).update(keywords)
-        return bool(calls)
+        calls = [call for call in self._calls_on(line) if name_of(call) == callee]
+        calls = [call for call in calls if not (callee == "autocast" and is_turned_off(call))]
+        self._plan.keywords += [(call, keywords) for call in calls]
+        return bool(calls) and not any(is_an_option(call, keyword) for call in calls for keyword in keywords)
 
     def _set_precision(self, precision: str) -> bool:
         script = self._script
@@ -88,7 +64,7 @@ class Editor(cst.CSTTransformer):
         if script.casts_weights or precision == "ieee" or is_given:
             return False
         if precision == "tf32":
-            self._before_loop.append((None, 'torch.set_float32_matmul_precision("high")'))
+            self._plan.before_loop.append((None, 'torch.set_float32_matmul_precision("high")'))
         if call := words_for("torch", script).precision_keywords(precision):
             return self._add_edit(call)
         if precision == "fp16" and script.trains and not script.scaler:
@@ -99,25 +75,31 @@ class Editor(cst.CSTTransformer):
         if not self._set("autocast", dtype=DTYPES[precision]) and script.autocast:
             return False
         if not all(around or inside for phase in script.phases for _, around, inside in phase.models):
-            self._autocast = f'torch.autocast("{self._device}", {DTYPES[precision]})'
+            self._add_autocast(f'torch.autocast("{self._device}", {DTYPES[precision]})')
         return True
 
+    def _add_autocast(self, context: str) -> None:
+        """An output that the script keeps is fp32 again, as under a recipe. It may go to NumPy, or to a loss."""
+        for call in (each for each in self._model_calls if not each.sets_autocast):
+            for statement in self._statements_on(call.site[1]):
+                self._plan.contexts.append((statement, context))
+                kept = [each.value for each in statement.body if isinstance(each, (cst.Assign, cst.Return))]
+                self._plan.widened |= {each for each in self._calls_of(call) if call.returns_fp32 and each in kept}
+
     def _add_remedy(self, remedy: RemedyUse) -> bool:
+        spec, made = catalog()[remedy.name], self._plan.remedies
         if remedy.name in self._script.edit_obstacles:
             return False
-        spec = catalog()[remedy.name]
         if spec.in_others_edit:
-            return spec.needs in self._made
+            return spec.needs in made
+        made.add(remedy.name)
         if remedy.name in self._covered():
-            self._made.add(remedy.name)
             return True
         edits = spec.edit(options_of(remedy), self._workload)
-        if is_made := bool(edits) and all(self._add_edit(edit, remedy.name) for edit in edits):
-            self._made.add(remedy.name)
-        return is_made
+        return bool(edits) and all(self._add_edit(edit, remedy.name) for edit in edits)
 
     def _covered(self) -> set[str | None]:
-        return {catalog()[name].covers_edit_of for name in self._made} - {None}
+        return {catalog()[name].covers_edit_of for name in self._plan.remedies} - {None}
 
     def _add_edit(self, edit: Edit, remedy: str | None = None) -> bool:
         if isinstance(edit, SetKeywords):
@@ -127,108 +109,35 @@ class Editor(cst.CSTTransformer):
         if isinstance(edit, (Define, AroundCall)):
             return self._define(edit)
         if isinstance(edit, BeforeLoop):
-            self._before_loop.append((remedy, edit.statement))
+            self._plan.before_loop.append((remedy, edit.statement))
         else:
-            self._around_loop.append(edit.context)
+            self._plan.around_loop.append(edit.context)
         return True
 
     def _define(self, edit: Define | AroundCall) -> bool:
-        is_new = edit.name not in self._wrapper.module.code
-        if isinstance(edit, AroundCall):
-            lines = matchers.findall(self._wrapper.module, matchers.SimpleStatementLine())
-            if not (is_new and any(map(self._holds_step, lines))):
-                return False
-            self._around_call.append(f"{edit.name}()")
-        self._definitions |= {edit.name: edit.code} if is_new else {}
-        return True
-
-    def _holds_step(self, node: cst.CSTNode) -> bool:
-        span = self._wrapper.resolve(PositionProvider)[node]
-        return span.start.line <= self._line <= span.end.line
+        is_new = edit.name not in self._source.module.code
+        self._plan.definitions |= {edit.name: edit.code} if is_new else {}
+        if isinstance(edit, Define):
+            return True
+        statements = [each for call in self._model_calls for each in self._statements_on(call.site[1])]
+        self._plan.contexts += [(each, f"{edit.name}()") for each in statements]
+        return is_new and bool(statements)
 
     def _redirect(self, edit: CallInstead, remedy: str | None) -> bool:
-        model = self._workload.model_variable or ""
-        calls = [call for call in self._calls_on(self._line) if matchers.matches(call.func, matchers.Name(model))]
-        if not (calls and can_redirect(self._wrapper.module.bytes, self._line, model, edit.names)):
-            return False
-        self._redirected |= dict.fromkeys(calls, edit.names[-1])
-        self._before_loop.append((remedy, edit.definition))
-        return True
+        own = [each for each in self._model_calls if each.callee == edit.model and each.beside_first]
+        calls = [call for each in own for call in self._calls_of(each)]
+        self._plan.callees |= dict.fromkeys(calls, edit.names[-1])
+        self._plan.before_loop.append((remedy, edit.definition))
+        return bool(calls) and can_redirect(self._source.module.bytes, self._line, edit.model, edit.names)
+
+    def _calls_of(self, model: ModelCall) -> list[cst.Call]:
+        code = self._source.module.code_for_node
+        return [call for call in self._calls_on(model.site[1]) if code(call.func) == model.callee]
 
     def _calls_on(self, line: int | None) -> list[cst.Call]:
-        spans = self._wrapper.resolve(PositionProvider)
-        return [call for call in self._calls if line is None or spans[call].start.line <= line <= spans[call].end.line]
+        found = (cst.ensure_type(each, cst.Call) for each in matchers.findall(self._source.module, matchers.Call()))
+        return [call for call in found if line is None or holds(self._source, call, line)]
 
-    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
-        arguments = list(updated_node.args)
-        for keyword, value in self._keywords.get(original_node, {}).items():
-            names = _argument_names(original_node)
-            if keyword in names:
-                at = names.index(keyword)
-                arguments[at] = arguments[at].with_changes(value=cst.parse_expression(value))
-            else:
-                arguments.append(cst.Arg(cst.parse_expression(value), cst.Name(keyword), _EQUALS))
-        callee = self._redirected.get(original_node)
-        return updated_node.with_changes(args=arguments, func=cst.Name(callee) if callee else updated_node.func)
-
-    def on_visit(self, node: cst.CSTNode) -> bool:
-        self._depth += isinstance(node, (cst.For, cst.While))
-        return super().on_visit(node)
-
-    def on_leave(self, original_node: Any, updated_node: Any) -> Any:
-        result: Any = super().on_leave(original_node, updated_node)
-        is_loop = isinstance(original_node, (cst.For, cst.While))
-        self._depth -= is_loop
-        if not (is_loop or isinstance(original_node, cst.SimpleStatementLine)):
-            return result
-        if not self._holds_step(original_node):
-            return result
-        if not is_loop and (contexts := [*filter(None, [self._autocast]), *self._around_call]):
-            result = _inside(contexts, result)
-        for context in () if self._depth else self._around_loop:
-            result = _inside([context], result)
-        if self._depth or not self._before_loop:
-            return result
-        before = [cst.parse_module(text).body for remedy, text in self._before_loop if remedy not in self._covered()]
-        return cst.FlattenSentinel([*chain.from_iterable(before), result])
-
-
-def _callee(call: Any) -> str:
-    return (get_full_name_for_node(call.func) or "").rpartition(".")[2]
-
-
-def _inside(contexts: list[str], statement: Any) -> cst.With:
-    block = cst.IndentedBlock([statement.with_changes(leading_lines=[])])
-    items = [cst.WithItem(cst.parse_expression(context)) for context in contexts]
-    return cst.With(items, block, leading_lines=statement.leading_lines)
-
-
-def _positional_names(call: cst.Call) -> list[str]:
-    full = get_full_name_for_node(call.func) or ""
-    first = call.args[0] if call.args and not call.args[0].keyword else None
-    # torch.cuda.amp.autocast, however it was imported, takes no device first.
-    takes_no_device = full.endswith((".cuda.amp.autocast", ".cpu.amp.autocast")) or (
-        first is not None and matchers.matches(first.value, matchers.Name("True") | matchers.Name("False"))
-    )
-    return (
-        ["enabled", "dtype"] if takes_no_device and _callee(call) == "autocast" else _PARAMETERS.get(_callee(call), [])
-    )
-
-
-def _is_turned_off(autocast: cst.Call) -> bool:
-    """An island of fp32, which every edit leaves alone."""
-    given = dict(zip(_argument_names(autocast), autocast.args, strict=True))
-    return "enabled" in given and matchers.matches(given["enabled"].value, matchers.Name("False"))
-
-
-def _argument_names(call: cst.Call) -> list[str]:
-    order = _positional_names(call)
-    return [each.keyword.value if each.keyword else (order[at:] or [""])[0] for at, each in enumerate(call.args)]
-
-
-def _is_an_option(call: cst.Call, keyword: str) -> bool:
-    """A literal in its place would leave the script's flag or configuration without effect."""
-    given = dict(zip(_argument_names(call), call.args, strict=True)).get(keyword)
-    return given is not None and not is_literal(
-        ast.parse(f"({cst.Module([]).code_for_node(given.value)})", mode="eval").body
-    )
+    def _statements_on(self, line: int) -> list[cst.SimpleStatementLine]:
+        found = matchers.findall(self._source.module, matchers.SimpleStatementLine())
+        return [cst.ensure_type(each, cst.SimpleStatementLine) for each in found if holds(self._source, each, line)]

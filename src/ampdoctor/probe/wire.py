@@ -150,6 +150,16 @@ class Environment:
 
 
 @dataclass(frozen=True)
+class ModelCall:
+    site: Site
+    callee: Optional[str]
+    beside_first: bool = True
+    is_torchs: bool = False
+    sets_autocast: bool = False
+    returns_fp32: bool = False
+
+
+@dataclass(frozen=True)
 class Optimizer:
     name: str
     fused: bool
@@ -211,7 +221,7 @@ class Script:
     casts_at: list[Site] = field(default_factory=list)
     promoted_at: list[Site] = field(default_factory=list)
     mask_makers: list[str] = field(default_factory=list)
-    model_is_torchs: bool = False
+    calls: list[ModelCall] = field(default_factory=list)
     queued: bool = False
 
 
@@ -406,6 +416,7 @@ class TwinStep:
     skipped: bool = False
     hides_inputs: bool = False  # its model calls were inside a remedy's graph
     labels: list[Vector] = field(default_factory=list)  # outputs that name something, such as a class or a token
+    sizes: list[int] = field(default_factory=list)  # of the outputs and labels, which are only samples
     answers: list[Answer] = field(default_factory=list)
     read: int = 0  # a hash of the inputs that name something
 

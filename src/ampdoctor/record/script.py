@@ -9,6 +9,15 @@ from ampdoctor.record.profile import HALF, Place
 Site = tuple[str, int]
 
 
+class ModelCall(Struct, omit_defaults=True):
+    site: Site
+    callee: str | None  # the model's name there, such as `net` or `self.net`
+    beside_first: bool = True  # in the same function as the step's first call
+    is_torchs: bool = False  # the model's class is one of torch.nn's, such as Sequential
+    sets_autocast: bool = False  # the script has turned it on or off around this call
+    returns_fp32: bool = False  # a single tensor
+
+
 class Optimizer(Struct):
     name: str
     fused: bool
@@ -89,7 +98,7 @@ class Script(Struct, omit_defaults=True):
     site: Site | None = None  # where a step begins
     models: list[str] = []
     variable: str | None = None  # the name by which the loop knows its largest model
-    model_is_torchs: bool = False  # that model's class is one of torch.nn's, such as Sequential
+    calls: list[ModelCall] = []  # in a step
     parameters: int = 0
     trains: bool = False
     gradients_off: bool = False

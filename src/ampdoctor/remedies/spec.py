@@ -59,7 +59,8 @@ class Workload:
     norms_or_embeds: bool = False  # it has layer norms or embeddings
     step_line: int | None = None
     model_variable: str | None = None
-    model_is_torchs: bool = False  # its class is one of torch.nn's, such as Sequential
+    # The variables of the models that the loop calls, and whether each one's class is torch.nn's own.
+    models: Mapping[str, bool] = field(default_factory=dict)
     workers_keyword: tuple[str, str] | None = None  # the call and the argument, where a trainer makes the loader
     loader_line: int | None = None  # where the main script makes the step's DataLoader
     on_gpu: bool = False
@@ -110,8 +111,9 @@ class AroundLoop:
 
 @dataclass(frozen=True)
 class CallInstead:
-    """The step calls the last of the `names` that `definition` makes before the loop, in place of its model."""
+    """The step calls the last of the `names` that `definition` makes before the loop, in place of `model`."""
 
+    model: str
     names: list[str]
     definition: str
 

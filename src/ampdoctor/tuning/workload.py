@@ -40,7 +40,11 @@ def workload_of(record: Record, profile: Profile | None) -> Workload:
         norms_or_embeds=any(name in op.name for op in operators for name in ("layer_norm", "embedding")),
         step_line=script.site[1] if script.site else None,
         model_variable=script.variable,
-        model_is_torchs=script.model_is_torchs,
+        models={
+            call.callee: call.is_torchs
+            for call in script.calls
+            if call.beside_first and call.callee and call.callee.isidentifier()
+        },
         workers_keyword=words_for("torch", script).workers_keyword(),
         loader_line=made_at[1] if made_at and script.site and made_at[0] == script.site[0] else None,
         on_gpu=bool(profile and profile.on_gpu),

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ampdoctor.edits.settings import Editor
-from ampdoctor.record.script import Optimizer, Phase, Script
+from ampdoctor.record.script import ModelCall, Optimizer, Phase, Script
 from ampdoctor.record.setting import Change, RemedyUse, use
 from ampdoctor.remedies.spec import Workload
 
@@ -35,7 +35,14 @@ for epoch in range(3):
 def test_edits(change, old, new):
     phases = [Phase(0, (False, True), [("fp32", None, None)])]
     script = Script(("train.py", 6), variable="net", trains=True, optimizers=[Optimizer("AdamW", False)], phases=phases)
-    workload = Workload(unfused_optimizers=["AdamW"], model_variable="net", loader_line=5, on_gpu=True, image_ranks=[4])
+    workload = Workload(
+        unfused_optimizers=["AdamW"],
+        model_variable="net",
+        models={"net": False},
+        loader_line=5,
+        on_gpu=True,
+        image_ranks=[4],
+    )
     editor = Editor(SOURCE.encode(), script, workload, "cuda")
     assert editor.add(change) == bool(old)
     assert editor.edited().decode() == SOURCE.replace(old, new)
@@ -82,9 +89,10 @@ def test_gradients_are_turned_off_for_the_loop_alone():
     )
 
 
-def graphed(source, *remedies, **workload):
+def graphed(source, *remedies, is_torchs=False, **workload):
     line = next(number for number, text in enumerate(source.splitlines(), 1) if "net(x)" in text)
-    editor = Editor(source.encode(), Script(("train.py", line)), Workload(model_variable="net", **workload), "cuda")
+    script = Script(("train.py", line), calls=[ModelCall(("train.py", line), "net")])
+    editor = Editor(source.encode(), script, Workload(models={"net": is_torchs}, **workload), "cuda")
     return all(editor.add(use(name)) for name in remedies), editor.edited().decode()
 
 
@@ -94,7 +102,7 @@ def test_only_the_step_calls_torchs_graphs_and_it_keeps_copies_of_their_outputs(
     source = "import torch\ndef train(net):\n  for x in torch.eye(2):\n    kept.append(net(x))\n    net(-x)\n"
     modes, static, kept = [], torch.zeros(2), []
     monkeypatch.setattr(torch, "compile", lambda _, mode: modes.append(mode) or (lambda x: {"y": static.copy_(x)}))
-    is_made, patched = graphed(source, *remedies, model_is_torchs=is_torchs)
+    is_made, patched = graphed(source, *remedies, is_torchs=is_torchs)
     exec(f"{patched}train(abs)", {"kept": kept})
     assert is_made and modes == ["reduce-overhead"] and [each["y"].tolist() for each in kept] == [[1, 0], [0, 1]]
 
@@ -130,3 +138,38 @@ def test_a_class_is_defined_once_and_torch_is_imported_after_the_scripts_own_var
 @pytest.mark.parametrize("source", ["PaddedProducts = 1\nnet(x)\n", "for x in data: net(x)\n"])
 def test_no_class_goes_around_a_call_whose_name_is_taken_or_that_shares_its_loops_line(source):
     assert graphed(source, "pad-linear") == (False, source)
+
+
+GAN = """\
+import torch
+for real in data:
+    fake = G(noise())
+    loss = bce(D(real), D(fake))
+    with torch.autocast("cuda", enabled=False):
+        score = judge(fake)
+    best = G(noise()).argmax()
+"""
+PATCHED_GAN = """\
+import torch
+G.compile()
+compiled_D = torch.compile(D)
+for real in data:
+    with torch.autocast("cuda", torch.bfloat16):
+        fake = G(noise()).float()
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = bce(compiled_D(real), compiled_D(fake))
+    with torch.autocast("cuda", enabled=False):
+        score = judge(fake)
+    with torch.autocast("cuda", torch.bfloat16):
+        best = G(noise()).argmax()
+"""
+
+
+def test_every_model_of_the_step_is_edited_and_an_output_that_is_kept_is_fp32_again():
+    named = {3: "G", 4: "D", 6: "judge", 7: "G"}
+    calls = [ModelCall(("gan.py", at), name, sets_autocast=at == 6, returns_fp32=True) for at, name in named.items()]
+    script = Script(("gan.py", 3), calls=calls, phases=[Phase(0, (False, True), [("fp32", None, None)])])
+    editor = Editor(GAN.encode(), script, Workload(models={"G": False, "D": True}), "cuda")
+    assert editor.add(Change(precision="bf16")) and editor.add(use("compile"))
+    assert not editor.add(Change(remedies=[RemedyUse("pad-linear"), RemedyUse("whole-step")]))
+    assert editor.edited().decode() == PATCHED_GAN

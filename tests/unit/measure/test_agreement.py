@@ -127,3 +127,12 @@ def test_a_recurrent_state_may_drift_under_another_precision_and_the_data_may_no
         for fed_back, read in ((1.0, 1), (state, token))
     )
     assert agreement.same_job(reference, candidate, 2, bounds, lambda: reference).passed == passes
+
+
+def test_one_detection_more_is_no_evidence_against_a_precision_and_none_for_it():
+    reference, candidate = (TwinRun([Rank([TwinStep(outputs=[[0.0, 1.0]], sizes=[size])])]) for size in (400, 404))
+    loose, tight = (
+        agreement.short_run(Check(True, steps=1), reference, candidate, bounds, lambda: None)
+        for bounds in (LOOSE, TIGHT)
+    )
+    assert (loose.passed, loose.errors, list(loose.not_checked), tight.passed) == (True, {}, ["outputs"], False)

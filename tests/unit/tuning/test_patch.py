@@ -6,7 +6,7 @@ import pytest
 from ampdoctor.record.numbers import Check
 from ampdoctor.record.results import Block, Finding, Ingredient, Trial, Tuning
 from ampdoctor.record.run import Record
-from ampdoctor.record.script import Optimizer, Script
+from ampdoctor.record.script import ModelCall, Optimizer, Script
 from ampdoctor.record.setting import Change, Setting, SourceEdit, use
 from ampdoctor.tuning.patch import edits_for, write_patch
 
@@ -34,7 +34,7 @@ def test_a_script_that_fails_under_torchs_graphs_gets_the_rest_of_its_patch(tmp_
 
     monkeypatch.chdir(tmp_path)
     (path := tmp_path / "train.py").write_text("import torch\ntorch.optim.Adam(weights)\nfor x in data:\n    net(x)\n")
-    script = Script((str(path), 4), variable="net", optimizers=[Optimizer("Adam", False)])
+    script = Script((str(path), 4), calls=[ModelCall((str(path), 4), "net")], optimizers=[Optimizer("Adam", False)])
     ingredients = [Ingredient(name, use(name), 2.0, 0.0) for name in ("cuda-graphs", "fused-optimizer")]
     tuning = Tuning(4.0, None, Setting(), 5.0, 20.0, None, ingredients)
     timer, judge = SimpleNamespace(time=time), SimpleNamespace(patch=lambda *_: Check(True))
@@ -53,7 +53,7 @@ def test_only_the_edits_that_fail_are_left_out(tmp_path, monkeypatch, failing):
     monkeypatch.chdir(tmp_path)
     (path := tmp_path / "train.py").write_text("import torch\nfor x in data:\n    net(x)\n")
     ingredients = [Ingredient(name, use(name), 2.0, 0.0) for name in ("cuda-graphs", "pad-linear", "compile")]
-    record = Record(command="tune", script=Script((str(path), 3), variable="net"))
+    record = Record(command="tune", script=Script((str(path), 3), calls=[ModelCall((str(path), 3), "net")]))
     timer, judge = SimpleNamespace(time=time), SimpleNamespace(patch=lambda *_: Check(True))
     write_patch(
         record, Tuning(4.0, None, Setting(), 5.0, 20.0, None, ingredients), [], 20.0, tmp_path / "p", timer, judge

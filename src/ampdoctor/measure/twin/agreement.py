@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ampdoctor.measure.twin import differences
 from ampdoctor.measure.twin.differences import joined, norm, of_gradients, ratio, relative
-from ampdoctor.measure.twin.outputs import other_answers, output_error, steps_on_same_tokens
+from ampdoctor.measure.twin.outputs import has_other_sizes, other_answers, output_error, steps_on_same_tokens
 from ampdoctor.measure.twin.runs import TwinRun
 from ampdoctor.probe.wire import Movement, Vector
 from ampdoctor.record.numbers import CURVE, GRADIENTS, LOSSES, OUTPUTS, STATE, UPDATES, Check
@@ -24,7 +24,7 @@ class Bounds:
     cap: float  # how far a control run may raise them
     nudge: float  # the size of the rounding that the control stands for
     lost: float = 0.25  # a tensor must move at least this share as far as the reference's
-    breaks_ties: bool = False  # its rounding often picks the other of two tokens whose scores are close
+    breaks_ties: bool = False  # its rounding often picks another token, or another detection, where scores are close
 
 
 # For a change that is exact in real arithmetic.
@@ -174,10 +174,15 @@ def _judge(
 
 
 def _judge_outputs(check: Check, reference: TwinRun, candidate: TwinRun, bounds: Bounds, control: Control) -> None:
-    def measure(run: TwinRun) -> float:
-        steps = steps_on_same_tokens(reference, run, check.steps) if bounds.breaks_ties else check.steps
-        return output_error(reference, run, steps) or 0.0
+    def steps_of(run: TwinRun) -> int:
+        return steps_on_same_tokens(reference, run, check.steps) if bounds.breaks_ties else check.steps
 
+    def measure(run: TwinRun) -> float:
+        return output_error(reference, run, steps_of(run)) or 0.0
+
+    if bounds.breaks_ties and has_other_sizes(reference, candidate, steps_of(candidate)):
+        check.not_checked[OUTPUTS] = "the number of results differs, as where a threshold picks them"
+        return
     _judge(check, OUTPUTS, measure, candidate, bounds.outputs, bounds, control)
     check.other_answers = found = other_answers(reference, candidate, check.steps)
     if found and not bounds.breaks_ties and found[0] > _OTHER_ANSWERS_BY_CHANCE * found[1]:

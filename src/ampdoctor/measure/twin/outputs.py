@@ -17,9 +17,9 @@ _Slots = dict[int, tuple[Vector, Vector]]
 
 def output_error(reference: TwinRun, other: TwinRun, steps: int) -> float | None:
     """That of the output which is furthest off. None if there is none."""
-    pairs = _paired(reference, other, steps)
-    if any(_sizes(ours) != _sizes(theirs) for ours, theirs in pairs):
+    if has_other_sizes(reference, other, steps):
         return math.inf
+    pairs = _paired(reference, other, steps)
     values: _Slots = {}
     labels: _Slots = {}
     scores: _Slots = {}
@@ -36,6 +36,10 @@ def output_error(reference: TwinRun, other: TwinRun, steps: int) -> float | None
         *(relative(*pair) for pair in scores.values()),
     ]
     return max((error for error in errors if error is not None), default=None)
+
+
+def has_other_sizes(reference: TwinRun, other: TwinRun, steps: int) -> bool:
+    return any(_sizes(ours) != _sizes(theirs) for ours, theirs in _paired(reference, other, steps))
 
 
 def steps_on_same_tokens(reference: TwinRun, other: TwinRun, steps: int) -> int:
@@ -63,8 +67,8 @@ def _answers(pairs: _Steps) -> Iterator[tuple[Answer, Answer]]:
         yield from zip(ours.answers, theirs.answers, strict=False)
 
 
-def _sizes(step: TwinStep) -> tuple[list[int], list[int], int]:
-    return list(map(len, step.outputs)), list(map(len, step.labels)), len(step.answers)
+def _sizes(step: TwinStep) -> tuple[object, ...]:
+    return step.sizes, list(map(len, step.outputs)), list(map(len, step.labels)), len(step.answers)
 
 
 def _add(slots: _Slots, ours: list[Vector], theirs: list[Vector]) -> None:

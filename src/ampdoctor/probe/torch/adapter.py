@@ -19,6 +19,7 @@ from ..core.loop import CallPrecision, Kind
 from ..core.patching import Function
 from ..core.steps import BACKWARD
 from . import compat, environment, generation, holders, hooks, profiling, script
+from .call_sites import CallSites
 from .devices import device_of
 from .loaders import Loaders
 from .markers import CudaMarkers
@@ -48,7 +49,7 @@ class TorchAdapter(Adapter, Listener):
         job.any_module = measuring.any_module
         job.precision.scaling.librarys_scale = lambda: library.loss_scale() if (library := self.library) else None
         self._loaders, self._origins = Loaders(job), Origins(job)
-        self._stale_casts = StaleCasts(job)
+        self._stale_casts, self._call_sites = StaleCasts(job), CallSites(job)
         self._is_dry_run = self._takes_gradients = False
         self._prompts: int | None = None
         self._calls_elsewhere = 0
@@ -78,6 +79,7 @@ class TorchAdapter(Adapter, Listener):
         described = script.describe(self.job, self._loaders.first, self._origins, self.loop.is_in_step)
         return replace(
             described,
+            calls=self._call_sites.calls(),
             prompts=self._prompts,
             queue=self._queue.site,
             takes_gradients=self._takes_gradients,
@@ -109,7 +111,6 @@ class TorchAdapter(Adapter, Listener):
 
     def next_step(self) -> None:
         self.job.precision.switches.next_step()
-        self.job.precision.recasting.end_step()
         super().next_step()
 
     def boundary_outside_model(self) -> None:
@@ -135,6 +136,8 @@ class TorchAdapter(Adapter, Listener):
             self._stale_casts.before_model(model)
             self._queue.forget_before("model")
         self.model_begins(model.number, (model.name, model.size), module.training, torch.is_grad_enabled())
+        if 0 < self.loop.step_count < _EARLY_STEPS and not self.timer.in_foreign_call:
+            self._call_sites.note(model, module)
         if self.timer.wants_shapes:
             self.timer.note_shapes(_shapes_of(*inputs))
 

@@ -64,14 +64,14 @@ class Precision:
 
     def is_the_scripts_own(self, weights: torch.dtype, requested: torch.dtype | None) -> bool:
         """Whether the script's own autocast is this policy already. A timed step then pays next to nothing."""
-        if self.recasting.is_involved or weights is not torch.float32 or len(self.autocasting.asked) != 1:
+        if weights is not torch.float32 or len(self.autocasting.asked) != 1:
             return False
         self.scaling.is_needed, self.autocasting.is_added = requested is torch.float16, False
         return requested is not None and requested is DTYPES.get(self.policy.compute or "")
 
     def only_adds(self, weights: torch.dtype) -> bool:
         """Whether the policy would do nothing to a call but add autocast."""
-        return weights is torch.float32 and not (self.recasting.is_involved or self.autocasting.asked)
+        return weights is torch.float32 and not self.autocasting.asked
 
     def uses_copies(self, module: torch.nn.Module) -> bool:
         return module in self._copies
@@ -81,13 +81,15 @@ class Precision:
     ) -> Any:
         self.hold_flags(device)
         stored = torch.float32 if model.weight is None else self.recasting.scripts_dtype(module, model.weight.dtype)
-        args, kwargs = self.recasting.as_the_script_made((args, kwargs), stored)
+        target = DTYPES[self.policy.parameters] if stored in HALF and self.policy.parameters else torch.float32
+        if stored is not torch.float32:
+            now = stored if self.policy.compute is None else target
+            args, kwargs = self.recasting.as_the_script_makes(module, (args, kwargs), stored, now)
         if torch.is_grad_enabled():
             self.lent = None
         if self.policy.compute is None:
             return call(*args, **kwargs)
         wanted = DTYPES[self.policy.compute]
-        target = DTYPES[self.policy.parameters] if stored in HALF and self.policy.parameters else torch.float32
         if stored != target and stored in (*HALF, torch.float64):
             recast = self._recast(model, module, stored, target, trains, call)
             if recast is None:

@@ -8,25 +8,23 @@ from typing import Any
 
 import torch
 
-from ..core.patching import Function, Patches
+from ..core.patching import ByIdentity, Function, Patches
 from . import compat
 from .outputs import cast_outputs
 from .tensors import HALF, map_tensors, state_tensors, tensors_in
+
+_MOST_CALLS_NOTED = 256
 
 
 class Recasting:
     def __init__(self, optimizers: Callable[[], list[Any]], in_model: Callable[[], bool]) -> None:
         self._optimizers, self._in_model = optimizers, in_model
-        self._redirects = self._redirects_everywhere = False
-        # The script's dtype, the last variant's, and whether the script's own casts gave that one.
-        self._left_over: tuple[torch.dtype, torch.dtype, bool] | None = None
+        self._redirects = self._has_ever_recast = False
+        self._written: ByIdentity[dict[int, list[torch.dtype]]] = ByIdentity()  # its inputs' dtypes, by their number
+        self._calls_noted = 0
         self._original: dict[int, tuple[torch.dtype, torch.dtype]] = {}  # by model: the script's dtype, and ours
         self._inputs: dict[int, tuple[weakref.ref[torch.Tensor], int, torch.Tensor]] = {}
         self._patches = Patches()
-
-    @property
-    def is_involved(self) -> bool:
-        return self._left_over is not None
 
     @property
     def has_recast(self) -> bool:
@@ -43,9 +41,7 @@ class Recasting:
 
     def undo(self) -> None:
         self._patches.close()
-        for source, target in list(self._original.values())[:1]:
-            self._left_over = source, target, self._redirects_everywhere
-        self._redirects = self._redirects_everywhere = False
+        self._redirects = False
         self._original.clear()
         self._inputs.clear()
 
@@ -57,7 +53,7 @@ class Recasting:
             if not (self._original or compat.has_compiled()):
                 self._patches.wrap(torch.Tensor, "lerp_", _lerp_across_dtypes)
                 self._patches.wrap(torch, "_foreach_lerp_", _lerp_each_across_dtypes)
-            self._original[id(model)] = (source, target)
+            self._original[id(model)], self._has_ever_recast = (source, target), True
             casts = self._cast(model, source, target)
             self._patches.callback(self._cast, model, target, source, casts)
 
@@ -91,7 +87,7 @@ class Recasting:
         """Makes the script's own `.half()` and `.to(dtype)` give the variant's dtype."""
         if self._redirects or source not in HALF or compat.has_compiled():
             return
-        self._redirects, self._redirects_everywhere = True, everywhere
+        self._redirects = True
 
         def wanted(dtype: Any) -> Any:
             return target if dtype is source and (everywhere or self._in_model()) else dtype
@@ -105,18 +101,23 @@ class Recasting:
         name = "half" if source is torch.float16 else "bfloat16"
         self._patches.wrap(torch.Tensor, name, lambda _, tensor, **options: tensor.type(wanted(source)))
 
-    def as_the_script_made(self, inputs: Any, stored: torch.dtype) -> Any:
-        """The inputs of the first step after a switch were cast under the last variant. `stored` is the model's."""
-        if self._left_over is None:
+    def as_the_script_makes(self, model: torch.nn.Module, inputs: Any, source: torch.dtype, target: torch.dtype) -> Any:
+        """An input that was cast to the weights' dtype, or computed from outputs, may still have another variant's."""
+        if not self._has_ever_recast and self._calls_noted >= _MOST_CALLS_NOTED:
             return inputs
-        source, target, was_redirected = self._left_over
-        # Otherwise only a script that casts its inputs to the weights' dtype, whichever that is, has been misled.
-        if stored is not source or (not was_redirected and any(each.dtype is source for each in tensors_in(inputs))):
+        dtypes, known = [tensor.dtype for tensor in tensors_in(inputs)], self._written.get(model) or {}
+        if not self._has_ever_recast:
+            self._written[model], self._calls_noted = known | {len(dtypes): dtypes}, self._calls_noted + 1
+        written = known.get(len(dtypes), dtypes) if self._has_ever_recast else dtypes
+        if written == dtypes:
             return inputs
-        return map_tensors(lambda tensor: tensor.type(source) if tensor.dtype == target else tensor, inputs)
+        were = iter(written)
 
-    def end_step(self) -> None:
-        self._left_over = None
+        def restore(tensor: torch.Tensor) -> torch.Tensor:
+            is_astray = next(were) is source and tensor.is_floating_point() and tensor.dtype is not source
+            return tensor.type(target) if is_astray else tensor
+
+        return map_tensors(restore, inputs)
 
     def _cast(
         self, model: torch.nn.Module, source: torch.dtype, target: torch.dtype, only: set[int] | None = None

@@ -164,6 +164,7 @@ class SettingRunner:
             else:
                 run = partial(self._run if self.job.measuring else self._run_or_step_aside, model, module, call, whole)
                 output = self.listener.around_model(model, module, run)(*args, **kwargs)
+            model.returns_fp32 = type(output) is torch.Tensor and output.dtype is torch.float32
             inner = None if requested else precision.autocasting.last_entered
             self.listener.after_model(
                 CallPrecision(_NAME(dtype), _NAME(requested), _NAME(inner), precision.tf32.scripts)

@@ -9,8 +9,8 @@ from typing import Any
 from .. import wire
 from ..core.frames import all_frames, user_frames
 from . import compat
+from .call_sites import name_of
 from .job import Job
-from .models import unwrapped
 from .origins import Origins
 from .ranks import rank_count
 from .tensors import DTYPE_NAMES
@@ -29,11 +29,9 @@ def describe(job: Job, loader: wire.Loader | None, origins: Origins, is_in_step:
     models = sorted([model for model in called if is_in_step(model.number)] or called, key=lambda model: -model.size)
     kinds = {type(part) for module in job.registry.modules() for part in module.modules()}
     parts = {kind.__name__ for kind in kinds}
-    largest = models[0].reference() if models else None
     return wire.Script(
         models=[model.name for model in models[:_MODELS_NAMED]],
-        variable=None if largest is None else _variable_of(largest),
-        model_is_torchs=largest is not None and type(unwrapped(largest)).__module__.startswith("torch.nn."),
+        variable=_variable_of(models[0].reference()) if models else None,
         parameters=sum(model.size for model in models),
         trains=job.trains,
         optimizers=[_optimizer(each, origins) for each in job.registry.optimizers()],
@@ -84,8 +82,8 @@ def _mask_makers(modules: set[str]) -> list[str]:
 
 def _variable_of(module: object) -> str | None:
     frame = next(user_frames(), None)
-    scope = {**frame.f_globals, **frame.f_locals} if frame else {}
-    return next((name for name, value in scope.items() if value is module and name != "self"), None)
+    name = frame and name_of(module, frame)
+    return name if name and name.isidentifier() else None
 
 
 def _trainer() -> str | None:

@@ -34,14 +34,18 @@ def _refine(workload: Workload) -> list[Options]:
 
 def _edit(options: Options, workload: Workload) -> list[Edit]:
     """The compiler's own CUDA graphs overwrite outputs that the script still holds."""
-    model = workload.model_variable
-    if model is None or options.has_graphs:
+    if not workload.models or options.has_graphs:
         return []
     mode = [f"mode={options.mode!r}"] * (options.mode != "default")
-    edit: Edit = BeforeLoop(f"{model}.compile({''.join(mode)})")
-    if workload.model_is_torchs:  # whose own code that method skips
-        edit = CallInstead([f"compiled_{model}"], f"compiled_{model} = torch.compile({', '.join([model, *mode])})")
-    return [edit, *untraced_masks(workload)]
+
+    def compiled(model: str, is_torchs: bool) -> Edit:
+        if not is_torchs:  # the method skips torch's own code
+            return BeforeLoop(f"{model}.compile({''.join(mode)})")
+        return CallInstead(
+            model, [f"compiled_{model}"], f"compiled_{model} = torch.compile({', '.join([model, *mode])})"
+        )
+
+    return [*(compiled(*model) for model in workload.models.items()), *untraced_masks(workload)]
 
 
 def untraced_masks(workload: Workload) -> list[Edit]:

@@ -18,11 +18,12 @@ def _suggest(workload: Workload) -> NoOptions | None:
 
 
 def _edit(_: NoOptions, workload: Workload) -> list[Edit]:
-    model = workload.model_variable
-    if model is None or not workload.fixed_shapes:
+    if not (workload.models and workload.fixed_shapes):
         return []
-    redirection = CallInstead([f"compiled_{model}", f"graphed_{model}"], _DEFINITION.format(model))
-    return [redirection, *untraced_masks(workload)]
+    calls = [
+        CallInstead(each, [f"compiled_{each}", f"graphed_{each}"], _DEFINITION.format(each)) for each in workload.models
+    ]
+    return [*calls, *untraced_masks(workload)]
 
 
 SPEC = Spec(

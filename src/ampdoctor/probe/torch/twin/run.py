@@ -89,6 +89,7 @@ class Twin(Tap):
             step.answers += [answer] if answer else []
             for values in () if answer else _values(output)[:_TENSORS_SAMPLED]:
                 (step.labels if values.dtype in _LABELS else step.outputs).append(as_json(sample(values)))
+                step.sizes.append(values.numel())
             return output
 
         return watched
