@@ -90,7 +90,7 @@ class Rounds:
             if self.reference in active and self.reference not in wanted:
                 wanted.append(self.reference)
             if not self.has_room(wanted):
-                return "the script ends after too few steps"
+                return "no further round fitted into one start of the script"
             brief = any(map(self._is_close, wanted))
             shuffler.shuffle(wanted)
             for tally in wanted:

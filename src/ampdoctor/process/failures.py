@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from ampdoctor.process.ended import Ended
+from ampdoctor.process.precision_errors import mixes_dtypes
 from ampdoctor.record.results import OUT_OF_MEMORY
 
 # Memory that ran out at some step may do so a little earlier next time.
@@ -23,6 +24,7 @@ class Circumstances:
     reached: int  # the step
     was_warm: bool = False  # the setting had run well in this launch
     was_first: bool = True  # no other setting had run in it
+    began_as_written: bool = False  # so what the script computed before its loop has the script's own dtype
     follows_another: bool = False  # in the very step that failed, which may have got a cache in that one's dtype
     was_timing: bool = False
     has_remedies: bool = False
@@ -50,11 +52,14 @@ def classify(ended: Ended, given: Circumstances) -> Failure:
     detail = f"{ended.headline}. {given.refusal}" if given.refusal else ended.headline
     is_plain_timing = given.was_timing and not given.has_remedies
     is_late = given.was_warm and not given.earlier_crashes and (is_plain_timing or not ended.hung)
-    if given.follows_another and not (given.has_remedies or ended.hung or ended.is_out_of_memory):
+    is_mixed = mixes_dtypes(ended.headline)
+    is_left_over = given.follows_another or (is_mixed and not given.was_first)
+    if is_left_over and not (given.has_remedies or ended.hung or ended.is_out_of_memory):
         is_late = False
     if is_late or (given.is_doubted_step and given.reached > _FEWEST_STEPS and not given.has_remedies):
         last = int(_SAFE_SHARE_OF_STEPS * given.reached) if ended.is_out_of_memory else given.reached
         return Failure(Blame.THE_STEP, detail, max(_FEWEST_STEPS, last))
-    if not (given.earlier_crashes or given.was_first or given.has_remedies or (ended.hung and given.was_warm)):
+    was_alone = given.was_first and not (given.began_as_written and is_mixed)
+    if not (given.earlier_crashes or was_alone or given.has_remedies or (ended.hung and given.was_warm)):
         return Failure(Blame.ANOTHER_SETTING, detail)
     return Failure(Blame.THIS_SETTING, OUT_OF_MEMORY if ended.is_out_of_memory else detail)

@@ -17,6 +17,7 @@ from ampdoctor.process.device_lock import DeviceLock
 from ampdoctor.process.ended import Ended
 from ampdoctor.process.failures import Blame, Circumstances, Failure
 from ampdoctor.process.launch import Launch, Running
+from ampdoctor.process.precision_errors import mixes_dtypes
 from ampdoctor.process.room import Room
 from ampdoctor.process.sandbox.sandbox import Sandbox
 from ampdoctor.process.spares import Spares, Start
@@ -382,6 +383,7 @@ class ProcessPool:
             reached,
             was_warm=key in warm,
             was_first=not warm - {key},
+            began_as_written=not (running.is_as_written or running.from_the_start or self._needs_restart(running)),
             follows_another=follows_another,
             was_timing=isinstance(order, wire.TimeBlock),
             has_remedies=bool(running.setting.remedies),
@@ -400,7 +402,7 @@ class ProcessPool:
         elif failure.blame is Blame.THE_STEP:
             self._own_end = failure.last_step
         may_be_its_own = failure.blame is Blame.THE_STEP or (
-            failure.blame is Blame.ANOTHER_SETTING and not follows_another
+            failure.blame is Blame.ANOTHER_SETTING and not (follows_another or mixes_dtypes(ended.headline))
         )
         if may_be_its_own and not (running.setting.remedies or self._crash):
             self._crash = (

@@ -3,6 +3,7 @@
 import re
 
 _HALF = r"(?:c10::|at::)?(?:Half|BFloat16)"
+_TWO_DTYPES = rf"(?:same dtype|should be the same|expected scalar type|Found dtype|Input type)\b.*\b{_HALF}"
 _MEANINGS = {
     rf"cannot be converted to type {_HALF} without overflow": (
         "A constant on that line, such as -1e9 in a mask, is too large for the dtype. "
@@ -22,11 +23,13 @@ _MEANINGS = {
         "That operator has no kernel for this dtype on this device. Run it with autocast(..., enabled=False), and "
         ".float() on its inputs."
     ),
-    rf"(?:same dtype|should be the same|expected scalar type|Found dtype|Input type)\b.*\b{_HALF}": (
-        "That operator was given tensors in two dtypes. Cast one to the other's, or run it inside autocast."
-    ),
+    _TWO_DTYPES: ("That operator was given tensors in two dtypes. Cast one to the other's, or run it inside autocast."),
 }
 
 
 def meaning_of(error: str) -> str | None:
     return next((meaning for pattern, meaning in _MEANINGS.items() if re.search(pattern, error)), None)
+
+
+def mixes_dtypes(error: str) -> bool:
+    return bool(re.search(_TWO_DTYPES, error))

@@ -4,6 +4,7 @@ from ampdoctor.process.ended import Ended
 from ampdoctor.process.failures import Blame, Circumstances, classify
 
 CRASH, HANG, FULL = Ended(1, "ValueError: no"), Ended(None, hung=True), Ended(1, "CUDA out of memory. Tried")
+MIXED = Ended(1, "RuntimeError: expected m1 and m2 to have the same dtype, but got: c10::Half != c10::BFloat16")
 
 
 @pytest.mark.parametrize(
@@ -13,6 +14,10 @@ CRASH, HANG, FULL = Ended(1, "ValueError: no"), Ended(None, hung=True), Ended(1,
         (CRASH, {}, Blame.THIS_SETTING, None),
         (CRASH, {"was_warm": True}, Blame.THE_STEP, 100),
         (CRASH, {"was_warm": True, "was_first": False, "follows_another": True}, Blame.ANOTHER_SETTING, None),
+        (CRASH, {"began_as_written": True}, Blame.THIS_SETTING, None),
+        (MIXED, {"began_as_written": True}, Blame.ANOTHER_SETTING, None),
+        (MIXED, {"began_as_written": True, "earlier_crashes": 1}, Blame.THIS_SETTING, None),
+        (MIXED, {"was_warm": True, "was_first": False}, Blame.ANOTHER_SETTING, None),
         (FULL, {"was_warm": True}, Blame.THE_STEP, 80),
         (CRASH, {"was_warm": True, "earlier_crashes": 1}, Blame.THIS_SETTING, None),
         (CRASH, {"was_first": False}, Blame.ANOTHER_SETTING, None),
