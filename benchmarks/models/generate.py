@@ -11,4 +11,4 @@ with torch.device(device):
 options = {"cache_implementation": "static", "compile_config": CompileConfig(mode=sys.argv[1])} if sys.argv[1:] else {}
 for _ in range(10**6):
     prompt = torch.randint(1, 50000, (1, 32), device=device)
-    model.generate(prompt, min_new_tokens=64, max_new_tokens=64, pad_token_id=0, **options)
+    model.generate(prompt, min_new_tokens=64, max_new_tokens=64, pad_token_id=0, **options)  # plain.py's step
