@@ -65,6 +65,8 @@ class Plain:
             with DeviceLock().take():
                 words = self._process.communicate()[0].split()
             if self._process.returncode == 0 and words:
+                said = self._log.read_text().splitlines(True)
+                sys.stderr.writelines(line for line in said if line.startswith("ampdoctor:"))  # a remedy stepped aside
                 return float(words[-1])
             print(self._log.read_text()[-2000:], file=sys.stderr)
             return float("nan")
