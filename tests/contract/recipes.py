@@ -55,7 +55,7 @@ def twins(job, precision="as-written", remedies=(), device="cpu"):
 def patched(source, remedies, is_torchs=False, **workload):
     """The source with the remedies' edits. A comment marks its step."""
     line = source[: source.index("# the step")].count("\n") + 1
-    script = Script(("job.py", line), calls=[ModelCall(("job.py", line), "model")])
+    script = Script(("job.py", line), calls=[ModelCall(("job.py", line), "model", "model")])
     editor = Editor(source.encode(), script, Workload(models={"model": is_torchs}, **workload), "cpu")
     assert all(editor.add(use(name, **options)) for name, options in remedies.items())
     return editor.edited().decode()

@@ -31,20 +31,23 @@ def holds(source: MetadataWrapper, node: cst.CSTNode, line: int) -> bool:
     return span.start.line <= line <= span.end.line
 
 
-def carried_out(plan: Plan, source: MetadataWrapper, line: int, covered: Collection[str | None]) -> bytes:
-    """The step begins on `line`. Other edits do the work of the `covered` remedies."""
+def carried_out(
+    plan: Plan, source: MetadataWrapper, line: int, loop_line: int, covered: Collection[str | None]
+) -> bytes:
+    """The step begins on `line`, which its loop reaches from `loop_line`. `covered` remedies need no edit."""
     before = [text for remedy, text in plan.before_loop if remedy not in covered]
-    edited = source.module.visit(_Pass(plan, source, line, before))
-    step = next((at for at, each in enumerate(source.module.body) if holds(source, each, line)), 0)
-    defined = top_level.with_definitions(edited, step, list(plan.definitions.values()))
+    edited = source.module.visit(_Pass(plan, source, line, loop_line, before))
+    lines = line, loop_line
+    first = next((at for at, each in enumerate(source.module.body) if any(holds(source, each, n) for n in lines)), 0)
+    defined = top_level.with_definitions(edited, first, list(plan.definitions.values()))
     return top_level.beginning_with(top_level.with_torch_imported(source.module, defined), plan.variables).bytes
 
 
 class _Pass(cst.CSTTransformer):
-    def __init__(self, plan: Plan, source: MetadataWrapper, line: int, before_loop: list[str]) -> None:
+    def __init__(self, plan: Plan, source: MetadataWrapper, line: int, loop_line: int, before_loop: list[str]) -> None:
         super().__init__()
         self._plan, self._source, self._line, self._before_loop = plan, source, line, before_loop
-        self._depth = 0
+        self._loop_line, self._depth = loop_line, 0
 
     def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
         plan, call = self._plan, updated_node
@@ -66,13 +69,12 @@ class _Pass(cst.CSTTransformer):
         is_statement = matchers.matches(
             original_node, matchers.For() | matchers.While() | matchers.SimpleStatementLine()
         )
-        if self._depth or not (is_statement and holds(self._source, original_node, self._line)):
+        if self._depth or not is_statement:
             return result
-        for context in self._plan.around_loop:
+        for context in self._plan.around_loop if holds(self._source, original_node, self._line) else ():
             result = _inside([context], result)
-        return cst.FlattenSentinel(
-            [*chain.from_iterable(cst.parse_module(each).body for each in self._before_loop), result]
-        )
+        before = self._before_loop if holds(self._source, original_node, self._loop_line) else []
+        return cst.FlattenSentinel([*chain.from_iterable(cst.parse_module(each).body for each in before), result])
 
 
 def _inside(contexts: list[str], statement: Any) -> cst.With:

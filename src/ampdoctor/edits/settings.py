@@ -28,6 +28,7 @@ class Editor:
         self._script, self._workload, self._device = script, workload, device
         file, self._line = site = script.site or ("", 0)
         self._model_calls = [call for call in script.calls if call.site[0] == file] or [ModelCall(site, None)]
+        self._loop_line = script.loop_site[1] if script.loop_site and script.loop_site[0] == file else self._line
         self._plan = Plan()
 
     def add(self, change: Change) -> bool:
@@ -38,7 +39,7 @@ class Editor:
         return is_made
 
     def edited(self) -> bytes:
-        return carried_out(self._plan, self._source, self._line, self._covered())
+        return carried_out(self._plan, self._source, self._line, self._loop_line, self._covered())
 
     def _add(self, change: Change) -> bool:
         # A variable's own line in the script comes later, and would undo ours.
@@ -124,11 +125,12 @@ class Editor:
         return is_new and bool(statements)
 
     def _redirect(self, edit: CallInstead, remedy: str | None) -> bool:
-        own = [each for each in self._model_calls if each.callee == edit.model and each.beside_first]
+        own = [each for each in self._model_calls if each.callee == edit.model == each.name_at_loop]
         calls = [call for each in own for call in self._calls_of(each)]
         self._plan.callees |= dict.fromkeys(calls, edit.names[-1])
         self._plan.before_loop.append((remedy, edit.definition))
-        return bool(calls) and can_redirect(self._source.module.bytes, self._line, edit.model, edit.names)
+        source, is_plain = self._source.module.bytes, bool(calls) and edit.model.isidentifier()
+        return is_plain and all(can_redirect(source, each.site[1], edit.model, edit.names) for each in own)
 
     def _calls_of(self, model: ModelCall) -> list[cst.Call]:
         code = self._source.module.code_for_node

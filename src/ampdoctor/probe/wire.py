@@ -153,7 +153,7 @@ class Environment:
 class ModelCall:
     site: Site
     callee: Optional[str]
-    beside_first: bool = True
+    name_at_loop: Optional[str] = None
     is_torchs: bool = False
     sets_autocast: bool = False
     returns_fp32: bool = False
@@ -222,6 +222,7 @@ class Script:
     promoted_at: list[Site] = field(default_factory=list)
     mask_makers: list[str] = field(default_factory=list)
     calls: list[ModelCall] = field(default_factory=list)
+    loop_site: Optional[Site] = None
     queued: bool = False
 
 

@@ -12,7 +12,7 @@ Site = tuple[str, int]
 class ModelCall(Struct, omit_defaults=True):
     site: Site
     callee: str | None  # the model's name there, such as `net` or `self.net`
-    beside_first: bool = True  # in the same function as the step's first call
+    name_at_loop: str | None = None  # its name at the script's `loop_site`
     is_torchs: bool = False  # the model's class is one of torch.nn's, such as Sequential
     sets_autocast: bool = False  # the script has turned it on or off around this call
     returns_fp32: bool = False  # a single tensor
@@ -99,6 +99,7 @@ class Script(Struct, omit_defaults=True):
     models: list[str] = []
     variable: str | None = None  # the name by which the loop knows its largest model
     calls: list[ModelCall] = []  # in a step
+    loop_site: Site | None = None  # the line of its loop that leads to the first of them, or its call of a trainer
     parameters: int = 0
     trains: bool = False
     gradients_off: bool = False

@@ -58,8 +58,7 @@ class Workload:
     has_model: bool = False
     norms_or_embeds: bool = False  # it has layer norms or embeddings
     step_line: int | None = None
-    model_variable: str | None = None
-    # The variables of the models that the loop calls, and whether each one's class is torch.nn's own.
+    # The step's models, by their names before its loop, and whether each one's class is torch.nn's own.
     models: Mapping[str, bool] = field(default_factory=dict)
     workers_keyword: tuple[str, str] | None = None  # the call and the argument, where a trainer makes the loader
     loader_line: int | None = None  # where the main script makes the step's DataLoader

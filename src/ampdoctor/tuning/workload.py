@@ -26,6 +26,7 @@ def workload_of(record: Record, profile: Profile | None) -> Workload:
         if sizes := matmul_sizes(operator):
             matmul_shares[min(sizes[1:])] += operator.ms / busy_ms
     attended = [op.shapes[0][-2] for op in operators if op.kind == "attention" and op.shapes and len(op.shapes[0]) == 4]
+    is_one_file = bool(script.site and script.loop_site and script.site[0] == script.loop_site[0])
     made_at = script.loader.made_at if script.loader else None
     return Workload(
         trains=script.trains,
@@ -39,12 +40,7 @@ def workload_of(record: Record, profile: Profile | None) -> Workload:
         has_model=bool(script.models),
         norms_or_embeds=any(name in op.name for op in operators for name in ("layer_norm", "embedding")),
         step_line=script.site[1] if script.site else None,
-        model_variable=script.variable,
-        models={
-            call.callee: call.is_torchs
-            for call in script.calls
-            if call.beside_first and call.callee and call.callee.isidentifier()
-        },
+        models={call.name_at_loop: call.is_torchs for call in script.calls if call.name_at_loop and is_one_file},
         workers_keyword=words_for("torch", script).workers_keyword(),
         loader_line=made_at[1] if made_at and script.site and made_at[0] == script.site[0] else None,
         on_gpu=bool(profile and profile.on_gpu),

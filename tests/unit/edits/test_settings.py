@@ -37,7 +37,6 @@ def test_edits(change, old, new):
     script = Script(("train.py", 6), variable="net", trains=True, optimizers=[Optimizer("AdamW", False)], phases=phases)
     workload = Workload(
         unfused_optimizers=["AdamW"],
-        model_variable="net",
         models={"net": False},
         loader_line=5,
         on_gpu=True,
@@ -91,7 +90,7 @@ def test_gradients_are_turned_off_for_the_loop_alone():
 
 def graphed(source, *remedies, is_torchs=False, **workload):
     line = next(number for number, text in enumerate(source.splitlines(), 1) if "net(x)" in text)
-    script = Script(("train.py", line), calls=[ModelCall(("train.py", line), "net")])
+    script = Script(("train.py", line), calls=[ModelCall(("train.py", line), "net", "net")])
     editor = Editor(source.encode(), script, Workload(models={"net": is_torchs}, **workload), "cuda")
     return all(editor.add(use(name)) for name in remedies), editor.edited().decode()
 
@@ -167,9 +166,19 @@ for real in data:
 
 def test_every_model_of_the_step_is_edited_and_an_output_that_is_kept_is_fp32_again():
     named = {3: "G", 4: "D", 6: "judge", 7: "G"}
-    calls = [ModelCall(("gan.py", at), name, sets_autocast=at == 6, returns_fp32=True) for at, name in named.items()]
+    calls = [
+        ModelCall(("gan.py", at), name, name, sets_autocast=at == 6, returns_fp32=True) for at, name in named.items()
+    ]
     script = Script(("gan.py", 3), calls=calls, phases=[Phase(0, (False, True), [("fp32", None, None)])])
     editor = Editor(GAN.encode(), script, Workload(models={"G": False, "D": True}), "cuda")
     assert editor.add(Change(precision="bf16")) and editor.add(use("compile"))
     assert not editor.add(Change(remedies=[RemedyUse("pad-linear"), RemedyUse("whole-step")]))
     assert editor.edited().decode() == PATCHED_GAN
+
+
+def test_what_is_done_once_goes_before_the_loop_and_not_into_the_function_that_it_calls():
+    source = "import torch\ndef step(net, x):\n    return net(x)\nfor x in data:\n    step(model, x)\n"
+    script = Script(("train.py", 3), calls=[ModelCall(("train.py", 3), "net", "model")], loop_site=("train.py", 5))
+    editor = Editor(source.encode(), script, Workload(models={"model": False}), "cuda")
+    assert (editor.add(use("cuda-graphs")), editor.add(use("compile"))) == (False, True)
+    assert editor.edited().decode() == source.replace("for x", "model.compile()\nfor x")

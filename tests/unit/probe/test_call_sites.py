@@ -22,17 +22,19 @@ def test_each_model_call_of_the_step_is_noted_with_its_name_and_what_it_returns(
     first, second, player = nn.Sequential(nn.Linear(2, 2)), Pair(2, 2), Player()
 
     def step():
-        hidden = first(torch.ones(2))
-        with torch.autocast("cpu", enabled=False):
-            hidden, _ = second(hidden)
-        player.score(hidden).backward()
+        for x in torch.ones(1, 2):
+            hidden = first(x)
+            with torch.autocast("cpu", enabled=False):
+                hidden, _ = second(hidden)
+            player.score(hidden).backward()
 
     with running(step, "as-written") as carry_out:
-        calls = carry_out(wire.Observe(3)).script.calls
-    found = [(each.callee, each.beside_first, each.is_torchs, each.sets_autocast, each.returns_fp32) for each in calls]
+        script = carry_out(wire.Observe(3)).script
+    calls = script.calls
+    found = [(each.callee, each.name_at_loop, each.is_torchs, each.sets_autocast, each.returns_fp32) for each in calls]
     assert found == [
-        ("first", True, True, False, True),
-        ("second", True, False, True, False),
-        ("self.critic", False, True, False, True),
+        ("first", "first", True, False, True),
+        ("second", "second", False, True, False),
+        ("self.critic", None, True, False, True),
     ]
-    assert calls[0].site == (__file__, step.__code__.co_firstlineno + 1)
+    assert calls[0].site == script.loop_site == (__file__, step.__code__.co_firstlineno + 2)

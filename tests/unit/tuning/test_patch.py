@@ -34,7 +34,12 @@ def test_a_script_that_fails_under_torchs_graphs_gets_the_rest_of_its_patch(tmp_
 
     monkeypatch.chdir(tmp_path)
     (path := tmp_path / "train.py").write_text("import torch\ntorch.optim.Adam(weights)\nfor x in data:\n    net(x)\n")
-    script = Script((str(path), 4), calls=[ModelCall((str(path), 4), "net")], optimizers=[Optimizer("Adam", False)])
+    script = Script(
+        (str(path), 4),
+        calls=[ModelCall((str(path), 4), "net", "net")],
+        loop_site=(str(path), 4),
+        optimizers=[Optimizer("Adam", False)],
+    )
     ingredients = [Ingredient(name, use(name), 2.0, 0.0) for name in ("cuda-graphs", "fused-optimizer")]
     tuning = Tuning(4.0, None, Setting(), 5.0, 20.0, None, ingredients)
     timer, judge = SimpleNamespace(time=time), SimpleNamespace(patch=lambda *_: Check(True))
@@ -53,7 +58,10 @@ def test_only_the_edits_that_fail_are_left_out(tmp_path, monkeypatch, failing):
     monkeypatch.chdir(tmp_path)
     (path := tmp_path / "train.py").write_text("import torch\nfor x in data:\n    net(x)\n")
     ingredients = [Ingredient(name, use(name), 2.0, 0.0) for name in ("cuda-graphs", "pad-linear", "compile")]
-    record = Record(command="tune", script=Script((str(path), 3), calls=[ModelCall((str(path), 3), "net")]))
+    record = Record(
+        command="tune",
+        script=Script((str(path), 3), calls=[ModelCall((str(path), 3), "net", "net")], loop_site=(str(path), 3)),
+    )
     timer, judge = SimpleNamespace(time=time), SimpleNamespace(patch=lambda *_: Check(True))
     write_patch(
         record, Tuning(4.0, None, Setting(), 5.0, 20.0, None, ingredients), [], 20.0, tmp_path / "p", timer, judge

@@ -80,6 +80,7 @@ class TorchAdapter(Adapter, Listener):
         return replace(
             described,
             calls=self._call_sites.calls(),
+            loop_site=self._call_sites.loop_site,
             prompts=self._prompts,
             queue=self._queue.site,
             takes_gradients=self._takes_gradients,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import linecache
 from dataclasses import replace
 from types import CodeType, FrameType
 
@@ -19,18 +21,21 @@ class CallSites:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._calls: dict[tuple[wire.Site, int], tuple[wire.ModelCall, Model]] = {}
-        self._first_code: CodeType | None = None
+        self._loop_code: CodeType | None = None
+        self.loop_site: wire.Site | None = None
 
     def note(self, model: Model, module: torch.nn.Module) -> None:
-        frame = next(user_frames(), None)
-        if frame is None or (site_of(frame), model.number) in self._calls or len(self._calls) >= _MOST_CALLS:
+        frames = list(user_frames())
+        if not frames or (site_of(frames[0]), model.number) in self._calls or len(self._calls) >= _MOST_CALLS:
             return
-        self._first_code = self._first_code or frame.f_code
+        # A trainer's loop lies in its library.
+        frame, looping = frames[0], next(filter(_is_in_loop, frames), frames[-1])
+        self._loop_code, self.loop_site = self._loop_code or looping.f_code, self.loop_site or site_of(looping)
         autocasting, device = self._job.precision.autocasting, self._job.device
         call = wire.ModelCall(
             site_of(frame),
             name_of(module, frame),
-            beside_first=frame.f_code is self._first_code,
+            name_at_loop=name_of(module, looping) if looping.f_code is self._loop_code else None,
             is_torchs=type(unwrapped(module)).__module__.startswith("torch.nn."),
             sets_autocast=autocasting.is_turned_off(device) or autocasting.requested(device) is not None,
         )
@@ -45,3 +50,13 @@ def name_of(module: object, frame: FrameType) -> str | None:
     owner = getattr(scope.pop("self", None), "__dict__", {})
     members = {f"self.{name}": value for name, value in {**owner, **owner.get("_modules", {})}.items()}
     return next((name for name, value in {**scope, **members}.items() if value is module), None)
+
+
+def _is_in_loop(frame: FrameType) -> bool:
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    except SyntaxError:
+        return False
+    lines = range(frame.f_code.co_firstlineno, frame.f_lineno + 1)
+    loops = (node for node in ast.walk(tree) if isinstance(node, (ast.For, ast.While)))
+    return any(loop.lineno in lines and frame.f_lineno <= (loop.end_lineno or 0) for loop in loops)

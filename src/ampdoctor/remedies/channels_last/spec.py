@@ -8,9 +8,11 @@ _SMALLEST_SHARE = 0.05
 
 def _edit(_: NoOptions, workload: Workload) -> list[Edit]:
     """One format cannot serve both kinds of convolution."""
-    if workload.model_variable is None or len(workload.image_ranks) != 1:
+    if len(workload.image_ranks) != 1:
         return []
-    return [BeforeLoop(f"{workload.model_variable}.to(memory_format=torch.{_FORMATS[workload.image_ranks[0]]})")]
+    return [
+        BeforeLoop(f"{model}.to(memory_format=torch.{_FORMATS[workload.image_ranks[0]]})") for model in workload.models
+    ]
 
 
 SPEC = Spec(
