@@ -37,7 +37,7 @@ def carried_out(
     """The step begins on `line`, which its loop reaches from `loop_line`. `covered` remedies need no edit."""
     before = [text for remedy, text in plan.before_loop if remedy not in covered]
     edited = source.module.visit(_Pass(plan, source, line, loop_line, before))
-    lines = line, loop_line
+    lines = [line, loop_line, *(source.resolve(PositionProvider)[node].start.line for node, _ in plan.contexts)]
     first = next((at for at, each in enumerate(source.module.body) if any(holds(source, each, n) for n in lines)), 0)
     defined = top_level.with_definitions(edited, first, list(plan.definitions.values()))
     return top_level.beginning_with(top_level.with_torch_imported(source.module, defined), plan.variables).bytes

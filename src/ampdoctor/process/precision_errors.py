@@ -23,7 +23,7 @@ _MEANINGS = {
         "That operator has no kernel for this dtype on this device. Run it with autocast(..., enabled=False), and "
         ".float() on its inputs."
     ),
-    _TWO_DTYPES: ("That operator was given tensors in two dtypes. Cast one to the other's, or run it inside autocast."),
+    _TWO_DTYPES: "That operator was given tensors in two dtypes. Cast one to the other's, or run it inside autocast.",
 }
 
 

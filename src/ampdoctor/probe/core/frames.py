@@ -6,13 +6,16 @@ import os
 import sys
 from collections.abc import Iterator
 from functools import cache
+from inspect import CO_OPTIMIZED
 from itertools import islice
 from types import FrameType
+from typing import Any
 
 from ..wire import Site as Site
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _AMPDOCTOR = os.path.abspath(os.path.join(__file__, "..", "..", "..")) + os.sep
+_OWN_REFERENCES = 3  # any more mean that the script keeps its `locals()`
 
 
 # These are often run from a checkout, and their lines are no more the user's for that.
@@ -52,6 +55,29 @@ def all_frames() -> Iterator[FrameType]:
 def user_frames() -> Iterator[FrameType]:
     """Innermost first."""
     return (frame for frame in all_frames() if is_users(frame.f_code.co_filename))
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13, a look at a function's variables keeps their values alive until it returns."""
+    snapshot, code = frame.f_locals, frame.f_code
+    values = dict(snapshot)
+    # After a trace function, Python writes the snapshot back, and would delete what it lacks.
+    is_a_copy = code.co_flags & CO_OPTIMIZED and type(snapshot) is dict and not (sys.gettrace() or sys.getprofile())
+    if is_a_copy and sys.getrefcount(snapshot) <= _OWN_REFERENCES:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return values
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    return {**frame.f_globals, **locals_of(frame)}
+
+
+def end_tracing(previous: Any) -> None:
+    sys.settrace(previous)
+    for frame in user_frames():
+        frame.f_trace = None
+        locals_of(frame)  # tracing has left a snapshot
 
 
 def site_of(frame: FrameType) -> Site:

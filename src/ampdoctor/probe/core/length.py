@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from .frames import user_frames
+from .frames import user_frames, variables_of
 
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -56,7 +56,7 @@ def _loops_around(frame: FrameType) -> list[ast.For]:
 
 
 def _place_in(loop: ast.For, frame: FrameType, of_loader: LoaderPosition) -> tuple[int, int]:
-    names, items, target = {**frame.f_globals, **frame.f_locals}, loop.iter, loop.target
+    names, items, target = variables_of(frame), loop.iter, loop.target
     while isinstance(items, ast.Call) and (callee := ast.unparse(items.func).rpartition(".")[2]) != "range":
         if callee == "enumerate" and isinstance(target, ast.Tuple):
             target = target.elts[1]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..wire import Option, OptionKind
-from .frames import user_frames
+from .frames import locals_of, user_frames
 from .imports import when_imported
 from .patching import Function, Patches
 
@@ -45,7 +45,7 @@ def _hydra_keys() -> Iterator[Option]:
     if omegaconf is None or "hydra" not in sys.modules:
         return
     for frame in reversed(list(user_frames())):
-        for value in frame.f_locals.values():
+        for value in locals_of(frame).values():
             if type(value) is omegaconf.DictConfig and value._get_parent() is None:
                 yield from _keys(omegaconf.OmegaConf.to_container(value), "")
                 return

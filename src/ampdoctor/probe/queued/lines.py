@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from ..core.clocks import now
-from ..core.frames import is_users, site_of, user_frames
+from ..core.frames import end_tracing, is_users, site_of, user_frames
 from .recording import Recording
 
 _MOST_MARKS, _ITEMS_LOOKED_AT, _DEEPEST = 20_000, 4, 2
@@ -36,9 +36,7 @@ class Lines:
         sys.settrace(self._trace_call)
 
     def stop(self) -> None:
-        sys.settrace(self._previous)
-        for frame in user_frames():
-            frame.f_trace = None
+        end_tracing(self._previous)
         self._marks, self._begun = _MOST_MARKS, {}
 
     def _trace_call(self, frame: FrameType, event: str, arg: Any) -> Any:

@@ -14,6 +14,7 @@ import torch
 from .. import wire
 from ..core.adapter import Adapter, Surroundings, pass_steps
 from ..core.channel import Ranks
+from ..core.clocks import now
 from ..core.device import Device
 from ..core.loop import CallPrecision, Kind
 from ..core.patching import Function
@@ -138,7 +139,9 @@ class TorchAdapter(Adapter, Listener):
             self._queue.forget_before("model")
         self.model_begins(model.number, (model.name, model.size), module.training, torch.is_grad_enabled())
         if 0 < self.loop.step_count < _EARLY_STEPS and not self.timer.in_foreign_call:
+            began = now()
             self._call_sites.note(model, module)
+            self.user_timers.paused += now() - began
         if self.timer.wants_shapes:
             self.timer.note_shapes(_shapes_of(*inputs))
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import ast
 import linecache
 from dataclasses import replace
+from functools import cache
 from types import CodeType, FrameType
 
 import torch
 
 from .. import wire
-from ..core.frames import site_of, user_frames
+from ..core.frames import site_of, user_frames, variables_of
 from .job import Job
 from .models import Model, unwrapped
 
@@ -46,17 +47,21 @@ class CallSites:
 
 
 def name_of(module: object, frame: FrameType) -> str | None:
-    scope = {**frame.f_globals, **frame.f_locals}
+    scope = variables_of(frame)
     owner = getattr(scope.pop("self", None), "__dict__", {})
     members = {f"self.{name}": value for name, value in {**owner, **owner.get("_modules", {})}.items()}
     return next((name for name, value in {**scope, **members}.items() if value is module), None)
 
 
 def _is_in_loop(frame: FrameType) -> bool:
+    code, line = frame.f_code, frame.f_lineno
+    return any(code.co_firstlineno <= first <= line <= last for first, last in _loops_in(code.co_filename))
+
+
+@cache
+def _loops_in(file: str) -> list[tuple[int, int]]:
     try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+        tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:
-        return False
-    lines = range(frame.f_code.co_firstlineno, frame.f_lineno + 1)
-    loops = (node for node in ast.walk(tree) if isinstance(node, (ast.For, ast.While)))
-    return any(loop.lineno in lines and frame.f_lineno <= (loop.end_lineno or 0) for loop in loops)
+        return []
+    return [(node.lineno, node.end_lineno or 0) for node in ast.walk(tree) if isinstance(node, (ast.For, ast.While))]

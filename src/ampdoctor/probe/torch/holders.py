@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import wire
-from ..core.frames import site_of, user_frames
+from ..core.frames import site_of, user_frames, variables_of
 from .tensors import tensors_in
 
 _DEEPEST_GRAPH = 100_000
@@ -32,7 +32,7 @@ def _sizes() -> dict[tuple[str, str], tuple[int, bool]]:
     """For each variable that holds tensors: its length, or the size of its autograd graph."""
     found = {}
     for frame in user_frames():
-        for name, value in _variables({**frame.f_globals, **frame.f_locals}):
+        for name, value in _variables(variables_of(frame)):
             key = (site_of(frame)[0], name)
             if isinstance(value, torch.Tensor):
                 found[key] = (_graph_size(value), True) if value.grad_fn else (value.numel(), False)

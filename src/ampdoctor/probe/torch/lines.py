@@ -18,7 +18,7 @@ import torch
 from torch.autograd.profiler import record_function
 
 from ..core.clocks import now
-from ..core.frames import Site, is_users, site_of, user_frames
+from ..core.frames import Site, end_tracing, is_users, site_of, user_frames
 from .taps import StepContext
 from .tensors import tensors_in
 
@@ -62,9 +62,7 @@ class Lines:
 
     def stop(self) -> None:
         self._active = False
-        sys.settrace(self._previous)
-        for frame in user_frames():
-            frame.f_trace = None
+        end_tracing(self._previous)
 
     def note_output(self, output: Any) -> None:
         self._outputs = list(map(weakref.ref, tensors_in(output)))

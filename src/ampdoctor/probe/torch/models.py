@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..core.frames import user_frames
+from ..core.frames import locals_of, user_frames
 from .gradients import has_accumulator_hooks
 from .tensors import ORDINARY
 
@@ -72,7 +72,7 @@ class Model:
 def _path_in_caller(module: torch.nn.Module) -> str | None:
     """For `self.net(x)` in a method such as `training_step`, this is "net"."""
     frame = next(user_frames(), None)
-    owner = frame.f_locals.get("self") if frame and frame.f_code.co_varnames[:1] == ("self",) else None
+    owner = locals_of(frame).get("self") if frame and frame.f_code.co_varnames[:1] == ("self",) else None
     parts = owner.named_modules() if isinstance(owner, torch.nn.Module) else ()
     return next((path for path, part in parts if part is module and path), None)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import wire
-from ..core.frames import all_frames, user_frames
+from ..core.frames import all_frames, locals_of, user_frames
 from . import compat
 from .call_sites import name_of
 from .job import Job
@@ -54,7 +54,7 @@ def describe(job: Job, loader: wire.Loader | None, origins: Origins, is_in_step:
 def trainers_steps() -> int | None:
     """The updates that Lightning or the Hugging Face Trainer plans to make."""
     for frame in all_frames():
-        name, trainer = _TRAINERS.get(str(frame.f_globals.get("__name__"))), frame.f_locals.get("self")
+        name, trainer = _TRAINERS.get(str(frame.f_globals.get("__name__"))), locals_of(frame).get("self")
         if name == "transformers":
             return getattr(getattr(trainer, "state", None), "max_steps", None) or None
         if name == "lightning" and getattr(trainer, "training", False):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...probe.core.frames import all_frames
+from ...probe.core.frames import all_frames, locals_of
 from ...probe.torch import compat
 from ...probe.torch.tensors import ORDINARY
 
@@ -67,7 +67,7 @@ def edit_obstacle(optimizer: Any) -> str | None:
     if any(group.get("foreach") for group in optimizer.param_groups):
         return "the optimizer has foreach=True, which excludes fused=True"
     for frame in all_frames():
-        trainer = frame.f_locals.get("self") if "lightning" in str(frame.f_globals.get("__name__")) else None
+        trainer = locals_of(frame).get("self") if "lightning" in str(frame.f_globals.get("__name__")) else None
         if getattr(trainer, "__dict__", {}).get("gradient_clip_val"):
             return "Lightning refuses a fused optimizer together with gradient_clip_val"
     return None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from ...core.frames import all_frames, is_users
+from ...core.frames import all_frames, is_users, locals_of, variables_of
 from ..models import Registry, unwrapped
 from ..tensors import weights_of
 
@@ -31,9 +31,7 @@ def lasting_tensors(registry: Registry) -> dict[str, torch.Tensor]:
 
 def _named(registry: Registry) -> Iterator[tuple[str, torch.Tensor]]:
     scopes = [
-        {**frame.f_globals, **frame.f_locals}
-        if is_users(frame.f_code.co_filename)
-        else {"trainer": frame.f_locals.get("self")}
+        variables_of(frame) if is_users(frame.f_code.co_filename) else {"trainer": locals_of(frame).get("self")}
         for frame in all_frames()
         if is_users(frame.f_code.co_filename) or str(frame.f_globals.get("__name__")).startswith(_TRAINERS)
     ]

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ... import wire
-from ...core.frames import site_of
+from ...core.frames import locals_of, site_of
 from ...core.patching import Function
 from .. import compat
 from ..autocasting import own_autocast
@@ -73,5 +73,5 @@ def _with_matching_dtypes(func: Function, args: Any, kwargs: dict[str, Any]) -> 
 
 
 def _half_names(frame: FrameType | None) -> set[str]:
-    names = frame.f_locals.items() if frame else ()
+    names = locals_of(frame).items() if frame else ()
     return {name for name, value in names if type(value) is torch.Tensor and value.dtype in HALF}

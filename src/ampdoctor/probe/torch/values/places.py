@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ... import wire
-from ...core.frames import all_frames, is_users, site_of
+from ...core.frames import all_frames, is_users, locals_of, site_of
 from .. import compat
 from ..tensors import is_plain, tensors_in
 from ..twin.sketch import local
@@ -55,7 +55,7 @@ class Places:
     def _module_of(self, frame: FrameType) -> str | None:
         code = frame.f_code
         is_forward = code.co_name == "forward" and code.co_argcount > 0
-        return self.paths.get(id(frame.f_locals.get(code.co_varnames[0]))) if is_forward else None
+        return self.paths.get(id(locals_of(frame).get(code.co_varnames[0]))) if is_forward else None
 
 
 class OperatorWatch(TorchDispatchMode):
