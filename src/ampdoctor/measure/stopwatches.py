@@ -78,7 +78,8 @@ def stopwatches_of(
             fmean(_steps(span, calls_per_step) for span in warm),
             1000 * fmean(span.stop.shown_time - span.start.shown_time for span in warm),
             1000 * fmean(span.stop.true_time - span.start.true_time for span in warm),
-            unsynced=all(span.stop.unsynced and not span.stop.on_device for span in warm),
+            # Now and then the host is held up until the work is done, or a line that logs waits for it.
+            unsynced=fmean(span.stop.unsynced and not span.stop.on_device for span in warm) > 0.5,
             back_to_back=len(spans) > 1 and spans[-1].start.work == spans[-2].stop.work and spans[-1].start.unsynced,
             repeated_warm=max(len(all_spans), len(later.get(key, ()))) > 1
             or _is_timed_again(first, later, phases)

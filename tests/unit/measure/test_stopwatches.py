@@ -17,23 +17,23 @@ print(end - begin, time.time())
 """
 
 
-def finding(tmp_path, stop_synced, start_synced, steps_seen=1000, line=2):
+def finding(tmp_path, stop_synced, start_synced, steps_seen=1000, line=2, odd_step=None):
     path = tmp_path / "train.py"
     path.write_text(SOURCE)
     readings = []
     for step in range(6):
-        begin = step * 0.01
+        begin, waits = step * 0.01, stop_synced != (step == odd_step)
         readings += [
             Reading(str(path), 1, begin, True, step, step, done=begin, unsynced=not start_synced),
             Reading(
                 str(path),
                 line,
-                begin + (0.009 if stop_synced else 0.001),
+                begin + (0.009 if waits else 0.001),
                 True,
                 step + 1,
                 step + 1,
                 done=begin + 0.009,
-                unsynced=not stop_synced,
+                unsynced=not waits,
             ),
         ]
     phases = [Phase(0, (False, True), [("fp32", "fp16", None)])]
@@ -52,6 +52,11 @@ def test_both_figures_are_shown(tmp_path):
 def test_a_synchronised_timer_and_a_timestamp_are_left_alone(tmp_path):
     assert finding(tmp_path, stop_synced=True, start_synced=True) is None
     assert finding(tmp_path, stop_synced=False, start_synced=True, line=3) is None
+
+
+@pytest.mark.parametrize("stop_synced", [False, True])
+def test_one_odd_span_does_not_decide(tmp_path, stop_synced):
+    assert (finding(tmp_path, stop_synced, start_synced=True, odd_step=4) is None) == stop_synced
 
 
 def test_back_to_back_spans_are_wrong_only_in_a_short_run(tmp_path):

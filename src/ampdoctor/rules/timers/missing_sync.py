@@ -4,8 +4,9 @@ A call returns when its kernels are queued, not when they have run. Such a clock
 and autocast launches more kernels than fp32, so it can look slower while being faster.
 
 **Evidence.** Between the last model call, backward pass or update and the reading that stops the script's clock,
-nothing synchronised, neither a `synchronize()` nor an `.item()` and its kind. A CUDA event at that reading gives the
-true figure. Live runs only; the `time` module's clocks are seen, and `datetime.now()` is not.
+nothing synchronised in most steps, neither a `synchronize()` nor an `.item()` and its kind. A CUDA event at that
+reading gives the true figure.
+Live runs only; the `time` module's clocks are seen, and `datetime.now()` is not.
 
 **Remedy.** `torch.cuda.synchronize()` before each reading; `jax.block_until_ready()`; `mx.nd.waitall()`.
 
