@@ -15,6 +15,8 @@ from typing import Any, ClassVar, Generic, Literal, Optional, Protocol, TypeVar,
 VERSION = 1
 # Looking at an attention mask waits for the device, which only so many tokens repay in every call.
 LONG_ATTENTION = 512
+# Masked scores hold minus infinity or a dtype's lowest value.
+MASKED = -6e4
 # A step's batch is fetched before it begins, and many scripts fetch one more ahead. So this many steps at the start of
 # an order may have got their batches during the one before.
 STEPS_FETCHED_AHEAD = 2

@@ -6,10 +6,7 @@ from statistics import fmean
 
 from ampdoctor.measure.twin.differences import distance, norm, ratio, relative
 from ampdoctor.measure.twin.runs import TwinRun
-from ampdoctor.probe.wire import Answer, TwinStep, Vector
-
-# Masked scores hold minus infinity or a dtype's lowest value.
-_MASKED = -6e4
+from ampdoctor.probe.wire import MASKED, Answer, TwinStep, Vector
 
 _Steps = list[tuple[TwinStep, TwinStep]]
 _Slots = dict[int, tuple[Vector, Vector]]
@@ -79,7 +76,7 @@ def _add(slots: _Slots, ours: list[Vector], theirs: list[Vector]) -> None:
 
 def _against_spread(ours: Vector, theirs: Vector) -> float | None:
     """An offset says nothing of how well predictions are told apart."""
-    pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a is not None and a > _MASKED]
+    pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a is not None and a > MASKED]
     if not pairs:
         return None
     values = [value for value, _ in pairs]

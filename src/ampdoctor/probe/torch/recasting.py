@@ -103,12 +103,11 @@ class Recasting:
 
     def as_the_script_makes(self, model: torch.nn.Module, inputs: Any, source: torch.dtype, target: torch.dtype) -> Any:
         """An input that was cast to the weights' dtype, or computed from outputs, may still have another variant's."""
-        if not self._has_ever_recast and self._calls_noted >= _MOST_CALLS_NOTED:
-            return inputs
-        dtypes, known = [tensor.dtype for tensor in tensors_in(inputs)], self._written.get(model) or {}
         if not self._has_ever_recast:
-            self._written[model], self._calls_noted = known | {len(dtypes): dtypes}, self._calls_noted + 1
-        written = known.get(len(dtypes), dtypes) if self._has_ever_recast else dtypes
+            self._note_as_written(model, inputs)
+            return inputs
+        dtypes = [tensor.dtype for tensor in tensors_in(inputs)]
+        written = (self._written.get(model) or {}).get(len(dtypes), dtypes)
         if written == dtypes:
             return inputs
         were = iter(written)
@@ -118,6 +117,12 @@ class Recasting:
             return tensor.type(target) if is_astray else tensor
 
         return map_tensors(restore, inputs)
+
+    def _note_as_written(self, model: torch.nn.Module, inputs: Any) -> None:
+        if self._calls_noted < _MOST_CALLS_NOTED:
+            self._calls_noted += 1
+            dtypes = [tensor.dtype for tensor in tensors_in(inputs)]
+            self._written[model] = (self._written.get(model) or {}) | {len(dtypes): dtypes}
 
     def _cast(
         self, model: torch.nn.Module, source: torch.dtype, target: torch.dtype, only: set[int] | None = None

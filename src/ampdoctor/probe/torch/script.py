@@ -54,7 +54,8 @@ def describe(job: Job, loader: wire.Loader | None, origins: Origins, is_in_step:
 def trainers_steps() -> int | None:
     """The updates that Lightning or the Hugging Face Trainer plans to make."""
     for frame in all_frames():
-        name, trainer = _TRAINERS.get(str(frame.f_globals.get("__name__"))), locals_of(frame).get("self")
+        name = _TRAINERS.get(str(frame.f_globals.get("__name__")))
+        trainer = locals_of(frame).get("self") if name else None
         if name == "transformers":
             return getattr(getattr(trainer, "state", None), "max_steps", None) or None
         if name == "lightning" and getattr(trainer, "training", False):

@@ -12,7 +12,6 @@ from ...core.patching import Function, Patches
 from .sketch import as_json, sketch, thinned
 
 _MOST_TOKENS, _MOST_ROWS, _BUCKETS = 2048, 8, 16
-_MASKED = -6e4
 
 
 def with_answer(call: Function, /, *args: Any, **kwargs: Any) -> tuple[Any, wire.Answer | None]:
@@ -38,6 +37,6 @@ def with_answer(call: Function, /, *args: Any, **kwargs: Any) -> tuple[Any, wire
 def _centred(scores: torch.Tensor) -> torch.Tensor:
     """An offset changes no choice."""
     values = scores.detach().float()
-    is_masked = values <= _MASKED
+    is_masked = values <= wire.MASKED
     mean = values.masked_fill(is_masked, 0).sum(-1, keepdim=True) / (~is_masked).sum(-1, keepdim=True)
     return (values - mean).masked_fill(is_masked, 0)
