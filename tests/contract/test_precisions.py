@@ -109,6 +109,18 @@ def test_fp16_steps_aside_before_values_that_it_cannot_hold_reach_the_weights():
     assert said.getvalue().count("fp16 steps aside") == 1
 
 
+def test_the_added_scale_outlasts_any_run_of_broken_batches():
+    model, sizes = mlp(), iter([torch.nan] * 200 + [1.0] * 4)
+
+    def step():
+        model.zero_grad()
+        (model(torch.randn(16, 32)).square().mean() * next(sizes)).backward()
+
+    with running(step, "fp16") as order:
+        order(wire.TimeBlock(203))
+        assert 0 < model[0].weight.grad.norm() < 10
+
+
 def test_the_scripts_scaler_still_skips_a_bad_batch_under_bf16():
     model = mlp()
     with applied("bf16"):

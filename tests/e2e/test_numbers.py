@@ -60,6 +60,25 @@ def test_the_cause_is_found_at_its_line_and_its_cure_proven(project, name):
     assert "healthy" not in result.record["verdict"]
 
 
+@pytest.mark.parametrize("guard", ["break", "continue"])
+def test_an_overflow_is_found_where_the_script_keeps_it_from_the_backward_pass(project, guard):
+    script = f"""
+        import itertools, math, torch
+        model = torch.nn.Linear(8, 1)
+        model.weight.data.fill_(1)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+        for step in itertools.count():
+            with torch.autocast("cpu", torch.float16):
+                loss = model(torch.full((4, 8), -3e4 if step > 30 else 0.1)).float().mean()
+            if not math.isfinite(loss.item()):
+                {guard}
+            loss.backward()
+            optimizer.step()
+    """
+    finding = project.run(script, options=("--budget", 1)).finding("overflow")
+    assert (finding["where"][0]["line"], finding["status"]) == (8, "proven")
+
+
 @pytest.mark.parametrize("gain", ["400", "(400 if _step > 50 else 1)"], ids=["at once", "after the twin run"])
 def test_an_overflow_that_makes_no_nan_is_found_and_its_cure_proven(project, gain):
     script = (CASES / "squares_in_a_norm.py").read_text()

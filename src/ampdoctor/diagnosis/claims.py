@@ -37,7 +37,8 @@ def about_training(record: Record) -> str:
     twin = record.numbers and record.numbers.twin
     if record.numbers and record.numbers.hidden_overflow:
         return " An operator overflows: see the notes."
-    return " Its numbers follow fp32's." if twin and twin.passed and record.findings else ""
+    follows = twin and twin.passed and twin.steps and record.findings
+    return f" Its first {twin.steps} steps follow fp32's numbers." if twin and follows else ""
 
 
 def is_proven(finding: Finding) -> bool:

@@ -29,6 +29,7 @@ class Followed:
     skipped: int = 0
     overflow: Overflow | None = None
     failure: str | None = None
+    has_quit: bool = False  # with no error, but in mid-step
     inspections: list[Inspection] = field(default_factory=list)
 
     def trend(self) -> Trend | None:
@@ -60,6 +61,7 @@ def follow(
             (saved_as(each.overflow, Overflow) for each in ended.statuses if each.overflow), None
         )
         followed.failure = None if ended.is_clean else ended.headline
+        followed.has_quit = ended.is_clean and ended.status.is_in_mid_step
     except LaunchLost as lost:
         followed.failure = lost.failure.detail
     return followed

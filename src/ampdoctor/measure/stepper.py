@@ -13,7 +13,7 @@ from ampdoctor.measure.outside import OutsideTime
 from ampdoctor.measure.supply import Supply
 from ampdoctor.measure.timings import Tally, Timing
 from ampdoctor.probe import wire
-from ampdoctor.process.failures import Blame, Failure
+from ampdoctor.process.failures import Blame, Failure, Mishap
 from ampdoctor.process.pool import ENDLESS, LaunchLost, ProcessPool
 from ampdoctor.record.profile import Device
 from ampdoctor.record.results import Block
@@ -163,6 +163,8 @@ class Stepper:
             raise LaunchLost(Failure(Blame.THIS_SETTING, problem))
         if all(reply.weights_finite for reply in replies):
             return
+        mishap = Mishap(tally.timing.setting.key, self._pool.step, "the weights stopped being finite")
+        self._pool.note_mishap(tally.timing, mishap)
         # NaN weights would spoil every other variant, and run faster too. Alone, a setting shows if it was the cause.
         if tally.timing.alone or self._poisonings >= _MOST_POISONINGS or self._pool.several_nodes:
             tally.timing = replace(tally.timing, finite=False)

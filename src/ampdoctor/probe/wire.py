@@ -753,5 +753,6 @@ class Status:
     causes: str = ""  # the errors behind `error`, a line each
     failed_at: float = 0.0
     overflow: Optional[Overflow] = None  # of a script that exits on it
+    is_in_mid_step: bool = False  # a forward pass of the step has had no backward pass
     memory: Optional[MemoryUse] = None  # with `follows_memory`
     observed: Optional[Observation] = None  # likewise

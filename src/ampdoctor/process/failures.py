@@ -39,6 +39,17 @@ class Failure:
     blame: Blame
     detail: str = ""
     last_step: int | None = None  # that later launches should run
+    is_left_over: bool = False  # most likely from another setting, and so no news about the script
+
+
+@dataclass(frozen=True)
+class Mishap:
+    """A sign of values that are not finite. Settings share the weights, so only a run from the start can tell."""
+
+    setting_key: str
+    step: int
+    what: str
+    is_quiet: bool = False  # the script only left its loop in mid-step, as it may also do on converging
 
 
 def classify(ended: Ended, given: Circumstances) -> Failure:
@@ -61,5 +72,13 @@ def classify(ended: Ended, given: Circumstances) -> Failure:
         return Failure(Blame.THE_STEP, detail, max(_FEWEST_STEPS, last))
     was_alone = given.was_first and not (given.began_as_written and is_mixed)
     if not (given.earlier_crashes or was_alone or given.has_remedies or (ended.hung and given.was_warm)):
-        return Failure(Blame.ANOTHER_SETTING, detail)
+        return Failure(Blame.ANOTHER_SETTING, detail, is_left_over=given.follows_another or is_mixed)
     return Failure(Blame.THIS_SETTING, OUT_OF_MEMORY if ended.is_out_of_memory else detail)
+
+
+def mishap_of(ended: Ended, setting_key: str, step: int) -> Mishap | None:
+    if ended.is_clean:
+        quit_ = Mishap(setting_key, step, "the script ended between a forward and a backward pass", is_quiet=True)
+        return quit_ if ended.status.is_in_mid_step else None
+    is_explained = ended.is_out_of_memory or mixes_dtypes(ended.headline)
+    return None if is_explained else Mishap(setting_key, step, f"the script failed: {ended.headline}")

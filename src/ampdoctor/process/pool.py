@@ -15,9 +15,8 @@ from ampdoctor.process.clock import BudgetClock
 from ampdoctor.process.configuration import Configuration, for_probe
 from ampdoctor.process.device_lock import DeviceLock
 from ampdoctor.process.ended import Ended
-from ampdoctor.process.failures import Blame, Circumstances, Failure
+from ampdoctor.process.failures import Blame, Circumstances, Failure, Mishap
 from ampdoctor.process.launch import Launch, Running
-from ampdoctor.process.precision_errors import mixes_dtypes
 from ampdoctor.process.room import Room
 from ampdoctor.process.sandbox.sandbox import Sandbox
 from ampdoctor.process.spares import Spares, Start
@@ -104,6 +103,7 @@ class ProcessPool:
         self._own_end: int | None = None  # the step boundaries that the script reaches, once known
         self._memory_end: int | None = None
         self.changes_at: int | None = None  # later steps hold other work, and cannot be compared with earlier ones
+        self.mishaps: list[Mishap] = []  # under no remedy
         self._crash: str | None = None
         self._doubted_step: int | None = None
         self._restarts = False  # for each precision
@@ -149,10 +149,9 @@ class ProcessPool:
         """For each precision."""
         return self._restarts
 
-    @property
-    def has_crashed(self) -> bool:
-        """In mid-run, under no remedy."""
-        return self._crash is not None
+    def note_mishap(self, running: Configuration, mishap: Mishap | None) -> None:
+        if mishap and not (running.setting.remedies or running.setting.edits):
+            self.mishaps.append(mishap)
 
     def limit_steps(self, steps: int | None) -> None:
         """For as long as settings run whose memory grows."""
@@ -376,8 +375,11 @@ class ProcessPool:
         if refusals.prepare_for(ended, self.sandbox):
             return Failure(Blame.NOTHING)
         follows_another = process is not None and process.switched_at == reached
-        if isinstance(order, (wire.Inspect, wire.MeasureMemory)) and not ended.is_clean:
-            # The watching itself may be why.
+        may_be_the_watching = isinstance(order, (wire.Inspect, wire.MeasureMemory)) and not ended.is_clean
+        may_be_only_slow = ended.hung and key not in warm
+        if ended.status.overflow or not (may_be_the_watching or may_be_only_slow):
+            self.note_mishap(running, failures.mishap_of(ended, key, reached))
+        if may_be_the_watching:
             return Failure(Blame.NOTHING if follows_another else Blame.THIS_SETTING, ended.headline)
         circumstances = Circumstances(
             reached,
@@ -401,9 +403,7 @@ class ProcessPool:
             self._own_end = min(reached + missed, self._own_end or ENDLESS)
         elif failure.blame is Blame.THE_STEP:
             self._own_end = failure.last_step
-        may_be_its_own = failure.blame is Blame.THE_STEP or (
-            failure.blame is Blame.ANOTHER_SETTING and not (follows_another or mixes_dtypes(ended.headline))
-        )
+        may_be_its_own = failure.blame in (Blame.THE_STEP, Blame.ANOTHER_SETTING) and not failure.is_left_over
         if may_be_its_own and not (running.setting.remedies or self._crash):
             self._crash = (
                 f"After about {reached:,} steps, in {running.name}, the script failed and was restarted: "

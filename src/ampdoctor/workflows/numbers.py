@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from ampdoctor.measure.following import follow
+from ampdoctor.measure.following import Followed, follow
 from ampdoctor.measure.twin.judge import Judge
 from ampdoctor.probe import wire
+from ampdoctor.process.failures import Mishap
 from ampdoctor.record.numbers import Inspection, Numbers, Overflow
 from ampdoctor.record.replies import saved_as
 from ampdoctor.record.results import keeps_skipping
@@ -43,10 +44,9 @@ def follow_values(examined: Examination) -> Examination:
     subject, pool, numbers = examined.subject, examined.timer.pool, examined.numbers
     if numbers is None or pool.several_nodes:
         return examined
-    is_troubled = not subject.finite or keeps_skipping(subject.blocks) or (pool.has_crashed and examined.script.half)
-    nearest = numbers.latest and numbers.latest.nearest_limit
-    if is_troubled:
-        followed = follow(pool, subject.setting, 2 * examined.script.steps_seen + _FEWEST_STEPS, _HUNTING_S)
+    mishap, nearest = _first_mishap(examined), numbers.latest and numbers.latest.nearest_limit
+    if mishap or not subject.finite or keeps_skipping(subject.blocks):
+        followed = follow(pool, subject.setting, 2 * pool.history.steps_seen + _FEWEST_STEPS, _HUNTING_S)
     elif nearest and nearest.headroom < WORTH_FOLLOWING:
         followed = follow(pool, subject.setting, _ENDLESS, _TREND_S)
         reach = trend.reaches_limit_at if (trend := followed.trend()) and not followed.overflow else None
@@ -55,15 +55,35 @@ def follow_values(examined: Examination) -> Examination:
     else:
         return examined
     overflow = followed.overflow
-    if overflow is None and followed.failure:
+    if overflow is None and (followed.failure or followed.has_quit):
         # The script may have stopped at a loss that it never took the gradient of.
         before = max(0, followed.steps - _AROUND_FAILURE)
         overflow = follow(pool, subject.setting, before, _HUNTING_S, wire.Inspect(), 2 * _AROUND_FAILURE).overflow
     if overflow is None or overflow.step is None:
-        return replace(examined, numbers=structs.replace(numbers, trend=followed.trend()))
+        notes = examined.notes | (_unexplained(mishap, followed, subject.name) if mishap else {})
+        return replace(examined, numbers=structs.replace(numbers, trend=followed.trend()), notes=notes)
     in_fp32 = follow(pool, Setting("fp32"), 2 * overflow.step, _HUNTING_S, wire.Inspect())
     numbers = structs.replace(numbers, fp32_fails_too=in_fp32.overflow is not None)
     return replace(examined, overflow=overflow, numbers=numbers)
+
+
+def _first_mishap(examined: Examination) -> Mishap | None:
+    """The subject's own, or that of a variant which ran well later, and so may have got the script's broken weights."""
+    half, subject = examined.script.half, examined.subject
+    heirs = [each for each in examined.variants.distinct() if half and each.ran and each.finite]
+    keys, is_fp16 = {each.setting.key for each in (subject, *heirs)}, (half or subject.name) == "fp16"
+    suspects = (each for each in examined.timer.pool.mishaps if each.setting_key in keys)
+    return min((each for each in suspects if is_fp16 or not each.is_quiet), key=lambda each: each.step, default=None)
+
+
+def _unexplained(mishap: Mishap, followed: Followed, name: str) -> dict[str, str]:
+    """A note for a mishap that no overflow accounts for, unless a run from the start has got past it."""
+    if followed.failure and followed.failure in mishap.what:
+        return {"crash": f"Run from its start in {name}, in step {followed.steps:,} {mishap.what}"}
+    if followed.steps < mishap.step and not mishap.is_quiet:
+        reached = f"A run from the start in {name} got only to step {followed.steps:,}, so the cause is not known."
+        return {"crash": f"Near step {mishap.step:,}, {mishap.what}. {reached}"}
+    return {}
 
 
 def compare_with_fp32(examined: Examination, judge: Judge) -> Examination:

@@ -17,7 +17,7 @@ from ampdoctor.measure.variants import Variants
 from ampdoctor.probe import wire
 from ampdoctor.probe.core.accumulation import Accumulation
 from ampdoctor.process.ended import Ended
-from ampdoctor.process.pool import Options, ProcessPool
+from ampdoctor.process.pool import LaunchLost, Options, ProcessPool
 from ampdoctor.process.target import Target
 from ampdoctor.record.memory import MemoryUse
 from ampdoctor.record.profile import Device
@@ -319,3 +319,17 @@ def test_only_a_lasting_change_in_a_steady_loop_is_one_of_accumulation(passes, c
             accumulation.note_backward()
         accumulation.step_ended(step)
     assert accumulation.changed_at == changed_at
+
+
+def test_a_crash_just_after_a_switch_is_kept_for_a_run_from_the_start_to_explain(tmp_path):
+    class Drifting(SimulatedLaunch):
+        def request(self, order, setting, timeout, **options):
+            if setting.precision == "bf16" and self.progress.step > 100:
+                raise Ended(1, "AssertionError: no finite loss")
+            return super().request(order, setting, timeout, **options)
+
+    pool = ProcessPool(Target(["python"], []), tmp_path, Options(), lambda *_: Drifting(0.01))
+    pool.request(Timing("fp32", Setting("fp32")), wire.TimeBlock(200), 1)
+    with pytest.raises(LaunchLost):
+        pool.request(BF16, wire.TimeBlock(1), 1)
+    assert ([(each.setting_key, each.step) for each in pool.mishaps], pool.notes) == ([(BF16.setting.key, 201)], {})

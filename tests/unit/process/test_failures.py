@@ -1,7 +1,8 @@
 import pytest
 
+from ampdoctor.probe import wire
 from ampdoctor.process.ended import Ended
-from ampdoctor.process.failures import Blame, Circumstances, classify
+from ampdoctor.process.failures import Blame, Circumstances, classify, mishap_of
 
 CRASH, HANG, FULL = Ended(1, "ValueError: no"), Ended(None, hung=True), Ended(1, "CUDA out of memory. Tried")
 MIXED = Ended(1, "RuntimeError: expected m1 and m2 to have the same dtype, but got: c10::Half != c10::BFloat16")
@@ -55,3 +56,18 @@ def test_the_detail_names_the_error_and_the_sandboxs_part():
 )
 def test_memory_may_run_out_inside_a_library(error):
     assert classify(Ended(1, error), Circumstances(1)).detail == "out of memory"
+
+
+@pytest.mark.parametrize(
+    ("ended", "is_quiet"),
+    [
+        (CRASH, False),
+        (Ended(0, statuses=[wire.Status(is_in_mid_step=True)]), True),
+        (Ended(0), None),
+        (MIXED, None),
+        (FULL, None),
+    ],
+)
+def test_which_ends_hint_at_values_that_are_not_finite(ended, is_quiet):
+    mishap = mishap_of(ended, "fp16", 100)
+    assert (mishap and mishap.is_quiet) is is_quiet

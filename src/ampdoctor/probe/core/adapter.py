@@ -266,6 +266,7 @@ class Adapter(wire.Probe, ABC):
         """As the process ends."""
         status.calls, status.cycle = self.user_timers.calls, self.loop.finder.best_guess()
         status.framework, status.generates = self.framework, self.generates
+        status.is_in_mid_step = self.loop.finder.unanswered > 0
         readings = status.progress.readings + self.user_timers.drain_safely()
         status.progress = wire.Progress(self.loop.step_count, self.phases(), readings)
 

@@ -15,6 +15,7 @@ _PATIENCE_S = 20.0
 _PATIENCE_CYCLES = 50
 _LONGEST_PERIOD = 512
 _HISTORY = 20_000
+_STALL_CALLS, _STALL_STEPS = 200, 10
 
 
 class StepFinder:
@@ -22,6 +23,7 @@ class StepFinder:
         self.cycle = cycle
         self.optimizers = 0  # how many the script has made
         self.outgrown = 0  # a level above the cycle's at which an event has turned up
+        self.unanswered = 0  # the step's forward passes since the last backward pass or update
         self._clock, self._lowest_level = clock, lowest_level
         self._history: list[tuple[int, str]] = []
         self._tokens: list[list[str]] = [[], [], []]  # by level
@@ -31,6 +33,12 @@ class StepFinder:
         self._armed = cycle is not None
         # In a later launch, until the loop begins: a constructor may call its layers to learn their sizes.
         self._is_setting_up = cycle is not None
+
+    @property
+    def may_be_stalled(self) -> bool:
+        """True now and then, while forward passes go on and nothing learns from them."""
+        every = _STALL_CALLS + _STALL_STEPS * self.cycle.calls if self.cycle else 0
+        return self.unanswered >= every > 0 and self.unanswered % every == 0
 
     def model_called(self, token: str, learns: bool) -> str:
         """`learns` is False for a call in eval mode or without gradients, as in validation."""
@@ -43,12 +51,13 @@ class StepFinder:
         if token not in cycle.members and (cycle.level == MODEL or not learns or self._is_setting_up):
             return FOREIGN
         begins, self._armed, self._is_setting_up = self._armed, False, False
+        self.unanswered += learns and cycle.level > MODEL
         self._advance(cycle, MODEL, token)
         return BOUNDARY if begins else INSIDE
 
     def closed(self, level: int, token: str) -> bool:
         """Notes a backward pass or an update. True when it ends a step that has no model call to begin with."""
-        self._is_setting_up = False
+        self._is_setting_up, self.unanswered = False, 0
         if self.cycle is None:
             self._remember(level, token)
         elif level > self.cycle.level:

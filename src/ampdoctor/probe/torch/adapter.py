@@ -161,14 +161,16 @@ class TorchAdapter(Adapter, Listener):
             self.refuse(wire.SEVERAL_THREADS)
 
     def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
-        tap = self._context.tap
-        return call if tap is None or self.timer.in_foreign_call else tap.around_model(model, module, call)
+        if self.timer.in_foreign_call:
+            return call
+        call = self._context.tap.around_model(model, module, call) if self._context.tap else call
+        return inspecting.failing_if_broken(call) if self.loop.finder.may_be_stalled else call
 
     def is_outside_step(self) -> bool:
         return self.timer.in_foreign_call
 
     def looks_inside(self) -> bool:
-        return self._context.tap is not None
+        return self._context.tap is not None or self.loop.finder.may_be_stalled
 
     def after_model(self, precision: CallPrecision) -> None:
         if self._is_dry_run:

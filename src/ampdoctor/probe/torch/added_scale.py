@@ -19,6 +19,7 @@ from .gradients import leaves_of, nodes_behind
 # The scale brings the largest norm of a gradient near this, which leaves 64 times as much below fp16's limit.
 _TARGET_NORM = 1024.0
 _FIRST_SCALE, _LARGEST_SCALE, _LARGEST_FOR_HALF_LOSS = 1024.0, 2.0**60, 2.0**15
+_SMALLEST_SCALE = 2.0**-60  # fp32 must hold its reciprocal, however long the gradients stay broken
 _PEAK_DECAY = 0.98
 # A new kind of graph is kept for this many passes, which can then be repeated with another scale.
 _CAREFUL_PASSES, _MOST_TRIES, _JUMP = 3, 6, 2.0**8
@@ -42,7 +43,7 @@ class _Scale:
     def back_off(self) -> None:
         if self._peak:
             self._target = max(1.0, self._target / 4)
-        self.value, self.careful = self.value / _JUMP, _CAREFUL_PASSES
+        self.value, self.careful = max(_SMALLEST_SCALE, self.value / _JUMP), _CAREFUL_PASSES
 
 
 class AddedScale:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from .. import compat
 from ..job import Job
 from ..models import Model
 from ..taps import StepContext, Tap, module_paths
-from .places import place_at
+from .places import place_at, values_in
 from .ranges import Ranges, is_broken
 from .replay import Replay, can_repeat
 from .rounding import Rounding, flushed_eps
@@ -64,6 +65,24 @@ class FiniteWatch(Tap):
             if ranges.overflow:
                 self.first = replace(ranges.overflow, step=self._step)
                 self.first = replace(self.first, island=replay.island_without_overflow())
+
+
+class EveryBatchSkipped(BaseException):
+    """No `Exception`, since the loop may well catch those and go on."""
+
+    __module__ = "ampdoctor"
+
+
+def failing_if_broken(call: Function) -> Function:
+    """Ends a script that passes over each batch whose loss is not finite, and so would never finish its step."""
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        output = call(*args, **kwargs)
+        if is_broken(output) or any(bool(values.max() == -math.inf) for values in values_in(output)):
+            raise EveryBatchSkipped("the model's output is not finite, and the script no longer trains")
+        return output
+
+    return checked
 
 
 def are_weights_finite(job: Job) -> bool:
@@ -119,7 +138,10 @@ class _Inspector(Tap):
                         self._order.deep
                     )
                     self.errors, self.island = self.errors + errors, self.island or island
-            return call(*args, **kwargs)
+            output = call(*args, **kwargs)
+            with compat.without_operator_watch():
+                self._watch.note_output(output)
+            return output
 
         return watched
 

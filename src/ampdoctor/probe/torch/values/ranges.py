@@ -33,6 +33,11 @@ class Ranges(OperatorWatch):
         smallest = sorted((each.largest for each in found), reverse=True)[:_MOST_RANGES][-1:]
         return [each for each in found if each.largest >= smallest[0]]
 
+    def note_output(self, output: Any) -> None:
+        """Of a model. An overflow to minus infinity has done harm if it gets this far."""
+        if self._negative and not self.overflow and _extremes(output)[0] == -math.inf:
+            self.overflow = self._negative
+
     def run(self, operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name.startswith(_NOT_COMPUTED) or getattr(operator, "is_view", False) or self.overflow:
             return operator(*args, **kwargs)
