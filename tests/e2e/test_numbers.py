@@ -60,8 +60,8 @@ def test_the_cause_is_found_at_its_line_and_its_cure_proven(project, name):
     assert "healthy" not in result.record["verdict"]
 
 
-@pytest.mark.parametrize("guard", ["break", "continue"])
-def test_an_overflow_is_found_where_the_script_keeps_it_from_the_backward_pass(project, guard):
+@pytest.mark.parametrize(("guard", "first"), [("break", 30), ("continue", 12), ("raise SystemExit(1)", 0)])
+def test_an_overflow_is_found_where_the_script_keeps_it_from_the_backward_pass(project, guard, first):
     script = f"""
         import itertools, math, torch
         model = torch.nn.Linear(8, 1)
@@ -69,7 +69,7 @@ def test_an_overflow_is_found_where_the_script_keeps_it_from_the_backward_pass(p
         optimizer = torch.optim.SGD(model.parameters(), 1e-6)
         for step in itertools.count():
             with torch.autocast("cpu", torch.float16):
-                loss = model(torch.full((4, 8), -3e4 if step > 30 else 0.1)).float().mean()
+                loss = model(torch.full((4, 8), -3e4 if step >= {first} else 0.1)).float().mean()
             if not math.isfinite(loss.item()):
                 {guard}
             loss.backward()
@@ -77,6 +77,16 @@ def test_an_overflow_is_found_where_the_script_keeps_it_from_the_backward_pass(p
     """
     finding = project.run(script, options=("--budget", 1)).finding("overflow")
     assert (finding["where"][0]["line"], finding["status"]) == (8, "proven")
+
+
+def test_a_harmless_infinity_is_not_blamed_for_a_slip_in_the_first_step(project):
+    script = """
+        import torch
+        with torch.autocast("cpu", torch.float16):
+            gate = 1 / (1 + (torch.nn.Linear(8, 8)(torch.ones(4, 8)) + 50).exp())
+        print(gat)
+    """
+    assert "NameError" in project.run(script, options=("--budget", 1), code=3).err
 
 
 @pytest.mark.parametrize("gain", ["400", "(400 if _step > 50 else 1)"], ids=["at once", "after the twin run"])

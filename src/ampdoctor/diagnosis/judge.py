@@ -18,8 +18,10 @@ _OPERATORS_KEPT = 200
 
 def evidence_of(record: Record) -> Evidence | None:
     profile = record.main_profile()
-    if profile is None:
-        return None
+    return None if profile is None else _evidence(record, profile)
+
+
+def _evidence(record: Record, profile: Profile) -> Evidence:
     environment = record.environment or Environment()
     fp32 = record.variant("fp32")
     baseline = fp32.profile if fp32 else record.traces[0].profile if len(record.traces) > 1 else None
@@ -41,6 +43,9 @@ def evidence_of(record: Record) -> Evidence | None:
 def judge(record: Record) -> None:
     evidence = evidence_of(record)
     if evidence is None:
+        subject = record.variant(record.subject)
+        if subject and subject.overflow:  # which may well be why there is no profile
+            record.findings = apply_rules(_evidence(record, Profile("", False, 0.0, 0.0, {}, [])), "numbers")
         return
     # Host times alone say nothing about a job whose kernels were not recorded.
     if "kernels" not in evidence.profile.missing:

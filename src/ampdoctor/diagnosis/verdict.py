@@ -38,14 +38,17 @@ def cured_name(record: Record, proof: Proof) -> str:
 
 def live_verdict(record: Record) -> str:
     subject = record.variant(record.subject)
+    if subject and subject.step_ms is None and subject.overflow and record.findings:
+        cure = _proven_cure(record.findings[0])
+        return f"{half_name(record)} overflows, and the script stops before it can be timed.{cure}"
     if subject is None or subject.step_ms is None:
         return "No verdict: half precision could not be measured."
     comparison = subject.versus_fp32
     first = _comparison(record, subject.step_ms, comparison)
-    if subject.profile is None:
-        return f"{first} There is no profile, so no cause was looked for."
     if wrong := what_is_wrong(record):
         return f"{first} {wrong}{_memory(record)}"
+    if subject.profile is None:
+        return f"{first} There is no profile, so no cause was looked for."
     warning = claims.unexplained_difference(record, half_name(record))
     return warning + _speed(record, first, comparison) + _memory(record) + claims.about_training(record)
 
@@ -56,7 +59,11 @@ def what_is_wrong(record: Record) -> str | None:
     headline = RULES[top.rule].headline if top and top.severity == "wrong" else None
     if top is None or headline is None:
         return None
-    return f"{headline} The cure, {top.proof.summary}, is proven." if top.proof and claims.is_proven(top) else headline
+    return headline + _proven_cure(top)
+
+
+def _proven_cure(finding: Finding) -> str:
+    return f" The cure, {finding.proof.summary}, is proven." if finding.proof and claims.is_proven(finding) else ""
 
 
 def _memory(record: Record) -> str:

@@ -148,7 +148,7 @@ class Cures:
     def _timed(self, tried: Timing, trial: Trial) -> Proof:
         """What the cure costs."""
         comparison, subject = None, self.subject
-        if not any(spec.slows_the_step for spec in specs_of(trial.change)):
+        if subject.blocks and not any(spec.slows_the_step for spec in specs_of(trial.change)):
             beside = self.timer.pool.can_share(tried, subject)
             race = self.timer.race(tried, subject.anew() if beside else subject, [_TIMING_S], beside)
             reference = race.reference if beside else self.timer.surer_reference(subject, race.challenger, _TIMING_S)

@@ -32,6 +32,11 @@ class Followed:
     has_quit: bool = False  # with no error, but in mid-step
     inspections: list[Inspection] = field(default_factory=list)
 
+    @property
+    def ending(self) -> str | None:
+        """How the script stopped before its time, if it did."""
+        return self.failure or ("it left its loop" if self.has_quit else None)
+
     def trend(self) -> Trend | None:
         latest = self.inspections[-1].nearest_limit if self.inspections else None
         if latest is None:

@@ -87,6 +87,7 @@ class Measuring:
     setting: Optional[Setting] = None  # one that has to act from the script's start
     twin: Optional[Conditions] = None
     follows_memory: bool = False  # from the script's start, since it runs out
+    follows_values: bool = False  # from the script's start, since it stops before its step is found
     framework: Optional[str] = None  # the one whose step it is, where an earlier process has found that
     by_library: bool = False  # the precision is set by a library on top of it
     thread: Optional[str] = None  # the one that trains, where another calls a model before it
@@ -755,4 +756,4 @@ class Status:
     overflow: Optional[Overflow] = None  # of a script that exits on it
     is_in_mid_step: bool = False  # a forward pass of the step has had no backward pass
     memory: Optional[MemoryUse] = None  # with `follows_memory`
-    observed: Optional[Observation] = None  # likewise
+    observed: Optional[Observation] = None  # likewise, and with `follows_values`

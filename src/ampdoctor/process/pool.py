@@ -104,6 +104,7 @@ class ProcessPool:
         self._memory_end: int | None = None
         self.changes_at: int | None = None  # later steps hold other work, and cannot be compared with earlier ones
         self.mishaps: list[Mishap] = []  # under no remedy
+        self.early_end: Ended | None = None  # of a script that could not be observed
         self._crash: str | None = None
         self._doubted_step: int | None = None
         self._restarts = False  # for each precision
@@ -216,6 +217,7 @@ class ProcessPool:
                     self.is_sandboxed and observed.framework == "torch" and not observed.script.parallel
                 )
                 self.room.needs_gpu = self.may_start_together and observed.environment.device.kind != "cpu"
+                self.early_end = None
                 return observed
             except Ended as ended:
                 self._prepare_another_search(ended)
@@ -273,15 +275,15 @@ class ProcessPool:
                 if not self.several_nodes:
                     self.release()
 
-    def until_out_of_memory(self) -> Ended | None:
-        """Runs the script as written, with its memory followed from the start. None if it fits this time."""
-        plan, self._plan = self._plan, replace(self._plan, follows_memory=True)
+    def until_it_ends(self, follows_memory: bool = False, follows_values: bool = False) -> Ended | None:
+        """Runs a script again that has ended in its first steps. None if it goes on this time."""
+        plan = self._plan
+        self._plan = replace(plan, follows_memory=follows_memory, follows_values=follows_values)
         try:
             self._start(_WRITTEN).launch.request(wire.Observe(_STEPS_TO_FAIL), None, self.options.timeout)
             return None
         except Ended as ended:
-            # The last bytes may go to Python this time.
-            return ended if ended.is_out_of_memory or ended.headline.startswith("MemoryError") else None
+            return ended
         finally:
             self._plan = plan
             self.release()
@@ -413,6 +415,7 @@ class ProcessPool:
 
     def _prepare_another_search(self, ended: Ended) -> None:
         """A script that ends before it is measured is started again, now that its cycle is known."""
+        self.early_end = ended
         has_searched, status = bool(self._process and self._process.has_searched), ended.status
         self.release()
         if refusals.prepare_for(ended, self.sandbox):

@@ -282,7 +282,5 @@ def _notes(record: Record) -> Iterator[str]:
         work = "training" if script.trains else "a call and a gradient" if script.takes_gradients else "inference"
         found = "ampdoctor.step() marks the step" if script.manual_steps else f"A step is {work} of {models},"
         device = record.environment.device.name if record.environment and record.environment.device else "this device"
-        yield (
-            f"{found} at {place_text(Place(*script.site), record.folder)}, on {device}. Timing stopped because "
-            f"{record.stopped_because}."
-        )
+        stopped = f" Timing stopped because {record.stopped_because}." if record.stopped_because else ""
+        yield f"{found} at {place_text(Place(*script.site), record.folder)}, on {device}.{stopped}"

@@ -42,9 +42,11 @@ def inspect_values(examined: Examination) -> Examination:
 
 def follow_values(examined: Examination) -> Examination:
     subject, pool, numbers = examined.subject, examined.timer.pool, examined.numbers
-    if numbers is None or pool.several_nodes:
+    mishap = _first_mishap(examined)
+    if pool.several_nodes or not (numbers or mishap):
         return examined
-    mishap, nearest = _first_mishap(examined), numbers.latest and numbers.latest.nearest_limit
+    numbers = numbers or Numbers()  # the script may have stopped before it could be timed
+    nearest = numbers.latest and numbers.latest.nearest_limit
     if mishap or not subject.finite or keeps_skipping(subject.blocks):
         followed = follow(pool, subject.setting, 2 * pool.history.steps_seen + _FEWEST_STEPS, _HUNTING_S)
     elif nearest and nearest.headroom < WORTH_FOLLOWING:
@@ -55,7 +57,7 @@ def follow_values(examined: Examination) -> Examination:
     else:
         return examined
     overflow = followed.overflow
-    if overflow is None and (followed.failure or followed.has_quit):
+    if overflow is None and followed.ending:
         # The script may have stopped at a loss that it never took the gradient of.
         before = max(0, followed.steps - _AROUND_FAILURE)
         overflow = follow(pool, subject.setting, before, _HUNTING_S, wire.Inspect(), 2 * _AROUND_FAILURE).overflow
@@ -63,7 +65,9 @@ def follow_values(examined: Examination) -> Examination:
         notes = examined.notes | (_unexplained(mishap, followed, subject.name) if mishap else {})
         return replace(examined, numbers=structs.replace(numbers, trend=followed.trend()), notes=notes)
     in_fp32 = follow(pool, Setting("fp32"), 2 * overflow.step, _HUNTING_S, wire.Inspect())
-    numbers = structs.replace(numbers, fp32_fails_too=in_fp32.overflow is not None)
+    # An infinity may be harmless, and the script stop there for a reason of its own.
+    stops_too = followed.overflow is None and in_fp32.ending == followed.ending and in_fp32.steps == followed.steps
+    numbers = structs.replace(numbers, fp32_fails_too=in_fp32.overflow is not None or stops_too)
     return replace(examined, overflow=overflow, numbers=numbers)
 
 
@@ -88,7 +92,7 @@ def _unexplained(mishap: Mishap, followed: Followed, name: str) -> dict[str, str
 
 def compare_with_fp32(examined: Examination, judge: Judge) -> Examination:
     script, subject, pool, numbers = examined.script, examined.subject, examined.timer.pool, examined.numbers
-    if numbers is None or not script.half or examined.overflow or not subject.finite:
+    if numbers is None or not script.half or examined.overflow or not (subject.finite and subject.blocks):
         return examined
     obstacles = {
         "a job on several nodes cannot be started again": pool.several_nodes,

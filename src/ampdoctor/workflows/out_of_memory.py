@@ -35,8 +35,10 @@ class Fitted:
 
 def diagnose_out_of_memory(pool: ProcessPool, error: OutOfMemory, limit_mb: float | None = None) -> Fitted:
     """Raises `error` again where nothing more can be learned."""
-    ended = None if pool.several_nodes else pool.until_out_of_memory()
-    status = next((each for each in ended.statuses if each.memory and each.observed), None) if ended else None
+    ended = None if pool.several_nodes else pool.until_it_ends(follows_memory=True)
+    # The last bytes may go to Python this time.
+    statuses = ended.statuses if ended and (ended.is_out_of_memory or ended.headline.startswith("MemoryError")) else []
+    status = next((each for each in statuses if each.memory and each.observed), None)
     if status is None or status.observed is None:
         raise error
     environment, ledger = saved_as(status.observed.environment, Environment), saved_as(status.memory, MemoryUse)

@@ -10,7 +10,7 @@ from statistics import median
 from msgspec import structs
 
 from ampdoctor.edits.origins import origins_of
-from ampdoctor.errors import OutOfMemory, ScriptFailed
+from ampdoctor.errors import AmpdoctorError, OutOfMemory, ScriptFailed
 from ampdoctor.measure import stats, stopwatches
 from ampdoctor.measure.cures import Cures
 from ampdoctor.measure.memory import memory_of
@@ -37,6 +37,7 @@ from ampdoctor.remedies import catalog
 from ampdoctor.traces.ledger import straggler
 from ampdoctor.workflows import numbers
 from ampdoctor.workflows.drafting import with_edits
+from ampdoctor.workflows.early_overflow import examine_early_end
 from ampdoctor.workflows.examination import Examination, record_of
 from ampdoctor.workflows.out_of_memory import diagnose_out_of_memory
 
@@ -62,6 +63,18 @@ def diagnose(pool: ProcessPool) -> Record | None:
 
 
 def stages(pool: ProcessPool) -> Iterator[Examination]:
+    try:
+        yield from _stages(pool)
+    except AmpdoctorError:
+        examined = examine_early_end(pool) if pool.options.twin_runs else None
+        if examined is None:
+            raise
+        yield (examined := replace(examined, findings=_findings(examined)))
+        if pool.options.prove:
+            yield from cured(examined, examined.twin_judge())
+
+
+def _stages(pool: ProcessPool) -> Iterator[Examination]:
     budget = pool.options.budget or DEFAULT_BUDGET_S
     with GpuWatch() as gpu:
         yield (examined := observe(pool))

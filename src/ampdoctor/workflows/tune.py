@@ -121,6 +121,11 @@ def _stages(pool: ProcessPool, wanted: TuneOptions) -> Iterator[_Progress]:
             )
         yield _Progress(examined)
     written, record, timer = examined.variants[AS_WRITTEN], examined.judged(), examined.timer
+    if not written.blocks and examined.overflow and record.findings:
+        raise ScriptFailed(
+            f"The script stops before it can be timed. {record.findings[0].summary}\n"
+            "`ampdoctor run` names the line and tries the cures. Make that change, and then tune."
+        )
     if not written.blocks:
         raise ScriptFailed(
             f"The script failed as written before it could be timed: {written.error}\n"

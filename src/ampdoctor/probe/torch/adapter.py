@@ -65,6 +65,7 @@ class TorchAdapter(Adapter, Listener):
         self._twin = Twin(self.runner, measuring.twin) if measuring.twin else None
         if measuring.follows_memory and compat.can_follow_storages():
             self._ledger = job.patches.enter_context(memory.Ledger(job))
+        self._context.tap = self._first_steps = inspecting.FirstStepsWatch(job) if measuring.follows_values else None
         self.start()
 
     def device(self) -> Device:
@@ -272,6 +273,8 @@ class TorchAdapter(Adapter, Listener):
         status.overflow = self._finite.first if self._finite else None
         if status.overflow is None and self._rounding and (found := self._rounding.overflow) and not found.backward:
             status.overflow = replace(found, step=self.loop.step_count)
+        if self._first_steps and (first := self._first_steps.overflow):
+            status.overflow, status.observed = first, self.observation()
         if self._ledger is not None and status.error and status.memory is None:
             self._ledger.take_stock()
             status.memory, status.observed = self._ledger.use(), self.observation()

@@ -67,6 +67,33 @@ class FiniteWatch(Tap):
                 self.first = replace(self.first, island=replay.island_without_overflow())
 
 
+class FirstStepsWatch(FiniteWatch):
+    """Also watches each operator from the first model call on, since the loss may never get to a backward pass."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job, True, 0)
+        self._ranges: Ranges | None = None
+
+    @property
+    def overflow(self) -> wire.Overflow | None:
+        located = self._ranges and self._ranges.overflow
+        if self.first and self.first.place.op:
+            return self.first
+        return replace(located, step=0) if located and not located.backward else self.first
+
+    def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
+        ranges = self._ranges = self._ranges or self._job.patches.enter_context(Ranges({}))
+        ranges.places.paths.update(module_paths(self._job))
+        checked = super().around_model(model, module, call)
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            output = checked(*args, **kwargs)
+            ranges.note_output(output)
+            return output
+
+        return watched
+
+
 class EveryBatchSkipped(BaseException):
     """No `Exception`, since the loop may well catch those and go on."""
 
