@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from textwrap import indent
+from types import ModuleType
 
 import pytest
 import torch
@@ -110,6 +111,19 @@ REFUSED = {
         + USUAL.replace("* gain", "+ hidden.square().mean()"),
     ),
 }
+HOOKED = "if step == 8: model[0].register_forward_hook(helper.hook)\n" + USUAL
+REACHED = {
+    "an attribute": (HOOKED, "import job\ndef hook(*given): job.gain = given[2].square().mean()"),
+    "a kept module": (HOOKED, "import sys\nmain = sys.modules['job']\ndef hook(*given): main.gain = given[2].std()"),
+    "a kept scope": (
+        "scope = globals()\ndef hook(*given): scope['gain'] = given[2].std()\n" + HOOKED.replace("helper.", ""),
+        "",
+    ),
+    "a result that is read": (
+        USUAL.replace("* gain", "+ helper.penalty()"),
+        "import job as main\ndef penalty(): return main.output.square().mean()",
+    ),
+}
 
 
 @pytest.fixture
@@ -120,12 +134,16 @@ def passes(monkeypatch):
     return made
 
 
-def ended(loop, device, remedies=(), precision="as-written", dropout=0.0):
-    source = SCRIPT.format(indent(loop, "    "))
+def ended(loop, device, remedies=(), precision="as-written", dropout=0.0, helper=""):
+    sources = {"helper": helper, "job": SCRIPT.format(indent(loop, "    "))}
     torch.manual_seed(0)
     with applied(precision, remedies, device) as said, pytest.MonkeyPatch.context() as patch:
-        names = {"device": device, "dropout": dropout, "patch": patch}
-        exec(compile(marks.marked(source, "job.py") if remedies else source, "job.py", "exec"), names)
+        for name in sources:
+            patch.setitem(sys.modules, name, ModuleType(name))
+        for name, source in sources.items():
+            names = vars(sys.modules[name])
+            names.update(device=device, dropout=dropout, patch=patch, helper=sys.modules["helper"])
+            exec(compile((remedies and marks.marked(source, f"{name}.py")) or source, f"{name}.py", "exec"), names)
     names["optimizer"].zero_grad()  # other tests count the gradients in this process
     names["optimizer"].state.clear()
     return [names["kept"], names["model"].state_dict(), names["other"].state_dict()], said.getvalue()
@@ -158,6 +176,19 @@ def test_it_steps_aside_before_the_first_wrong_step(passes, case, device):
     reason, loop = REFUSED[case]
     assert reason in assert_alike(loop, device)
     assert not passes
+
+
+@pytest.mark.parametrize("case", REACHED)
+def test_it_steps_aside_for_variables_that_are_reached_through_the_module(case):
+    loop, helper = REACHED[case]
+    assert "through their module" in assert_alike(loop, "cpu", helper=helper)
+
+
+def test_a_module_may_use_the_jobs_other_variables_and_log_its_loss(passes):
+    helper = "import job\njob.gain = 2\ndef log(): job.kept.append(job.loss.detach()); job.logged = job.gain"
+    loop = "options = {name: globals()[name] for name in ['gain']}\n" + USUAL + "helper.log()"
+    assert assert_alike(loop, "cpu", helper=helper) == ""
+    assert len(passes) >= 15
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -21,6 +21,7 @@ from typing import Any
 
 from ...probe.core import sources
 from ...probe.core.patching import Function
+from . import reach
 from .stretches import Stretch, names_in, stretches_in
 
 _STEPS = "__ampdoctor_steps__"
@@ -76,6 +77,7 @@ def install() -> None:
 
 
 def marked(source: str | bytes, file: str) -> ast.Module | None:
+    reach.note(ast.parse(source, file), file)
     if b"backward" not in (source.encode() if isinstance(source, str) else source):
         return None
     tree, stretches = stretches_in(source, file)

@@ -19,7 +19,7 @@ _UNSAFE = (
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class Stretch:
     body: list[ast.stmt]  # the block that holds it
     at: int
@@ -55,12 +55,15 @@ class _SharedNames:
         self._set = {each.get_name() for each in outer if each.is_assigned()}
 
     def matter_to(self, forward: list[ast.stmt], loss: ast.expr) -> bool:
-        if self._used & {"globals", "exec"}:
-            return True
-        parts = list(_in_order([*forward]))
-        # No function runs after the loss's own assignment.
-        assigned = names_in(parts[:-1] if isinstance(loss, ast.Name) else parts)[1]
-        return bool(self._used.intersection(assigned) or self._set.intersection(chain(*names_in([*parts, loss]))))
+        return "exec" in self._used or clashes(forward, loss, self._used, self._set)
+
+
+def clashes(forward: list[ast.stmt], loss: ast.expr, used: set[str], set_elsewhere: set[str]) -> bool:
+    """Whether it matters that a called function may use these variables, or set those."""
+    parts = list(_in_order([*forward]))
+    # No function runs after the loss's own assignment.
+    assigned = names_in(parts[:-1] if isinstance(loss, ast.Name) else parts)[1]
+    return bool(used.intersection(assigned) or set_elsewhere.intersection(chain(*names_in([*parts, loss]))))
 
 
 def _stretches_of(body: list[ast.stmt], shared: _SharedNames) -> Iterator[Stretch]:

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import linecache
+import sys
 import weakref
 from collections.abc import Sequence
 from functools import partial
@@ -21,6 +22,7 @@ from ...probe.torch.tracing import dynamo
 from ...probe.torch.tracing.piece import Piece
 from ...probe.torch.tracing.runs import Runner
 from ..spec import NoOptions
+from . import reach
 from .marks import MARKS, STEPS, Mark
 from .piece import LastPiece
 from .spec import SPEC
@@ -97,6 +99,10 @@ class Implementation(Remedy[NoOptions]):
         if self._environment != dynamo.environment():  # Dynamo does not guard a variable that was unset
             for each in self._entries.values():
                 each.compiled = None
+        caller = sys._getframe(1)
+        self._refusal = self._refusal or reach.obstacle(
+            mark.stretch, caller.f_code, caller.f_globals.get("__name__", "")
+        )
         self._refusal = self._refusal or self.job.passing_tracing_obstacle(model) or self._run(entry, values)
         if self._loss is None:
             self.step_aside(self._refusal or "")
