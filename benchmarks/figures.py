@@ -74,16 +74,22 @@ def take(name, arguments, stamp):
         return code, [{"figure": name, **stamp, **given, "row": row} for row in read_lines(Path(rows.name))]
 
 
-def merged(old, new):
-    def subject(result):
-        return result["figure"], result["device"], next(iter(result["row"].values())), result["row"].get("Run", 1)
+def subject_of(result):
+    return next(iter(result["row"].values()))
 
-    retaken = set(map(subject, new))
-    return [result for result in old if subject(result) not in retaken] + new
+
+def merged(old, new):
+    def key(result):
+        return result["figure"], result["device"], subject_of(result), result["row"].get("Run", 1)
+
+    retaken = set(map(key, new))
+    return [result for result in old if key(result) not in retaken] + new
 
 
 def heading_of(result):
-    given = f" With `{result['arguments']}`." if "arguments" in result else ""
+    """An argument that only chose the row is left out, so that rows taken one by one share a table."""
+    arguments = [each for each in shlex.split(result.get("arguments", "")) if each != subject_of(result)]
+    given = f" With `{shlex.join(arguments)}`." if arguments else ""
     stamp = f"{result['hardware']}; torch {result['torch']}; commit {result['commit']}."
     return f"{stamp}{given} {result.get('conditions', '')}".rstrip()
 

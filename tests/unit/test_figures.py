@@ -30,3 +30,11 @@ def test_a_figure_taken_again_replaces_its_own_row_and_no_other(tmp_path):
     assert (new["commit"], list(new["row"])) == ("3333333", list(first["row"]))
     assert f"{new['hardware']}; torch {new['torch']}; commit 3333333." in page
     assert r"| a\|b | 1,234 |" in page
+
+
+def test_rows_that_were_taken_one_by_one_share_a_table(tmp_path):
+    stamp = {"figure": "cases", "commit": "1111111", "device": "gpu", "hardware": "H200", "torch": "2.11"}
+    rows = [stamp | {"arguments": f"{name} --plain all", "row": {"Case": name}} for name in ("first", "second")]
+    (tmp_path / "results.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    page = figures(tmp_path, "--results", tmp_path / "results.jsonl")
+    assert "With `--plain all`.\n\n| Case |\n| --- |\n| first |\n| second |" in page
