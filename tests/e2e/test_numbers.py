@@ -79,6 +79,25 @@ def test_an_overflow_is_found_where_the_script_keeps_it_from_the_backward_pass(p
     assert (finding["where"][0]["line"], finding["status"]) == (8, "proven")
 
 
+@pytest.mark.parametrize(("mixed", "status"), [("", "proven"), ("@ table", "untested")])
+def test_an_overflow_between_models_with_half_weights_is_not_said_to_happen_in_fp32(project, mixed, status):
+    script = f"""
+        import torch
+        queries, keys = torch.nn.Linear(8, 8).half(), torch.nn.Linear(8, 8).half()
+        optimizer = torch.optim.SGD([*queries.parameters(), *keys.parameters()], 1e-6)
+        x, table = 900 * torch.randn(16, 8).half(), torch.eye(8).half()
+        while True:
+            scores = queries(x) {mixed} @ keys(x).T
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(scores, torch.arange(16)).backward()
+            optimizer.step()
+    """
+    result = project.run(script, options=("--budget", 1))
+    finding = result.finding("overflow")
+    assert (finding["where"][0]["line"], finding["status"]) == (7, status)
+    assert "precision is not the cause" not in " ".join(result.out.split())
+
+
 def test_a_harmless_infinity_is_not_blamed_for_a_slip_in_the_first_step(project):
     script = """
         import torch

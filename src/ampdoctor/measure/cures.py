@@ -104,7 +104,9 @@ class Cures:
             return Check(False, reason="the fault did not come again in a run from the start, so no cure can be shown")
         followed = follow(self.timer.pool, setting, int(_TIMES_AS_FAR * reached) + _STEPS_FURTHER, _LONGEST_FOLLOWING_S)
         reason = followed.failure and f"it failed ({followed.failure})"
-        if followed.overflow:
+        if followed.overflow and not followed.recasts_all:
+            reason = "only the model could be switched, since the code around it uses tensors in the script's dtype"
+        elif followed.overflow:
             reason = f"it is not finite in step {followed.overflow.step} either"
         elif followed.steps <= reached:
             reason = reason or f"it could not be run past step {reached:,}"

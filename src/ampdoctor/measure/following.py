@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import linear_regression
 
@@ -14,6 +15,7 @@ from ampdoctor.process.configuration import for_probe
 from ampdoctor.process.ended import Ended
 from ampdoctor.process.launch import Running
 from ampdoctor.process.pool import LaunchLost, ProcessPool
+from ampdoctor.process.precision_errors import mixes_dtypes
 from ampdoctor.record.numbers import LIMITS, Inspection, Overflow, Trend
 from ampdoctor.record.replies import saved_as
 from ampdoctor.record.setting import Setting
@@ -31,6 +33,7 @@ class Followed:
     failure: str | None = None
     has_quit: bool = False  # with no error, but in mid-step
     inspections: list[Inspection] = field(default_factory=list)
+    recasts_all: bool = True  # otherwise the code around a model with half weights has kept the script's dtype
 
     @property
     def ending(self) -> str | None:
@@ -56,10 +59,23 @@ def follow(
     pool: ProcessPool, setting: Setting, steps: int, seconds: float, last: wire.Inspect | None = None, times: int = 1
 ) -> Followed:
     """With `last`, only that inspects, so many `times`. Otherwise the ranges are inspected now and then."""
-    followed = Followed()
+
+    def run(launch: Running, followed: Followed) -> None:
+        _follow(pool, launch, setting, followed, steps, time.monotonic() + seconds, last, times)
+
+    followed = _from_the_start(pool, setting, run, recasts_all=True)
+    if not followed.overflow and mixes_dtypes(followed.failure or ""):
+        return _from_the_start(pool, setting, run, recasts_all=False)
+    return followed
+
+
+def _from_the_start(
+    pool: ProcessPool, setting: Setting, run: Callable[[Running, Followed], None], recasts_all: bool
+) -> Followed:
+    followed = Followed(recasts_all=recasts_all)
     try:
-        with pool.twin(twin_of(setting), wire.Conditions(0)) as launch, pool.lock.take():
-            _follow(pool, launch, setting, followed, steps, time.monotonic() + seconds, last, times)
+        with pool.twin(twin_of(setting), wire.Conditions(0, recasts_all=recasts_all)) as launch, pool.lock.take():
+            run(launch, followed)
     except Ended as ended:
         followed.steps = max(followed.steps, ended.status.progress.step)
         followed.overflow = followed.overflow or next(

@@ -74,6 +74,7 @@ class Conditions:
     nudge: float = 0.0  # relative noise on the first weights; the run also draws other numbers after `steps`
     skipped: Optional[str] = None  # an x for each step whose update is left out, as another run's GradScaler did
     widens: bool = False  # weights in half precision become fp32 for good, since copies of them cannot be traced
+    recasts_all: bool = False  # where half weights get another dtype, so does the code around the model
 
 
 @dataclass(frozen=True)

@@ -102,8 +102,16 @@ def _script(evidence: Evidence, fired: list[Rule]) -> Iterator[Note]:
             "Switch that off yourself, run again with --json, and give both records to `ampdoctor compare`.",
         )
     fp32 = evidence.variants.get("fp32")
+    first = evidence.subject and evidence.subject.overflow
     if fp32 is not None and not fp32.finite:
-        yield Note("not-finite", "The outputs are not finite in fp32 either, so precision is not the cause of that.")
+        if not (first and first.step):
+            yield Note("not-finite", "The outputs are not finite in fp32 either, so precision may not be the cause.")
+        elif not evidence.numbers.fp32_fails_too:
+            yield Note(
+                "not-finite",
+                "The timed fp32 steps are not finite either. They change the model's dtype alone, and may start from "
+                "weights that had overflowed.",
+            )
     elif not any(rule.kind == "numbers" for rule in fired):
         for name, variant in evidence.variants.items():
             if not variant.finite and variant.name == name:

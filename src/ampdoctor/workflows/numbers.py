@@ -64,10 +64,18 @@ def follow_values(examined: Examination) -> Examination:
     if overflow is None or overflow.step is None:
         notes = examined.notes | (_unexplained(mishap, followed, subject.name) if mishap else {})
         return replace(examined, numbers=structs.replace(numbers, trend=followed.trend()), notes=notes)
-    in_fp32 = follow(pool, Setting("fp32"), 2 * overflow.step, _HUNTING_S, wire.Inspect())
+    step = overflow.step
+    if overflow.place.op is None and examined.script.family == "torch":
+        # Outside a model an operator cannot be run again, and later steps may start from broken weights.
+        again = follow(pool, subject.setting, step - 1, _HUNTING_S, wire.Inspect()).inspections
+        found = (each.overflow for each in again if each.step == step and each.overflow and not each.overflow.backward)
+        overflow = next(found, overflow)
+    in_fp32 = follow(pool, Setting("fp32"), 2 * step, _HUNTING_S, wire.Inspect())
     # An infinity may be harmless, and the script stop there for a reason of its own.
     stops_too = followed.overflow is None and in_fp32.ending == followed.ending and in_fp32.steps == followed.steps
-    numbers = structs.replace(numbers, fp32_fails_too=in_fp32.overflow is not None or stops_too)
+    may_have_kept_half = not in_fp32.recasts_all and overflow.place.op is not None
+    fails_too = (in_fp32.overflow is not None or stops_too) and not may_have_kept_half
+    numbers = structs.replace(numbers, fp32_fails_too=fails_too)
     return replace(examined, overflow=overflow, numbers=numbers)
 
 

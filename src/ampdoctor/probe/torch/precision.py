@@ -33,9 +33,10 @@ class Precision:
         self.adds_autocast = True  # to the current call. Small ones, as in rollouts, would get slower by it
         self.outputs_in = torch.float32  # what the code around the model was written for
         self.recasts_in_place = False  # under a recipe too
+        self.recasts_all = False  # the loss too, at the risk that it meets a tensor in the script's dtype
         self.switches = AutocastSwitches()
         self._turned_off_everywhere, self._is_flipped = True, False
-        self._give_up = give_up
+        self._give_up, self._optimizers = give_up, registry.optimizers
         self._copies: ByIdentity[copies.Copies] = ByIdentity()
         self._undo = Patches()
 
@@ -133,8 +134,11 @@ class Precision:
         call: Function,
     ) -> Function | None:
         if (self.recasts_in_place or not self.policy.masters) and not model.has_gradient_hooks:
-            self.recasting.cast_in_place(module, source, target, trains)
-            return self.recasting.with_inputs_cast(call, source, target, casts_back=trains, caches=True)
+            self.recasting.cast_in_place(module, source, target, alone=trains and not self.recasts_all)
+            may_train = trains or (torch.is_grad_enabled() and bool(self._optimizers()))  # in its first step too
+            return self.recasting.with_inputs_cast(
+                call, source, target, may_train and not self.recasts_all, caches=True
+            )
         lent = self._copies.get(module)
         if lent is None or lent.source is not source:
             if reason := copies.obstacle(module, source):

@@ -36,7 +36,9 @@ def check(evidence: Evidence) -> Claim | None:
             f"{optimizer.name}'s eps of {eps:g} is zero in fp16, the weights' dtype, so small gradients are "
             "divided by zero."
         )
-        return wrong_numbers(RULE, evidence, summary, [masters], place_of(optimizer.made_at))
+        claim = wrong_numbers(RULE, evidence, summary, [masters], place_of(optimizer.made_at))
+        overflows_before_any_update = subject.overflow and subject.overflow.step == 1
+        return replace(claim, supersedes=()) if overflows_before_any_update else claim
     flushed = numbers.early.flushed if numbers.differs and numbers.early else None
     if not script.trains:
         return None
