@@ -40,7 +40,7 @@ def obstacle(stretch: Stretch, code: CodeType, module: str) -> str | None:
     """For a stretch of this code and this module."""
     own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars} if code.co_flags & CO_OPTIMIZED else set()
     names = set(chain(*names_in([*stretch.forward, stretch.loss])))
-    for file, found in _reaches.items():
+    for file, found in list(_reaches.items()):  # another thread may be importing
         for reach in filter(None, map(found.get, (code.co_filename, module.rpartition(".")[2]))):
             assigned = names if reach.is_handed_on else reach.assigned
             if clashes(stretch.forward, stretch.loss, reach.used - own, assigned - own):
