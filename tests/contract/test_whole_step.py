@@ -115,6 +115,15 @@ HOOKED = "if step == 8: model[0].register_forward_hook(helper.hook)\n" + USUAL
 REACHED = {
     "an attribute": (HOOKED, "import job\ndef hook(*given): job.gain = given[2].square().mean()"),
     "a kept module": (HOOKED, "import sys\nmain = sys.modules['job']\ndef hook(*given): main.gain = given[2].std()"),
+    "a computed name": (
+        HOOKED,
+        "import sys\nname = 'job'\nmain = sys.modules[name]\ndef hook(*given): main.gain = given[2].std()",
+    ),
+    "a caller's scope": (
+        "if not step: helper.attach()\n" + HOOKED,
+        "import sys\ndef attach(): global scope; scope = sys._getframe(1).f_globals\n"
+        "def hook(*given): scope['gain'] = given[2].std()",
+    ),
     "a kept scope": (
         "scope = globals()\ndef hook(*given): scope['gain'] = given[2].std()\n" + HOOKED.replace("helper.", ""),
         "",
@@ -186,6 +195,7 @@ def test_it_steps_aside_for_variables_that_are_reached_through_the_module(case):
 
 def test_a_module_may_use_the_jobs_other_variables_and_log_its_loss(passes):
     helper = "import job\njob.gain = 2\ndef log(): job.kept.append(job.loss.detach()); job.logged = job.gain"
+    helper += "\nfor name in ['math']: __import__(name)"
     loop = "options = {name: globals()[name] for name in ['gain']}\n" + USUAL + "helper.log()"
     assert assert_alike(loop, "cpu", helper=helper) == ""
     assert len(passes) >= 15

@@ -15,7 +15,8 @@ from types import CodeType
 
 from .stretches import Stretch, clashes, names_in
 
-_LOOK_UPS = ("import_module", "__import__", "sys.modules.get")
+_LOOK_UPS = ("import_module", "__import__", "sys.modules.get", "getmodule")
+_ANY_MODULE = "*"  # one that is known only as the job runs
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
@@ -41,7 +42,7 @@ def obstacle(stretch: Stretch, code: CodeType, module: str) -> str | None:
     own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars} if code.co_flags & CO_OPTIMIZED else set()
     names = set(chain(*names_in([*stretch.forward, stretch.loss])))
     for file, found in list(_reaches.items()):  # another thread may be importing
-        for reach in filter(None, map(found.get, (code.co_filename, module.rpartition(".")[2]))):
+        for reach in filter(None, map(found.get, (code.co_filename, module.rpartition(".")[2], _ANY_MODULE))):
             assigned = names if reach.is_handed_on else reach.assigned
             if clashes(stretch.forward, stretch.loss, reach.used - own, assigned - own):
                 return f"code in {file} can reach the statements' variables through their module"
@@ -73,7 +74,7 @@ class _Reader:
         reach, name = self.found[module], parent.attr if isinstance(parent, ast.Attribute) else "__dict__"
         if name == "__dict__":
             # A file's own top level cannot run in the middle of a stretch, but it can give its scope away.
-            reach.is_handed_on |= is_in_function or not isinstance(parent, (ast.Subscript, ast.Compare))
+            reach.is_handed_on |= is_in_function or not isinstance(parent, (ast.Subscript, ast.Compare, ast.Expr))
         elif is_in_function:
             reach.used.add(name)
             reach.assigned.update([] if isinstance(getattr(parent, "ctx", None), ast.Load) else [name])
@@ -83,7 +84,7 @@ class _Reader:
         if isinstance(node, ast.Name):
             return self._imported.get(node.id)
         if isinstance(node, ast.Attribute):
-            return self._imported.get(node.attr)
+            return _ANY_MODULE if node.attr in ("f_globals", "__globals__") else self._imported.get(node.attr)
         if isinstance(node, ast.Subscript) and _dotted(node.value) == "sys.modules":
             return self._named_by(node.slice)
         if isinstance(node, ast.Call) and node.args:
@@ -91,10 +92,10 @@ class _Reader:
         own_scope = ("globals",) if is_in_function else ("globals", "locals", "vars")
         return self._file if isinstance(node, ast.Call) and _dotted(node.func) in own_scope else None
 
-    def _named_by(self, name: ast.expr) -> str | None:
+    def _named_by(self, name: ast.expr) -> str:
         if isinstance(name, ast.Constant):
             return str(name.value).rpartition(".")[2]
-        return self._file if _dotted(name) == "__name__" else None
+        return self._file if _dotted(name) == "__name__" else _ANY_MODULE
 
 
 def _dotted(node: ast.expr) -> str:
