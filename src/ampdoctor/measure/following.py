@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import linear_regression
 
@@ -59,32 +58,22 @@ def follow(
     pool: ProcessPool, setting: Setting, steps: int, seconds: float, last: wire.Inspect | None = None, times: int = 1
 ) -> Followed:
     """With `last`, only that inspects, so many `times`. Otherwise the ranges are inspected now and then."""
-
-    def run(launch: Running, followed: Followed) -> None:
-        _follow(pool, launch, setting, followed, steps, time.monotonic() + seconds, last, times)
-
-    followed = _from_the_start(pool, setting, run, recasts_all=True)
-    if not followed.overflow and mixes_dtypes(followed.failure or ""):
-        return _from_the_start(pool, setting, run, recasts_all=False)
-    return followed
-
-
-def _from_the_start(
-    pool: ProcessPool, setting: Setting, run: Callable[[Running, Followed], None], recasts_all: bool
-) -> Followed:
-    followed = Followed(recasts_all=recasts_all)
-    try:
-        with pool.twin(twin_of(setting), wire.Conditions(0, recasts_all=recasts_all)) as launch, pool.lock.take():
-            run(launch, followed)
-    except Ended as ended:
-        followed.steps = max(followed.steps, ended.status.progress.step)
-        followed.overflow = followed.overflow or next(
-            (saved_as(each.overflow, Overflow) for each in ended.statuses if each.overflow), None
-        )
-        followed.failure = None if ended.is_clean else ended.headline
-        followed.has_quit = ended.is_clean and ended.status.is_in_mid_step
-    except LaunchLost as lost:
-        followed.failure = lost.failure.detail
+    for recasts_all in (True, False):
+        followed = Followed(recasts_all=recasts_all)
+        try:
+            with pool.twin(twin_of(setting), wire.Conditions(0, recasts_all=recasts_all)) as launch, pool.lock.take():
+                _follow(pool, launch, setting, followed, steps, time.monotonic() + seconds, last, times)
+        except Ended as ended:
+            followed.steps = max(followed.steps, ended.status.progress.step)
+            followed.overflow = followed.overflow or next(
+                (saved_as(each.overflow, Overflow) for each in ended.statuses if each.overflow), None
+            )
+            followed.failure = None if ended.is_clean else ended.headline
+            followed.has_quit = ended.is_clean and ended.status.is_in_mid_step
+        except LaunchLost as lost:
+            followed.failure = lost.failure.detail
+        if followed.overflow or not mixes_dtypes(followed.failure or ""):
+            break
     return followed
 
 

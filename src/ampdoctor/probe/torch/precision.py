@@ -134,7 +134,8 @@ class Precision:
         call: Function,
     ) -> Function | None:
         if (self.recasts_in_place or not self.policy.masters) and not model.has_gradient_hooks:
-            self.recasting.cast_in_place(module, source, target, alone=trains and not self.recasts_all)
+            # In training the script's targets must keep their dtype, so only casts inside the model change.
+            self.recasting.cast_in_place(module, source, target, everywhere=self.recasts_all or not trains)
             may_train = trains or (torch.is_grad_enabled() and bool(self._optimizers()))  # in its first step too
             return self.recasting.with_inputs_cast(
                 call, source, target, may_train and not self.recasts_all, caches=True

@@ -45,11 +45,10 @@ class Recasting:
         self._original.clear()
         self._inputs.clear()
 
-    def cast_in_place(self, model: torch.nn.Module, source: torch.dtype, target: torch.dtype, alone: bool) -> None:
+    def cast_in_place(self, model: torch.nn.Module, source: torch.dtype, target: torch.dtype, everywhere: bool) -> None:
         """For a variant alone. It replaces the nodes that accumulate gradients, and so would lose hooks on those."""
         if id(model) not in self._original:
-            # In training the script's targets must keep their dtype, so only casts inside the model change.
-            self.redirect_casts(source, target, everywhere=not alone)
+            self.redirect_casts(source, target, everywhere)
             if not (self._original or compat.has_compiled()):
                 self._patches.wrap(torch.Tensor, "lerp_", _lerp_across_dtypes)
                 self._patches.wrap(torch, "_foreach_lerp_", _lerp_each_across_dtypes)

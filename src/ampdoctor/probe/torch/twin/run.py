@@ -138,7 +138,7 @@ class Twin(Tap):
         for model in self._job.registry.models() if self._plan.widens else ():  # or they would round a nudge away
             module, weight = model.reference(), model.weight
             if module is not None and weight is not None and weight.dtype in HALF and not model.has_gradient_hooks:
-                self._job.precision.recasting.cast_in_place(module, weight.dtype, torch.float32, alone=True)
+                self._job.precision.recasting.cast_in_place(module, weight.dtype, torch.float32, everywhere=False)
         tensors = lasting_tensors(self._job.registry)
         generator = torch.Generator().manual_seed(_SEED)
         self._start, has_room = {}, self._plan.hold and _are_small_for_their_gpu(list(tensors.values()))
