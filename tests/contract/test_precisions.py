@@ -290,3 +290,14 @@ def test_a_variant_holds_after_the_script_flips_autocast_unless_one_step_has_it_
     with running(step, "bf16") as order:
         order(wire.TimeBlock(16))
     assert computed_in[False] is dtype
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="this torch has no unset state")
+@pytest.mark.parametrize("before", ["none", "ieee"])
+def test_tf32_goes_back_to_unset_which_the_compilers_cache_tells_from_off(before):
+    with applied(None):
+        torch.backends.cuda.matmul.fp32_precision, switch, seen = before, tf32.Switch(), []
+        for precision in ("tf32", "ieee", "tf32", "as-written"):
+            switch.hold(policy_for(precision, False))
+            seen.append(torch.backends.cuda.matmul.fp32_precision)
+        assert (seen, torch.backends.cuda.matmul.allow_tf32) == (["tf32", before] * 2, False)

@@ -65,7 +65,7 @@ class Switch:
     def __init__(self) -> None:
         self.scripts = self._written = read()
         self._first: Flags | None = None
-        self._was_medium = False
+        self._was_medium = self._was_unset = False
         self._cpu_before: str | None = None
 
     def hold(self, policy: Policy) -> None:
@@ -81,8 +81,17 @@ class Switch:
         wanted = wanted if policy.tf32 is None else (policy.tf32, policy.tf32)
         if wanted != current:
             self._was_medium = self._was_medium or is_medium()
-            write(wanted, self._was_medium)
+            self._write(wanted, current)
         self._written = wanted
+
+    def _write(self, wanted: Flags, current: Flags) -> None:
+        """Unset differs from off: it follows torch's wider switches, and the compiler's cache tells them apart."""
+        if _HAS_NEW_API and not current[0]:
+            self._was_unset = _backends.cuda.matmul.fp32_precision == "none"
+        write(wanted, self._was_medium)
+        if self._was_unset and not wanted[0]:
+            _backends.cuda.matmul.fp32_precision = "none"
+            write(wanted)  # in case the script has turned a wider switch on since
 
     def hold_cpu(self, policy: Policy) -> None:
         """After `set_float32_matmul_precision("medium")` a CPU multiplies fp32 matrices in bf16, where it can."""
