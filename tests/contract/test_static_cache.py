@@ -4,8 +4,10 @@ import pytest
 import torch
 from conftest import recent
 from in_process import DEVICES
-from recipes import twins
+from recipes import applied, twins
 from test_traced_graphs import replays  # noqa: F401
+
+from ampdoctor.probe.torch.tracing import dynamo
 
 pytestmark = recent
 SMALL = {"vocab_size": 97, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "eos_token_id": None}
@@ -37,6 +39,43 @@ def test_the_tokens_are_the_same(kind, samples, device, replays):  # noqa: F811
     plain, fixed, said = twins(job, remedies=["static-cache"], device=device)
     assert (fixed, said) == (plain, "")
     assert len(replays) >= 3 * 7
+
+
+def test_the_guards_are_checked_only_for_an_answers_first_tokens(monkeypatch):
+    calls, cautiously = [], dynamo.call_cautiously
+    with applied(remedies=["static-cache"]):
+        model = decoder("gpt2")
+        completed(model, 5)
+        monkeypatch.setattr(dynamo, "call_cautiously", lambda *args: calls.append(1) or cautiously(*args))
+        completed(model, 5)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("way", ["between answers", "processor", "stopping", "subclass"])
+def test_a_change_to_the_model_is_noticed_at_the_next_token(way, replays):  # noqa: F811
+    def job():
+        model = decoder("llama")
+
+        def change(tokens):
+            model.model.layers[0].self_attn.scaling = -9.0 if tokens.shape[1] > 9 else 0.3
+
+        class Changing(type(model)):
+            def _update_model_kwargs_for_generation(self, outputs, given, **options):
+                change(given["attention_mask"])
+                return super()._update_model_kwargs_for_generation(outputs, given, **options)
+
+        model.__class__ = Changing if way == "subclass" else type(model)
+        options = {
+            "processor": {"logits_processor": [lambda tokens, scores: change(tokens) or scores]},
+            "stopping": {"stopping_criteria": [lambda tokens, _: change(tokens) or tokens[:, 0] < 0]},
+        }.get(way, {})
+        texts = [completed(model, 5, **options) for _ in range(2)]
+        change(texts[0])
+        return [text.tolist() for text in (*texts, completed(model, 5, **options))]
+
+    plain, fixed, said = twins(job, remedies=["static-cache"])
+    assert (fixed, said) == (plain, "")
+    assert replays
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,9 @@ from typing import Any, Protocol
 import torch
 
 from ..core.patching import Function
+from . import compat
+
+_LIBRARIES = ("torch.", "transformers.", "peft.")
 
 
 class _Nesting(Protocol):
@@ -34,6 +37,16 @@ def new_tokens(model: Any, prompts: torch.Tensor | None, output: Any) -> int:
 def caches_in(kwargs: dict[str, Any]) -> list[str]:
     """Releases of transformers have different names for that argument."""
     return [name for name, value in kwargs.items() if name == "past_key_values" or hasattr(value, "get_seq_length")]
+
+
+def runs_library_code_alone(model: torch.nn.Module, kwargs: dict[str, Any]) -> bool:
+    """Of a model without hooks: whether the script has no way to change it between two tokens."""
+    parts = compat.all_parts(model)
+    return (
+        not (kwargs.get("logits_processor") or kwargs.get("stopping_criteria"))
+        and all(kind.__module__.startswith(_LIBRARIES) for kind in set(map(type, parts)))
+        and not any("forward" in vars(part) for part in parts)
+    )
 
 
 def token_by_token(

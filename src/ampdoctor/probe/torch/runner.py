@@ -18,7 +18,7 @@ from ..wire import Setting
 from . import compat
 from .active import ActiveRemedies
 from .autocasting import own_autocast
-from .generation import token_by_token
+from .generation import runs_library_code_alone, token_by_token
 from .job import Job
 from .models import Model
 from .operators import Operators
@@ -231,6 +231,8 @@ class SettingRunner:
                 call = partial(with_operators, call, whole)
             else:
                 call, kwargs = partial(token_by_token, self, module, with_operators, call), fixed
+                if runs_library_code_alone(module, kwargs):
+                    call = partial(self.tracer.undisturbed, call)
             for remedy in self.active.remedies if whole else ():
                 call = remedy.wrap(module, call)
         elif torch.is_grad_enabled():

@@ -18,6 +18,7 @@ from .models import Model
 from .tracing import dynamo
 from .tracing.autocast_blocks import with_autocast_blocks
 from .tracing.piece import Piece
+from .tracing.repeats import Repeats
 from .tracing.runs import Runner
 
 # The first calls run as written: they initialise lazy layers, fill caches and show what the model does.
@@ -47,6 +48,7 @@ class Tracer:
         self._restarts = 0
         self._slow_calls = 0
         self._runs: list[tuple[bool, str | None]] = []  # of the graphs in the current call
+        self._repeats: Repeats | None = None
 
     def traced(self, model: Model, module: torch.nn.Module) -> Function | None:
         """None where this call should run as it is."""
@@ -66,6 +68,14 @@ class Tracer:
         if self._environment not in (None, dynamo.environment()):
             self._start_anew()
         return partial(self._call, self._compiled_for(module), module)
+
+    def undisturbed(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a function that calls one model again and again, and runs none of the script's code."""
+        self._repeats = Repeats()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._repeats = None
 
     def runner(self, piece: Piece) -> tuple[Function, Runner]:
         job = self._job
@@ -113,7 +123,8 @@ class Tracer:
     def _call(self, compiled: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         self._runs.clear()
         most_traces = _MOST_TRACES_WHILE_MEASURING if self._job.measuring else MOST_TRACES
-        output = dynamo.call_cautiously(most_traces, compiled, module, args, kwargs)
+        settled = self._repeats and self._repeats.settled(compiled, module, args, kwargs)
+        output = (settled or partial(dynamo.call_cautiously, most_traces, compiled))(module, args, kwargs)
         if self._environment != dynamo.environment():
             self._environment = dict(dynamo.environment())
         refusals = [refusal for _, refusal in self._runs if refusal]

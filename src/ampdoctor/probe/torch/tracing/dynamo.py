@@ -6,9 +6,10 @@ import importlib
 import logging
 import os
 import threading
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cache
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -84,14 +85,25 @@ class OneGraph:
     def __init__(self, function: Function, backend: Function, most_traces: int) -> None:
         self._function, self._most_traces = function, most_traces
         self._compiled = compile_own(function, backend=backend, dynamic=False, fullgraph=True)
-        self._traces_of = getattr(_module("_dynamo.eval_frame"), "_debug_get_cache_entry_list", lambda _: ())
 
     def __call__(self, *values: Any) -> Any:
-        code = self._function.__code__
-        for trace in self._traces_of(code):
-            if trace.guard_manager.check(dict(zip(code.co_varnames, values))):
-                return FunctionType(trace.code, self._function.__globals__)(*values)
+        if code := whole_trace(self._function, values):
+            return FunctionType(code, self._function.__globals__)(*values)
         return call_cautiously(self._most_traces, self._compiled, *values)
+
+
+def whole_trace(function: Function, values: Sequence[Any]) -> CodeType | None:
+    """The code that Dynamo would run for these arguments, if it has traced them as one graph."""
+    for trace in _trace_lister()(function.__code__):
+        if trace.guard_manager.check(dict(zip(function.__code__.co_varnames, values))):
+            code: CodeType = trace.code
+            return None if "__resume_at" in "".join(code.co_names) else code
+    return None
+
+
+@cache
+def _trace_lister() -> Function:
+    return getattr(_module("_dynamo.eval_frame"), "_debug_get_cache_entry_list", lambda _: ())
 
 
 @cache
