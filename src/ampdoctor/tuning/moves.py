@@ -13,7 +13,7 @@ from ampdoctor.record.profile import HALF
 from ampdoctor.record.results import Finding, Ingredient
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Script
-from ampdoctor.record.setting import AS_WRITTEN, Change, Setting, use
+from ampdoctor.record.setting import AS_WRITTEN, Change, RemedyUse, Setting, use
 from ampdoctor.remedies import catalog
 from ampdoctor.remedies.spec import Fidelity, Scope, Start, Workload
 from ampdoctor.tuning.workload import workload_of
@@ -35,11 +35,14 @@ def _is_for_tune(finding: Finding) -> bool:
     return finding.kind != "memory" or finding.severity == "wrong"
 
 
-def moves_for(record: Record, leading: str, allowed: Collection[str] = ()) -> list[Change]:
-    """The findings' remedies, and then those that suggest themselves for the half or the leading precision."""
+def moves_for(record: Record, leading: str, allowed: Collection[str] = (), step_ms: float = math.inf) -> list[Change]:
+    """The findings' remedies, and then those that suggest themselves for the half or the leading precision.
+
+    `step_ms` is the step that other remedies have reached by now.
+    """
     moves, suggested = finding_moves(record, allowed), []
     advised = {each.name for move in moves for each in move.remedies}
-    for workload in reversed(_workloads(record, leading)):
+    for workload in reversed(_workloads(record, leading, step_ms)):
         for name, spec in catalog().items():
             if name not in advised and (options := spec.suggest(workload)) is not None:
                 advised.add(name)  # other options are a refinement's matter, and may compile again
@@ -63,20 +66,32 @@ def together_first(slow: list[Change]) -> list[Change]:
     return ordered
 
 
-def refinements(record: Record, best: Setting) -> list[Change]:
+def joined(parts: list[Change], base: Setting) -> list[Change]:
+    """One move, if two or more of these go together. Of two that clash, the first stays."""
+    uses: dict[str, RemedyUse] = {}
+    count = 0
+    for part in parts:
+        more = {each.name: each for each in part.remedies if each.name not in uses}
+        whole = Change(remedies=[*uses.values(), *more.values()])
+        if more and suits(whole, base.changed(whole)):
+            uses, count = uses | more, count + 1
+    return [Change(remedies=list(uses.values()))] * (count > 1)
+
+
+def refinements(record: Record, best: Setting, step_ms: float) -> list[Change]:
     """Other options for the remedies that were kept. The latest kept come first, since the compiler's take longest."""
     return [
         use(kept.name, **_chosen(options))
         for kept in reversed(best.remedies)
-        for workload in _workloads(record, best.precision)[-1:]
+        for workload in _workloads(record, best.precision, step_ms)[-1:]
         for options in catalog()[kept.name].refine(workload)
     ]
 
 
-def _workloads(record: Record, leading: str) -> list[Workload]:
+def _workloads(record: Record, leading: str, step_ms: float) -> list[Workload]:
     leader = record.variant(leading)
     profiles = (record.main_profile(), leader.profile if leader else None)
-    return [workload_of(record, profile) for profile in profiles if profile]
+    return [workload_of(record, profile, step_ms) for profile in profiles if profile]
 
 
 def _chosen(options: Any) -> dict[str, Any]:

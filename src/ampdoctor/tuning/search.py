@@ -44,6 +44,15 @@ class Best:
     check: Check | None = None
 
 
+@dataclass(frozen=True)
+class _Miss:
+    """A change that was not slower than a best setting, and gained too little on it."""
+
+    base: Timing
+    move: Change
+    speedup: float
+
+
 class Search:
     def __init__(
         self,
@@ -63,7 +72,7 @@ class Search:
         self._try_s = max(_SHORTEST_TRY_S, min(_LONGEST_TRY_S, deadline / _TRIES))
         self.log = SearchLog()
         self.best = Best(self._written, [])
-        self._slight: list[tuple[Timing, Change]] = []  # a best setting, and a change that gained too little on it
+        self._misses: list[_Miss] = []
         self._failed: list[Change] = []
         self._raced: set[str] = set()
 
@@ -87,9 +96,9 @@ class Search:
             self._try_each(cheap)
         self._try_slight_gains_together()
         self._prune()
-        afterwards = list(filter(moves.keeps_compiled_code, cheap))
-        self._try_in_turn(moves.together_first(list(filter(moves.compiles, found))), afterwards)
-        self._try_in_turn(moves.refinements(self._record, self.best.timing.setting), afterwards)
+        self._try_in_turn(moves.together_first(list(filter(moves.compiles, found))))
+        self._try_in_turn(self._hidden_gains())
+        self._try_in_turn(moves.refinements(self._record, self.best.timing.setting, self.best.timing.step_ms))
         self._verify()
 
     def for_recipe(self, setting: Setting) -> Setting:
@@ -107,9 +116,16 @@ class Search:
             self._try(change)
 
     def _try_slight_gains_together(self) -> None:
-        uses = {use.name: use for base, move in self._slight if base is self.best.timing for use in move.remedies}
-        if len(uses) > 1:
-            self._try(Change(remedies=list(uses.values())))
+        self._try_each(moves.joined(list(filter(moves.is_light, self._missed(_SLIGHT_GAIN))), self.best.timing.setting))
+
+    def _hidden_gains(self) -> list[Change]:
+        """Where the host and the GPU take about as long, a remedy for either gains only with one for the other."""
+        return moves.joined(self._missed(1 / _SLIGHT_GAIN), self.best.timing.setting) if self._timer.on_gpu else []
+
+    def _missed(self, least_gain: float) -> list[Change]:
+        """On the best setting so far. The nearest miss comes first."""
+        misses = [each for each in self._misses if each.base is self.best.timing and each.speedup > least_gain]
+        return [each.move for each in sorted(misses, key=lambda each: -each.speedup)]
 
     def _try_other_precisions(self) -> bool:
         before = self.best.timing
@@ -118,11 +134,13 @@ class Search:
                 self._try(move)
         return self.best.timing is not before
 
-    def _try_in_turn(self, slow: list[Change], afterwards: list[Change]) -> None:
+    def _try_in_turn(self, slow: list[Change]) -> None:
         for move in slow:
             if self._try(move):
                 # Shorter kernels can leave the host or the optimizer as the limit.
-                self._try_each(afterwards)
+                best = self.best.timing
+                found = moves.moves_for(self._record, best.setting.precision, self._allowed, best.step_ms)
+                self._try_each([each for each in found if moves.keeps_compiled_code(each) and not moves.compiles(each)])
                 self._try_slight_gains_together()
 
     def _verify(self) -> None:
@@ -261,8 +279,8 @@ class Search:
         adds = bool(best.ingredients) and moves.is_light(move) and (comparison.interval or (0, 0))[0] > _SURE_GAIN
         if comparison.verdict != "faster" and not (cures or adds):
             self.log.note_no_gain(tried, comparison)
-            if comparison.speedup > _SLIGHT_GAIN and moves.is_light(move):
-                self._slight.append((best.timing, move))
+            if comparison.verdict != "slower" and move.remedies:
+                self._misses.append(_Miss(best.timing, move, comparison.speedup))
             return False
         if self.limit and not self.limit.fits(tried):
             self.log.note(tried, "dropped", "faster, but over the limit on memory")

@@ -1,5 +1,6 @@
 """Sums a diagnosis up for the remedies, which know nothing of records."""
 
+import math
 from collections import defaultdict
 
 from ampdoctor.frameworks import words_for
@@ -16,7 +17,8 @@ _LAUNCH_MS = 0.015
 _LOSSES = ("log_softmax", "nll_loss")
 
 
-def workload_of(record: Record, profile: Profile | None) -> Workload:
+def workload_of(record: Record, profile: Profile | None, step_ms: float = math.inf) -> Workload:
+    """Remedies that have cut the step to `step_ms` leave the heavy kernels much as they were, so their share grows."""
     script, environment = record.script or Script(), record.environment
     operators = profile.operators if profile else []
     busy_ms = (profile.busy_ms if profile else 0.0) or 1.0
@@ -51,8 +53,8 @@ def workload_of(record: Record, profile: Profile | None) -> Workload:
         mask_makers=script.mask_makers if max(attended, default=0) >= LONG_ATTENTION else [],
         operators=sum(op.launches if profile and profile.on_gpu else op.calls for op in operators),
         image_ranks=sorted({len(shapes[0]) for op in images if (shapes := convolution_shapes(op))}),
-        image_share=sum(op.ms for op in images) / busy_ms,
-        heavy_share=sum(op.ms for op in operators if op.kind in HEAVY) / busy_ms,
+        image_share=sum(op.ms for op in images) / min(busy_ms, step_ms),
+        heavy_share=sum(op.ms for op in operators if op.kind in HEAVY) / min(busy_ms, step_ms),
         matmul_shares=matmul_shares,
         loss_share=sum(op.ms for op in operators if any(name in op.name for name in _LOSSES)) / busy_ms,
         optimizer_share=sum(op.ms for op in operators if op.kind == "optimizer") / busy_ms,

@@ -151,6 +151,32 @@ def test_gains_too_small_alone_are_kept_if_they_count_together(each, kept):
     assert searched("bf16", price, use("cuda-graphs"), use("fused-optimizer"))[1] == kept
 
 
+@pytest.mark.parametrize(("host_ms", "kept"), [(2.2, ["channels-last", "compile", "whole-step"]), (0.5, None)])
+def test_remedies_for_the_host_and_the_gpu_are_tried_together_where_each_hides_the_other(host_ms, kept):
+    def price(precision, remedies):
+        host = 12 if "cuda-graphs" not in remedies else 0.4 if "whole-step" in remedies else host_ms
+        device = 2.15 * math.prod({"compile": 0.7, "channels-last": 0.8}.get(name, 1) for name in remedies)
+        return max(host, device) * (1 if precision == "bf16" else 9)
+
+    trials = map(use, ("cuda-graphs", "half-activations", "channels-last", "whole-step", "compile"))
+    assert searched("bf16", price, *trials)[1] == sorted(["cuda-graphs", *(kept or ["channels-last", "compile"])])
+
+
+@pytest.mark.parametrize(("compiled", "is_kept"), [(0.4, True), (0.9, False)])
+def test_cudnns_autotuning_is_tried_once_convolutions_fill_the_shortened_step(compiled, is_kept):
+    operators = [Operator("aten::conv2d", "convolution", ms=2, shapes=[[8, 3, 9, 9]]), Operator("bn", "other", ms=8)]
+    record = Record(command="run", subject="bf16", environment=Environment(device=GPU))
+    record.environment.settings = {"cudnn_benchmark": False}
+    record.script = Script(models=["Net"], autocast=[("cuda", "bf16", None)])
+    record.variants = [Variant("bf16", profile=Profile("", True, 10, 10, {}, operators))]
+    gains = {"compile": compiled, "cudnn": 0.9}
+    timer = FormulaTimer(lambda _, remedies: 10 * math.prod(gains.get(name, 1) for name in remedies))
+    timing = timer.time(Timing("bf16", Setting("bf16")), 1)
+    search = Search(record, Variants({"bf16": timing, "as-written": timing}), timer, FormulaJudge(), 100)
+    search.run()
+    assert [each.name for each in search.best.timing.setting.remedies] == ["compile", *["cudnn"] * is_kept]
+
+
 def timed(setting, launch, *steps_ms):
     return Timing("", setting, blocks=tuple(Block(launch, number, 1, ms) for number, ms in enumerate(steps_ms)))
 
