@@ -179,6 +179,8 @@ def nothing_compiled_yet():
     """The probe looks less closely at a process that has compiled, which an earlier test may have done."""
     if dynamo := sys.modules.get("torch._dynamo.utils"):
         dynamo.counters.clear()
+    if compat := sys.modules.get("ampdoctor.probe.torch.compat"):
+        compat._out_of_use = 0
 
 
 @pytest.fixture(autouse=True)

@@ -26,12 +26,14 @@ def trainer(model, shape, device="cpu", scale=1.0, optimizer=None):
 
 @contextlib.contextmanager
 def running(step, precision):
-    """Gives a function that carries out an order, by default in this precision."""
+    """Gives a function that carries out an order, in this precision or under another precision or setting."""
     torch.manual_seed(0)
     adapter = LocalAdapter(step, wire.Measuring(), "")
     try:
         adapter.first_step()
-        yield lambda order, precision=precision: adapter.run(wire.Request(order, wire.Setting(precision)))
+        yield lambda order, under=precision: adapter.run(
+            wire.Request(order, wire.Setting(under) if isinstance(under, str) else under)
+        )
     finally:
         adapter.close()
 

@@ -161,3 +161,22 @@ def test_a_moving_average_in_half_precision_survives_the_fp32_variant(together):
         order(wire.TimeBlock(8))
         assert (model.weight.dtype, averages[0].dtype) == (torch.float32, torch.bfloat16)
         torch.testing.assert_close(averages[0].float(), model.weight, rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("script_compiles", ["never", "before", "meanwhile", "afterwards"])
+def test_memory_is_measured_again_once_a_remedys_compiled_code_is_out_of_use(script_compiles):
+    def compile_if(moment):
+        if moment == script_compiles:
+            torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+
+    torch.compiler.reset()
+    compiled = wire.Setting("fp32", [wire.RemedyUse("compile", {})])
+    with running(trainer(nn.Linear(4, 4), (2, 4)), "fp32") as order:
+        compile_if("before")
+        for _ in range(2):
+            order(wire.TimeBlock(3), compiled)
+            assert order(wire.MeasureMemory(), compiled).use is None
+            compile_if("meanwhile")
+            order(wire.TimeBlock(1))
+            compile_if("afterwards")
+            assert (order(wire.MeasureMemory()).use is not None) == (script_compiles == "never")

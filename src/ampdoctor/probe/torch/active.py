@@ -7,6 +7,7 @@ from typing import Any
 
 from ..core.patching import Patches
 from ..wire import Setting
+from . import compat
 from .job import Job
 from .operators import Operators, Replacement
 from .remedy import Remedy, create
@@ -31,6 +32,7 @@ class ActiveRemedies:
         self._lasting: list[Replacement] = []
         self._prepared = _Prepared([])
         self._known: dict[str, _Prepared] = {}
+        self._compiling = Patches()
 
     @property
     def problem(self) -> str | None:
@@ -43,6 +45,7 @@ class ActiveRemedies:
     def deactivate(self) -> None:
         for remedy in reversed(self.remedies):
             self.undo.pop(remedy).close()
+        self._compiling.close()
 
     def activate(self, setting: Setting) -> None:
         if setting.key not in self._known:
@@ -51,6 +54,8 @@ class ActiveRemedies:
         self._job.graph_runners = self._prepared.graph_runners
         self.remedies = [remedy for remedy in self._prepared.remedies if remedy.problem is None]
         self.undo = {remedy: Patches() for remedy in self.remedies}
+        if any(remedy.traces for remedy in self.remedies):
+            self._compiling.enter_context(compat.own_compiling(lambda: self._job.script_compiles))
         for remedy in self.remedies:
             remedy.activate(self.undo[remedy])
         self._gather_operators()

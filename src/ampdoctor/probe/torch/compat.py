@@ -186,12 +186,29 @@ def keep_dynamo_out(*functions: Any) -> None:
             sys.modules["torch._dynamo.eval_frame"].skip_code(code)
 
 
-def has_compiled() -> bool:
+def _compilations() -> int:
     """`torch._dynamo.utils.counters`. Without it, source lines are traced in compiled code too."""
     with contextlib.suppress(Exception):
         counters = sys.modules["torch._dynamo.utils"].counters
-        return bool(counters["frames"]["total"] or counters["stats"]["unique_graphs"])
-    return False
+        return int(counters["frames"]["total"] + counters["stats"]["unique_graphs"])
+    return 0
+
+
+_out_of_use = 0  # a count of compilations, all of which were for remedies that are no longer in force
+
+
+def has_compiled() -> bool:
+    """Whether compiled code may run: the script's, or that of the remedies in force."""
+    return _compilations() not in (0, _out_of_use)
+
+
+@contextlib.contextmanager
+def own_compiling(script_compiles: Callable[[], bool]) -> Iterator[None]:
+    """Code that is compiled meanwhile runs only meanwhile."""
+    global _out_of_use
+    is_all_ours, _out_of_use = not has_compiled(), 0
+    yield
+    _out_of_use = _compilations() if is_all_ours and not script_compiles() else 0
 
 
 def is_profiling() -> bool:
