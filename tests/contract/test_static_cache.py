@@ -41,14 +41,18 @@ def test_the_tokens_are_the_same(kind, samples, device, replays):  # noqa: F811
     assert len(replays) >= 3 * 7
 
 
-def test_the_guards_are_checked_only_for_an_answers_first_tokens(monkeypatch):
+@pytest.mark.parametrize(("is_broken", "guarded"), [(False, 1), (True, 7)])
+def test_the_guards_of_a_whole_graph_are_checked_only_for_an_answers_first_tokens(is_broken, guarded, monkeypatch):
     calls, cautiously = [], dynamo.call_cautiously
     with applied(remedies=["static-cache"]):
         model = decoder("gpt2")
+        if is_broken:
+            norm = type(model.transformer.ln_f)
+            monkeypatch.setattr(norm, "forward", torch.compiler.disable(norm.forward))
         completed(model, 5)
         monkeypatch.setattr(dynamo, "call_cautiously", lambda *args: calls.append(1) or cautiously(*args))
         completed(model, 5)
-    assert len(calls) == 1
+    assert len(calls) == guarded
 
 
 @pytest.mark.parametrize("way", ["between answers", "processor", "stopping", "subclass"])

@@ -6,7 +6,8 @@ SPEC = Spec(
     title="a static cache and CUDA graphs for decoding",
     does="Gives `generate()` a key-value cache of a fixed size, which is the next power of two, so that every new "
     "token has the same shapes. `cuda-graphs` comes with it, and replays each token's kernels with one launch. "
-    "`compile` then reaches those too.",
+    "`compile` then reaches those too. Where none of your code runs between tokens, the model is checked for changes "
+    "only at the start of each answer.",
     applies="Greedy or sampled `generate()` of a transformers decoder is launch-bound.",
     numbers="Attention also runs over the cache's empty places, which are masked.",
     steps_aside="For beam search, assistants, streamers, hooks, sliding windows and encoder-decoder models; where the "

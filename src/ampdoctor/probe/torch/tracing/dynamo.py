@@ -97,7 +97,9 @@ def whole_trace(function: Function, values: Sequence[Any]) -> CodeType | None:
     for trace in _trace_lister()(function.__code__):
         if trace.guard_manager.check(dict(zip(function.__code__.co_varnames, values))):
             code: CodeType = trace.code
-            return None if "__resume_at" in "".join(code.co_names) else code
+            names = " ".join(code.co_names)
+            # A break in a function's only call leaves it with neither a graph nor a place to resume at.
+            return code if "__compiled_fn" in names and "__resume_at" not in names else None
     return None
 
 
