@@ -78,7 +78,9 @@ def is_far_slower(blocks: Sequence[Block], reference: Sequence[Block]) -> bool:
     """By so much, and for so long, that no interval is needed."""
     if len(reference) < 3 or sum(block.steps * block.step_ms for block in blocks) < _FAR_FOR_MS:
         return False
-    return min(block.step_ms for block in blocks) > _FAR_RATIO * max(block.step_ms for block in reference)
+    # One hiccup among the reference's blocks must not leave that open.
+    bar_ms = _FAR_RATIO * max(mean_ms(reference), max(block.step_ms for block in reference) / 2)
+    return min(block.step_ms for block in blocks) > bar_ms
 
 
 def _by_interval(reference: Sequence[Block], other: Sequence[Block], paired: bool) -> Comparison:

@@ -150,6 +150,12 @@ def test_a_large_difference_needs_few_rounds():
     assert stats.compare(fast, slow).verdict == "slower"
 
 
+@pytest.mark.parametrize(("hiccup_ms", "verdict"), [(280, "slower"), (600, "undecided")])
+def test_a_hiccup_of_the_reference_leaves_a_far_slower_variant_open_only_if_it_comes_near(hiccup_ms, verdict):
+    fast = [Block(1, number, 1, ms) for number, ms in enumerate([*[130] * 20, hiccup_ms, 165])]
+    assert stats.compare(fast, [Block(1, 20, 1, 906), Block(1, 21, 1, 919)]).verdict == verdict
+
+
 def test_a_leak_limits_every_setting_but_those_with_its_cure():
     def entry(*names):
         return Setting(remedies=[RemedyUse(name) for name in names])
