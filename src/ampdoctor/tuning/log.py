@@ -33,10 +33,12 @@ class SearchLog:
             spread = ": {:.2f}x to {:.2f}x".format(*comparison.interval) if comparison.interval else ""
             self.note(timing, "dropped", "slower" if comparison.verdict == "slower" else f"no clear gain{spread}")
 
-    def final(self, ingredients: list[Ingredient], edits: list[SourceEdit]) -> list[Candidate]:
+    def final(self, ingredients: list[Ingredient], edits: list[SourceEdit], was_interrupted: bool) -> list[Candidate]:
         """With those called kept, and only those, that the recipe or the diff holds."""
         held = {each.summary for each in ingredients} | {edit.summary for edit in edits}
         gone = {"outcome": "gained at first, and is not in the recipe", "fate": "dropped"}
+        if was_interrupted and not ingredients:
+            gone = {"outcome": "gained, and was not confirmed", "fate": "open"}
         return [
             each
             if (each.summary in held) == (each.fate == "kept")

@@ -77,7 +77,8 @@ def tune_script(
     search, tuning, edited = (reached.search, reached.tuning, reached.edited) if reached else (None, None, None)
     record.command, record.recipe, record.edited = "tune", tuning, edited
     if search is not None:
-        record.candidates = search.log.final(tuning.ingredients if tuning else [], edited.edits if edited else [])
+        ingredients, edits = tuning.ingredients if tuning else [], edited.edits if edited else []
+        record.candidates = search.log.final(ingredients, edits, record.interrupted)
     if tuning is not None:
         _write_recipe(record, tuning, [folder / "recipe.toml", wanted.recipe])
     wrong = what_is_wrong(record) if tuning and not any(each.speedup is None for each in tuning.ingredients) else None

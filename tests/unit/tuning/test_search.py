@@ -177,6 +177,12 @@ def test_cudnns_autotuning_is_tried_once_convolutions_fill_the_shortened_step(co
     assert [each.name for each in search.best.timing.setting.remedies] == ["compile", *["cudnn"] * is_kept]
 
 
+@pytest.mark.parametrize(("was_interrupted", "fate"), [(True, "open"), (False, "dropped")])
+def test_a_gain_that_an_interruption_left_unconfirmed_stays_open(was_interrupted, fate):
+    log = search_on_wide_layers(lambda remedies: 0.5 if "compile" in remedies else 1).log
+    assert [each.fate for each in log.final([], [], was_interrupted) if "gained" in each.outcome] == [fate]
+
+
 def timed(setting, launch, *steps_ms):
     return Timing("", setting, blocks=tuple(Block(launch, number, 1, ms) for number, ms in enumerate(steps_ms)))
 
