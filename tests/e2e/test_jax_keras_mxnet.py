@@ -104,6 +104,24 @@ def test_its_cure_is_proven(project, name, framework):
     assert diagnosed(project, name, framework, ("--budget", "1"))["status"] == "proven"
 
 
+@pytest.mark.parametrize("value", ["3.0", "jnp.nan"])
+def test_a_script_that_stops_at_its_first_loss_is_blamed_on_an_overflow_only_if_fp32_goes_on(project, value):
+    script = f"""
+        import jax, jax.numpy as jnp
+        weight, x = jnp.ones((8, 8), jnp.float16), jnp.full((4, 8), {value}, jnp.float16)
+        step = jax.jit(jax.value_and_grad(lambda weight, x: jnp.log(jnp.exp(x @ weight).sum())))
+        while jnp.isfinite(step(weight, x)[0]):
+            pass
+        raise ValueError("the loss is NaN")
+    """
+    result = project.run(script, options=("--budget", "1"), code=0 if value == "3.0" else 3)
+    if value == "3.0":
+        overflow = result.finding("overflow")
+        assert (overflow["status"], overflow["where"][0]["line"]) == ("proven", 4)
+    else:
+        assert "The script failed as written" in result.err
+
+
 def test_half_weights_are_traced_to_the_line_that_made_them(project):
     project.write("""
         import jax, jax.numpy as jnp

@@ -25,6 +25,17 @@ _MEANINGS = {
     ),
     _TWO_DTYPES: "That operator was given tensors in two dtypes. Cast one to the other's, or run it inside autocast.",
 }
+# These stop a script at a value that is not finite, which may be a real overflow. So they explain nothing.
+_HINTS = {
+    r"The total norm of order .* is non-finite": (
+        "If the script has a GradScaler, leave error_if_nonfinite off: the scaler overflows now and then on purpose, "
+        "and skips those updates. Otherwise, `ampdoctor watch` finds the first value that is not finite."
+    ),
+}
+
+
+def next_step_after(error: str) -> str | None:
+    return meaning_of(error) or next((hint for pattern, hint in _HINTS.items() if re.search(pattern, error)), None)
 
 
 def meaning_of(error: str) -> str | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from ampdoctor.errors import AmpdoctorError, BadInput, OutOfMemory, ScriptFailed
 from ampdoctor.probe import wire
 from ampdoctor.process.ended import Ended
-from ampdoctor.process.precision_errors import meaning_of
+from ampdoctor.process.precision_errors import next_step_after
 from ampdoctor.process.target import Target, has_module
 
 _MARK = (
@@ -46,7 +46,7 @@ def explain(ended: Ended, target: Target, log: Path, timeout: float) -> Ampdocto
     if not ended.is_clean:
         cause = f"{error}\n" if error and error not in ended.output else ""
         how = "" if error else f": {ended.reason}"
-        next_step = meaning_of(error) or "Make it run on its own first."
+        next_step = next_step_after(error) or "Make it run on its own first."
         return (OutOfMemory if ended.is_out_of_memory else ScriptFailed)(
             f"The script failed as written{how}.{output}{cause}{next_step} Its whole output is in {log}."
         )

@@ -47,7 +47,8 @@ def examine_early_end(pool: ProcessPool) -> Examination | None:
 
 def _may_be_an_overflow(ended: Ended) -> bool:
     is_explained = ended.hung or ended.is_out_of_memory or meaning_of(ended.reason)
-    return ended.status.framework == "torch" and any(phase.half for phase in _phases(ended.status)) and not is_explained
+    is_half = any(phase.half for phase in _phases(ended.status))
+    return ended.status.framework in ("torch", "jax") and is_half and not is_explained
 
 
 def _phases(status: wire.Status) -> list[Phase]:

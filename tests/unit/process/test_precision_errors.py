@@ -16,12 +16,19 @@ def unscale_half_weights():
     scaler.unscale_(torch.optim.SGD([weight]))
 
 
+def clip_infinite_gradients():
+    weight = torch.ones(1, requires_grad=True)
+    (weight / 0).backward()
+    torch.nn.utils.clip_grad_norm_(weight, 1.0, error_if_nonfinite=True)
+
+
 @recent
 @pytest.mark.parametrize(
     ("fail", "advice"),
     [
         (lambda: torch.ones(2).half().masked_fill(torch.ones(2).bool(), -1e9), "torch.finfo"),
         (unscale_half_weights, "Leave them in fp32"),
+        (clip_infinite_gradients, "leave error_if_nonfinite off"),
         (lambda: torch.ones(2).bfloat16().numpy(), "NumPy has no bf16"),
         (lambda: torch.fft.rfft(torch.ones(4).bfloat16()), "no kernel"),
         (lambda: torch.linalg.cholesky(torch.eye(2).half()), "no kernel"),

@@ -52,7 +52,8 @@ class JaxAdapter(QueuedAdapter):
         self._latest: Any = None  # results, or the arguments that they have become
         self._learned: tuple[Program, Any] | None = None  # the latest training call and its result
         self._halved_at: list[wire.Site] | None = None  # known from the first training call on
-        self._owes_backward = self._finds_first = False
+        self._owes_backward, self._finds_first = False, measuring.follows_values
+        self.finiteness = wire.Finiteness(True) if measuring.follows_values else None
         self._inspecting: wire.Inspect | None = None
         self._inspection: wire.Inspection | None = None
         self._substitutes: dict[int, tuple[Any, Any]] = {}  # by the id of the array that a twin run has replaced
@@ -143,10 +144,8 @@ class JaxAdapter(QueuedAdapter):
         self._owes_backward = self._owes_backward or program.learns
         self._latest = (self._latest, call.args)
         self.model_begins(number, (call.function.name, program.parameters), program.learns, program.learns)
-        if self.timer.in_foreign_call or (self.measuring.cycle is None and not self.loop.step_count):
-            result = call.run()
-        else:
-            result = self._run(call, program, number)
+        only_watches = self.measuring.cycle is None and not (self.loop.step_count or self.twin or self.finiteness)
+        result = call.run() if self.timer.in_foreign_call or only_watches else self._run(call, program, number)
         self._latest = result
         if not self.timer.in_foreign_call and (program.multiplications or program.learns):
             if number not in self._programs:

@@ -199,6 +199,8 @@ class QueuedAdapter(Adapter):
     def fill_in(self, status: wire.Status) -> None:
         super().fill_in(status)
         status.overflow = self.finiteness.first if self.finiteness else None
+        if status.overflow and self.measuring.follows_values:
+            status.observed = self.observation()
 
     def follow_twin(self, order: wire.FollowTwin) -> wire.Steps[wire.TwinSteps]:
         assert self.twin is not None
