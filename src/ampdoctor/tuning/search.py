@@ -120,7 +120,8 @@ class Search:
 
     def _hidden_gains(self) -> list[Change]:
         """Where the host and the GPU take about as long, a remedy for either gains only with one for the other."""
-        return moves.joined(self._missed(1 / _SLIGHT_GAIN), self.best.timing.setting) if self._timer.on_gpu else []
+        harmless = [move for move in self._missed(1 / _SLIGHT_GAIN) if not moves.changes_results(move)]
+        return moves.joined(harmless, self.best.timing.setting) if self._timer.on_gpu else []
 
     def _missed(self, least_gain: float) -> list[Change]:
         """On the best setting so far. The nearest miss comes first."""

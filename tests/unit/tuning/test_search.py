@@ -309,6 +309,15 @@ def search_on_wide_layers(price, launches=0, judge=None, clock=lambda: 0.0, pack
     return search
 
 
+def test_fp8_that_gains_nothing_is_not_carried_into_a_recipe_by_others_gains():
+    def price(remedies):
+        together = {"compile", "cuda-graphs", "fp8-linear"} <= set(remedies)
+        return 0.5 if together else 0.8 if "compile" in remedies else 1
+
+    kept = {use.name for use in tuned_on_wide_layers(price, launches=1000).timing.setting.remedies}
+    assert "compile" in kept and "fp8-linear" not in kept
+
+
 def test_options_are_refined_for_as_long_as_that_gains():
     def price(remedies):
         gains = {
