@@ -55,7 +55,7 @@ def test_the_guards_of_a_whole_graph_are_checked_only_for_an_answers_first_token
     assert len(calls) == guarded
 
 
-@pytest.mark.parametrize("way", ["between answers", "processor", "stopping", "subclass"])
+@pytest.mark.parametrize("way", ["between answers", "processor", "stopping", "subclass", "replaced method"])
 def test_a_change_to_the_model_is_noticed_at_the_next_token(way, replays):  # noqa: F811
     def job():
         model = decoder("llama")
@@ -69,6 +69,11 @@ def test_a_change_to_the_model_is_noticed_at_the_next_token(way, replays):  # no
                 return super()._update_model_kwargs_for_generation(outputs, given, **options)
 
         model.__class__ = Changing if way == "subclass" else type(model)
+        if way == "replaced method":
+            update = model._update_model_kwargs_for_generation
+            model._update_model_kwargs_for_generation = lambda outputs, given, **options: (
+                change(given["attention_mask"]) or update(outputs, given, **options)
+            )
         options = {
             "processor": {"logits_processor": [lambda tokens, scores: change(tokens) or scores]},
             "stopping": {"stopping_criteria": [lambda tokens, _: change(tokens) or tokens[:, 0] < 0]},

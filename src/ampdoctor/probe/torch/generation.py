@@ -42,10 +42,12 @@ def caches_in(kwargs: dict[str, Any]) -> list[str]:
 def runs_library_code_alone(model: torch.nn.Module, kwargs: dict[str, Any]) -> bool:
     """Of a model without hooks: whether the script has no way to change it between two tokens."""
     parts = compat.all_parts(model)
+    replaced = {name for name in vars(model) if callable(getattr(type(model), name, None))}
     return (
         not (kwargs.get("logits_processor") or kwargs.get("stopping_criteria"))
         and all(kind.__module__.startswith(_LIBRARIES) for kind in set(map(type, parts)))
         and not any("forward" in vars(part) for part in parts)
+        and replaced <= {"prepare_inputs_for_generation"}  # PEFT's, since the script's own rules a static cache out
     )
 
 
