@@ -29,7 +29,7 @@ _MEANINGS = {
 _HINTS = {
     r"The total norm of order .* is non-finite": (
         "If the script has a GradScaler, leave error_if_nonfinite off: the scaler overflows now and then on purpose, "
-        "and skips those updates. Otherwise, `ampdoctor watch` finds the first value that is not finite."
+        "and skips those updates. Otherwise, make it run on its own first."
     ),
 }
 
