@@ -7,11 +7,15 @@ import msgspec
 
 from ampdoctor.record.setting import AS_WRITTEN, Change, RemedyUse, Setting
 from ampdoctor.remedies import catalog
-from ampdoctor.remedies.spec import Spec
+from ampdoctor.remedies.spec import Fidelity, Spec
 
 
 def specs_of(change: Change | Setting) -> list[Spec[Any]]:
     return [catalog()[use.name] for use in change.remedies]
+
+
+def changes_results(change: Change | Setting) -> bool:
+    return any(spec.fidelity is Fidelity.CHANGES for spec in specs_of(change))
 
 
 def options_of(use: RemedyUse) -> Any:

@@ -167,10 +167,6 @@ def expected_start_s(move: Change, kept: list[Ingredient]) -> float:
     return sum(each.start_up_s * cost(move) / cost(each.change) for each in kept if replaces(move, each.change))
 
 
-def changes_results(move: Change) -> bool:
-    return any(spec.fidelity is Fidelity.CHANGES for spec in specs_of(move))
-
-
 def is_light(move: Change) -> bool:
     """One remedy, which needs neither a restart nor the compiler."""
     return len(move.remedies) == 1 and not compiles(move) and not specs_of(move)[0].own_process

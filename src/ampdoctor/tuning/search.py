@@ -10,7 +10,7 @@ from functools import reduce
 
 from msgspec.structs import replace
 
-from ampdoctor.changes import describe
+from ampdoctor.changes import changes_results, describe
 from ampdoctor.measure import stats
 from ampdoctor.measure.timer import Race, Timer
 from ampdoctor.measure.timings import Timing
@@ -120,7 +120,7 @@ class Search:
 
     def _hidden_gains(self) -> list[Change]:
         """Where the host and the GPU take about as long, a remedy for either gains only with one for the other."""
-        harmless = [move for move in self._missed(1 / _SLIGHT_GAIN) if not moves.changes_results(move)]
+        harmless = [move for move in self._missed(1 / _SLIGHT_GAIN) if not changes_results(move)]
         return moves.joined(harmless, self.best.timing.setting) if self._timer.on_gpu else []
 
     def _missed(self, least_gain: float) -> list[Change]:
@@ -141,7 +141,7 @@ class Search:
                 # Shorter kernels can leave the host or the optimizer as the limit.
                 best = self.best.timing
                 found = moves.moves_for(self._record, best.setting.precision, self._allowed, best.step_ms)
-                self._try_each([each for each in found if moves.keeps_compiled_code(each) and not moves.compiles(each)])
+                self._try_each(list(filter(moves.keeps_compiled_code, found)))
                 self._try_slight_gains_together()
 
     def _verify(self) -> None:

@@ -9,7 +9,7 @@ from functools import cache, partial
 
 from msgspec import structs
 
-from ampdoctor.changes import specs_of
+from ampdoctor.changes import changes_results, specs_of
 from ampdoctor.measure.twin import agreement
 from ampdoctor.measure.twin.agreement import LOOSE, TIGHT, Bounds, Control, failed
 from ampdoctor.measure.twin.differences import size_of_movement
@@ -53,10 +53,10 @@ class Judge:
         written, candidate = Setting(), _precision_of(setting)
         if candidate == written:
             return Check(not self._is_broken, reason="its outputs are not finite" if self._is_broken else None)
-        changes_results = any(spec.fidelity is Fidelity.CHANGES for spec in specs_of(candidate))
+        is_inexact = changes_results(candidate)
         # A GradScaler skips its first updates, which a run in another precision makes.
-        if not (self._is_broken or self._has_scaler) or changes_results:
-            return self._loosely(written, candidate, steady=True, curve_decides=changes_results)
+        if not (self._is_broken or self._has_scaler) or is_inexact:
+            return self._loosely(written, candidate, steady=True, curve_decides=is_inexact)
         if candidate != _FP32:
             return structs.replace(self._loosely(_FP32, candidate, steady=True), against="fp32")
         if not self._is_broken:
