@@ -58,7 +58,7 @@ def compiled(monkeypatch, device):
 
     if device == "cpu":
         monkeypatch.setattr(
-            torch, "compile", lambda *args, mode=None, options=None, **rest: real(*args, **{"backend": backend, **rest})
+            torch, "compile", lambda *args, options=None, **rest: real(*args, **{"backend": backend, **rest})
         )
     return given
 
@@ -116,6 +116,40 @@ def test_a_compiled_network_has_the_other_forms_and_trains_as_written(monkeypatc
         names = [getattr(node.target, "__name__", "") for node in compiled]
         assert [names.count(name) for name in ("threshold", "autograd_function_apply", "max_pool2d")] == [1, 1, 2]
         assert [node.args[3] for node in compiled if node.target is torch.conv2d][1] == 1
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return (super().forward(x) + x).relu()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_network_with_batch_norms_moves_less_memory_than_under_torch_compile(monkeypatch, device):
+    from torch._inductor import config, graph
+
+    def noting_bytes(lowering, build=graph.GraphLowering.compile_to_module):
+        module = build(lowering)
+        fused = [node for node in lowering.scheduler.nodes if not node.is_extern()]
+        moved[-1] += sum(node.get_read_write_buffers_sizes() for node in fused)
+        return module
+
+    def job():
+        layers = [nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8)]
+        model = nn.Sequential(nn.BatchNorm2d(8), nn.Hardswish(), Residual(*layers)).to(device)
+        call = model if moved else torch.compile(model)
+        moved.append(0)
+        for _ in range(5):
+            model.zero_grad()
+            call(torch.randn(4, 8, 16, 16, device=device)).square().mean().backward()
+        return [weight.grad for weight in model.parameters()], list(model.buffers())
+
+    moved = []
+    monkeypatch.setattr(graph.GraphLowering, "compile_to_module", noting_bytes)
+    monkeypatch.setattr(config, "fx_graph_cache", False)
+    theirs, ours, said = twins(job, remedies=["compile"], device=device)
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+    assert said == ""
+    assert 0 < moved[1] < 0.95 * moved[0]
 
 
 @pytest.mark.parametrize("device", ["cpu"])

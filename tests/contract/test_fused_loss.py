@@ -176,5 +176,5 @@ def test_a_loss_that_the_script_makes_is_compiled_where_that_is_safe(monkeypatch
     assert (any("TracedGraph" in node for node in nodes), said) == (is_compiled, "")
 
 
-def with_partitioner(compile_own, function, mode=None, backend="aot_eager_decomp_partition"):
+def with_partitioner(compile_own, function, options=None, backend="aot_eager_decomp_partition"):
     return compile_own(function, backend=backend)

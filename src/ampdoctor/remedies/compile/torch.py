@@ -16,6 +16,7 @@ from ...probe.torch.tensors import tensors_in
 from ...probe.torch.tracing import dynamo
 from ...probe.torch.tracing.autocast_blocks import with_autocast_blocks
 from ...probe.torch.tracing.runs import Direct, Refused, Run, Runner
+from . import recomputing
 from .forms import in_faster_forms, nodes
 from .spec import Options
 
@@ -37,6 +38,7 @@ class Implementation(Remedy[Options]):
     def prepare(self, model: torch.nn.Module, undo: Patches) -> None:
         if not self._is_configured and self.job.tracing_obstacle(model) is None and dynamo.obstacle() is None:
             undo.enter_context(dynamo.cautious_compiler())
+            recomputing.count_reads_by_size(undo)
             self._is_configured = True
 
     def runner(self, inner: Runner) -> Runner:
@@ -49,7 +51,8 @@ class Compiled(Runner):
 
         super().__init__(self._call, graph)
         mode = "max-autotune-no-cudagraphs" if options.mode.startswith("max-autotune") else "default"
-        self._compile = partial(dynamo.compile_own, mode=mode)
+        tuning = {**dynamo.options_of_mode(mode), **recomputing.options_for(graph)}
+        self._compile = partial(dynamo.compile_own, options=tuning)
         has_own_functions = any(True for _ in graph.children())
         graph = in_faster_forms(graph)
         in_regions = by_regions(graph, self._region) if options.regional else None
@@ -58,7 +61,7 @@ class Compiled(Runner):
             self._compiled = dynamo.with_functions_cached(self._compiled)
         self._combined: Function | None = None
         if in_regions is None and _has_small_kernels(graph):
-            self._combined = dynamo.with_kernels_combined(with_autocast_blocks(graph), mode)
+            self._combined = dynamo.with_kernels_combined(with_autocast_blocks(graph), tuning)
         self._failure: str | None = None
 
     def start(self, inputs: Sequence[Any]) -> Run:

@@ -40,10 +40,18 @@ def compile_own(function: Function, **options: Any) -> Function:
     return compiled
 
 
-def with_kernels_combined(function: Function, mode: str) -> Function | None:
+def options_of_mode(mode: str) -> dict[str, Any]:
+    return dict(_module("_inductor").list_mode_options(mode))
+
+
+def with_kernels_combined(function: Function, options: dict[str, Any]) -> Function | None:
     """Independent kernels share a launch. That is experimental, so the backward pass is compiled, or fails, at once."""
-    options = {**_module("_inductor").list_mode_options(mode), "combo_kernels": True}
-    return _with_autograd_option("force_non_lazy_backward_lowering", compile_own(function, options=options))
+    # Reductions that share a launch share their block sizes too, which made BERT's backward pass far slower.
+    combining = {"combo_kernels": True, "combo_kernels_pointwise_only": True}
+    if not combining.keys() <= set(_module("_inductor").list_options()):
+        return None
+    compiled = compile_own(function, options={**options, **combining})
+    return _with_autograd_option("force_non_lazy_backward_lowering", compiled)
 
 
 def with_functions_cached(compiled: Function) -> Function:

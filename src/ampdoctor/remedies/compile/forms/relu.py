@@ -1,4 +1,7 @@
-"""A ReLU's backward pass reads its output. After a batch norm it can do with what the norm's backward pass reads."""
+"""A ReLU's backward pass reads its output. After a batch norm it can do with what the norm's backward pass reads.
+
+That gains only where the compiler then computes the mask again, which `recomputing` sees to.
+"""
 
 from __future__ import annotations
 
