@@ -11,9 +11,9 @@ import argparse
 import ast
 import math
 import os
+import runpy
 import sys
 import time
-import types
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
@@ -147,10 +147,10 @@ def main():
     else:
         searching = torch.nn.modules.module.register_module_forward_pre_hook(adopt)
     sys.argv, sys.path[0] = options.script, str(path.parent)
-    script = sys.modules["__main__"] = types.ModuleType("__main__")
-    script.__file__, script.__tick__ = str(path), steps.__next__
+    code = Ticking("__main__", str(path)).get_code("__main__")
     try:
-        exec(Ticking("__main__", str(path)).get_code("__main__"), vars(script))
+        # As `run_path` does. Holding the script's module here would make the remedy whole-step step aside.
+        runpy._run_module_code(code, {"__tick__": steps.__next__}, "__main__", script_name=str(path))
     finally:
         steps.close()
 

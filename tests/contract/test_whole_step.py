@@ -1,8 +1,10 @@
 """The whole step as one graph: it acts on ordinary loops, and every loop ends as it does when it runs as written."""
 
+import ast
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 from textwrap import indent
 from types import ModuleType
 
@@ -13,8 +15,9 @@ from in_process import DEVICES
 from recipes import applied
 
 from ampdoctor.remedies.fused_optimizer.recorded import RecordedUpdate
-from ampdoctor.remedies.whole_step import marks
+from ampdoctor.remedies.whole_step import marks, reach
 from ampdoctor.remedies.whole_step.piece import LastPiece
+from ampdoctor.remedies.whole_step.stretches import stretches_in
 
 pytestmark = recent
 WHOLE = ["cuda-graphs", "whole-step"]
@@ -191,6 +194,14 @@ def test_it_steps_aside_before_the_first_wrong_step(passes, case, device):
 def test_it_steps_aside_for_variables_that_are_reached_through_the_module(case):
     loop, helper = REACHED[case]
     assert "through their module" in assert_alike(loop, "cpu", helper=helper)
+
+
+def test_the_benchmarks_stopwatch_does_not_make_it_step_aside(monkeypatch):
+    monkeypatch.setattr(reach, "_reaches", {})
+    for file in (Path(__file__).parents[2] / "benchmarks" / name for name in ("plain.py", "models/mlp.py")):
+        reach.note(ast.parse(source := file.read_text()), str(file))
+    (stretch,) = stretches_in(source, str(file))[1]
+    assert reach.obstacle(stretch, compile(source, str(file), "exec"), "__main__") is None
 
 
 def test_a_module_may_use_the_jobs_other_variables_and_log_its_loss(passes):
