@@ -66,8 +66,7 @@ class Stepper:
             raise
 
     def lock_for(self, timing: Timing) -> contextlib.AbstractContextManager[None]:
-        """Compiling takes long and leaves the device idle, so other runs need not wait for it."""
-        return contextlib.nullcontext() if timing.starts_slowly else self._pool.lock.take()
+        return contextlib.nullcontext() if timing.starts_on_the_host else self._pool.lock.take()
 
     def warm_up(self, tally: Tally, most_steps: int = ENDLESS) -> None:
         setting = tally.timing.setting

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ampdoctor.changes import specs_of
+from ampdoctor.changes import options_of, specs_of
 from ampdoctor.probe import wire
 from ampdoctor.record.setting import Setting
 from ampdoctor.remedies.spec import Start
@@ -34,6 +34,12 @@ class Configuration:
     @property
     def starts_slowly(self) -> bool:
         return any(spec.start is not Start.QUICK for spec in specs_of(self.setting))
+
+    @property
+    def starts_on_the_host(self) -> bool:
+        """Compiling leaves the device idle for long, unless the compiler times its kernels."""
+        uses = zip(self.setting.remedies, specs_of(self.setting), strict=True)
+        return self.starts_slowly and not any(spec.times_kernels(options_of(use)) for use, spec in uses)
 
     @property
     def warm_up_steps(self) -> int:

@@ -168,6 +168,7 @@ class Spec(Generic[_Options]):
     allowance: str | None = None  # the word for `--allow`, where it changes results
     start: Start = Start.QUICK
     start_cost: Callable[[_Options], float] = lambda _: 1.0  # in proportion to that with other options
+    times_kernels: Callable[[_Options], bool] = lambda _: False  # for most of its start
     warm_up_steps: int = 3
     own_process: bool = False  # it cannot be undone, or has to act from the script's start
     half_only: bool = False
@@ -176,5 +177,6 @@ class Spec(Generic[_Options]):
     fixes_shapes: bool = False  # the model meets only a few under it
     changes_loading: bool = False
     bypasses_loader: bool = False
+    frees_the_host: bool = False  # and leaves the kernels as they are
     keeps_compiled_code: bool = False  # it can be added to a compiled model without compiling again
     differs_in_recipe: bool = False  # as a proof it does what its edit does, which a recipe cannot safely do

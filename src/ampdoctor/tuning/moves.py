@@ -172,6 +172,10 @@ def is_light(move: Change) -> bool:
     return len(move.remedies) == 1 and not compiles(move) and not specs_of(move)[0].own_process
 
 
+def frees_the_host(move: Change) -> bool:
+    return any(spec.frees_the_host for spec in specs_of(move))
+
+
 def keeps_compiled_code(move: Change) -> bool:
     return bool(move.remedies) and all(spec.keeps_compiled_code for spec in specs_of(move))
 

@@ -10,7 +10,7 @@ from functools import reduce
 
 from msgspec.structs import replace
 
-from ampdoctor.changes import changes_results, describe
+from ampdoctor.changes import describe
 from ampdoctor.measure import stats
 from ampdoctor.measure.timer import Race, Timer
 from ampdoctor.measure.timings import Timing
@@ -25,6 +25,7 @@ from ampdoctor.rules.wording import times
 from ampdoctor.tuning import moves
 from ampdoctor.tuning.log import SearchLog
 from ampdoctor.tuning.memory_limit import MemoryLimit
+from ampdoctor.tuning.misses import Misses
 
 # A small budget is spread over this many tries, which stay within these lengths.
 _TRIES, _SHORTEST_TRY_S, _LONGEST_TRY_S = 30, 1.5, 3.0
@@ -32,7 +33,7 @@ _TRIES, _SHORTEST_TRY_S, _LONGEST_TRY_S = 30, 1.5, 3.0
 _SECOND_LOOK_SHARE, _LONGEST_LOOK_S = 0.15, 15.0
 # Compiling is started only with this much budget left, and is cut off at the budget's end, or after the least time.
 _SECONDS_TO_COMPILE, _LEAST_COMPILE_S = 45.0, 30.0
-_SLIGHT_GAIN, _SURE_GAIN, _CLEAR_GAIN = 1.01, 1.015, 1.1
+_SURE_GAIN, _CLEAR_GAIN = 1.015, 1.1
 # These ask for more than fp32 and bf16 do: loss scaling, or a change of flags. Any change is a small risk.
 _HANDICAPS, _USUAL_HANDICAP = {"fp16": 1.1, "tf32": 1.08, "ieee": 1.2}, 1.05
 
@@ -42,15 +43,6 @@ class Best:
     timing: Timing
     ingredients: list[Ingredient]
     check: Check | None = None
-
-
-@dataclass(frozen=True)
-class _Miss:
-    """A change that was not slower than a best setting, and gained too little on it."""
-
-    base: Timing
-    move: Change
-    speedup: float
 
 
 class Search:
@@ -72,7 +64,7 @@ class Search:
         self._try_s = max(_SHORTEST_TRY_S, min(_LONGEST_TRY_S, deadline / _TRIES))
         self.log = SearchLog()
         self.best = Best(self._written, [])
-        self._misses: list[_Miss] = []
+        self._misses = Misses()
         self._failed: list[Change] = []
         self._raced: set[str] = set()
 
@@ -89,15 +81,16 @@ class Search:
                 return
         found = moves.moves_for(self._record, self.best.timing.setting.precision, self._allowed)
         cheap = [move for move in found if not moves.compiles(move)]
-        self._try_each(cheap)
         # One remedy can hide another's gain: kernels do not matter while the host is the limit.
-        self._try_each(cheap)
+        while self._try_each(cheap) or self._try_freeing_the_host(cheap):
+            pass
         if self._try_other_precisions():
             self._try_each(cheap)
-        self._try_slight_gains_together()
+        self._try_each(list(filter(moves.frees_the_host, self._moves_by_now())))
+        self._try_each(self._misses.slight_gains(self.best.timing))
         self._prune()
         self._try_in_turn(moves.together_first(list(filter(moves.compiles, found))))
-        self._try_in_turn(self._hidden_gains())
+        self._try_in_turn(self._misses.all_together(self.best.timing) if self._timer.on_gpu else [])
         self._try_in_turn(moves.refinements(self._record, self.best.timing.setting, self.best.timing.step_ms))
         self._verify()
 
@@ -111,22 +104,14 @@ class Search:
         timed = [timing for timing in self.log.timings if timing.blocks or timing.error]
         return [*self.log.rejected, *self._variants.distinct(), *timed]
 
-    def _try_each(self, changes: list[Change]) -> None:
-        for change in changes:
-            self._try(change)
+    def _try_each(self, changes: list[Change]) -> bool:
+        """Whether any was kept."""
+        return sum(map(self._try, changes)) > 0
 
-    def _try_slight_gains_together(self) -> None:
-        self._try_each(moves.joined(list(filter(moves.is_light, self._missed(_SLIGHT_GAIN))), self.best.timing.setting))
-
-    def _hidden_gains(self) -> list[Change]:
-        """Where the host and the GPU take about as long, a remedy for either gains only with one for the other."""
-        harmless = [move for move in self._missed(1 / _SLIGHT_GAIN) if not changes_results(move)]
-        return moves.joined(harmless, self.best.timing.setting) if self._timer.on_gpu else []
-
-    def _missed(self, least_gain: float) -> list[Change]:
-        """On the best setting so far. The nearest miss comes first."""
-        misses = [each for each in self._misses if each.base is self.best.timing and each.speedup > least_gain]
-        return [each.move for each in sorted(misses, key=lambda each: -each.speedup)]
+    def _try_freeing_the_host(self, found: list[Change]) -> bool:
+        if self._try_each([move for move in found if moves.frees_the_host(move) and moves.is_light(move)]):
+            return True
+        return any(map(self._try, self._misses.quick_pairs(self.best.timing, found)))
 
     def _try_other_precisions(self) -> bool:
         before = self.best.timing
@@ -139,10 +124,12 @@ class Search:
         for move in slow:
             if self._try(move):
                 # Shorter kernels can leave the host or the optimizer as the limit.
-                best = self.best.timing
-                found = moves.moves_for(self._record, best.setting.precision, self._allowed, best.step_ms)
-                self._try_each(list(filter(moves.keeps_compiled_code, found)))
-                self._try_slight_gains_together()
+                self._try_each(list(filter(moves.keeps_compiled_code, self._moves_by_now())))
+                self._try_each(self._misses.slight_gains(self.best.timing))
+
+    def _moves_by_now(self) -> list[Change]:
+        best = self.best.timing
+        return moves.moves_for(self._record, best.setting.precision, self._allowed, best.step_ms)
 
     def _verify(self) -> None:
         """Where the twin run fails, the ingredient that broke it goes, and those after it are tried again."""
@@ -239,10 +226,13 @@ class Search:
         gain = stats.compare(written.blocks, subject.blocks).speedup
         own = [] if subject is written else [Ingredient(subject.name, Change(precision=subject.name), gain, 0.0)]
         mends = [move for move in moves.finding_moves(self._record, self._allowed) if not moves.compiles(move)]
-        if not mends or not (subject := self._as_in_recipe(subject)).blocks:
+        found = moves.moves_for(self._record, subject.setting.precision, self._allowed)
+        if not (mends or any(map(moves.frees_the_host, found))) or not (subject := self._as_in_recipe(subject)).blocks:
             return
         self.best = Best(subject, own)
         self._try_each(mends)
+        if self.best.timing.step_ms * _CLEAR_GAIN > leader.timing.step_ms:
+            self._try_freeing_the_host(found)
         if self.best.ingredients != own:
             race = self._race(leader.timing.anew())
             if race.comparison is None or race.comparison.speedup < 1:
@@ -280,8 +270,7 @@ class Search:
         adds = bool(best.ingredients) and moves.is_light(move) and (comparison.interval or (0, 0))[0] > _SURE_GAIN
         if comparison.verdict != "faster" and not (cures or adds):
             self.log.note_no_gain(tried, comparison)
-            if comparison.verdict != "slower" and move.remedies:
-                self._misses.append(_Miss(best.timing, move, comparison.speedup))
+            self._misses.note(best.timing, move, comparison.speedup)
             return False
         if self.limit and not self.limit.fits(tried):
             self.log.note(tried, "dropped", "faster, but over the limit on memory")
@@ -315,6 +304,8 @@ class Search:
                 ingredient.speedup = 1 / comparison.speedup
             elif (ingredient.speedup <= 1 or _is_idle(comparison, on_trial)) and self._may_stand(without):
                 self.log.note(without, "dropped", "as fast, so it was dropped")
+                self._misses.carry_over(self.best.timing, without)
+                self._misses.note(without, ingredient.change, 1.0)
                 self.best = Best(without, others)
 
     def _may_stand(self, timing: Timing) -> bool:

@@ -18,7 +18,7 @@ _LOSSES = ("log_softmax", "nll_loss")
 
 
 def workload_of(record: Record, profile: Profile | None, step_ms: float = math.inf) -> Workload:
-    """Remedies that have cut the step to `step_ms` leave the heavy kernels much as they were, so their share grows."""
+    """Remedies that have cut the step to `step_ms` leave the heavy kernels and the launches, whose shares grow."""
     script, environment = record.script or Script(), record.environment
     operators = profile.operators if profile else []
     busy_ms = (profile.busy_ms if profile else 0.0) or 1.0
@@ -60,6 +60,6 @@ def workload_of(record: Record, profile: Profile | None, step_ms: float = math.i
         optimizer_share=sum(op.ms for op in operators if op.kind == "optimizer") / busy_ms,
         communication_share=(profile.ledger.get("communication", 0.0) if profile else 0.0) / busy_ms,
         upload_share=sum(ms for op in operators for name, ms in op.kernels.items() if "HtoD" in name) / busy_ms,
-        launch_share=_LAUNCH_MS * sum(op.launches for op in operators) / busy_ms,
+        launch_share=_LAUNCH_MS * sum(op.launches for op in operators) / min(busy_ms, step_ms),
         busy_share=busy_ms / profile.step_ms if profile and profile.step_ms else 1.0,
     )

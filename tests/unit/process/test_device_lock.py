@@ -2,12 +2,18 @@
 
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 from conftest import GRADIENTS, QUICK
 
+from ampdoctor.measure.stepper import Stepper
+from ampdoctor.measure.timings import Timing
 from ampdoctor.process.device_lock import DeviceLock
 from ampdoctor.process.workspace import home
+from ampdoctor.record.profile import Device
+from ampdoctor.record.script import Script
+from ampdoctor.record.setting import Setting, use
 
 
 @pytest.fixture(autouse=True)
@@ -59,3 +65,10 @@ def test_a_run_takes_no_steps_during_another_runs_turn(project, monkeypatch, tmp
         before = steps()
     project.finish(process)
     assert before < 10 < steps()
+
+
+@pytest.mark.parametrize(("mode", "holds_the_turn"), [("default", False), ("max-autotune-no-cudagraphs", True)])
+def test_compiling_holds_the_turn_only_if_it_times_kernels(mode, holds_the_turn):
+    stepper = Stepper(SimpleNamespace(lock=DeviceLock()), Device("cuda"), Script())
+    with stepper.lock_for(Timing("", Setting().changed(use("compile", mode=mode)))):
+        assert has_to_wait() == holds_the_turn

@@ -72,10 +72,9 @@ class Runs:
                 done, total = 0, max(conditions.steps, conditions.curve_steps)
                 while done < total and run.failure is None:
                     pool.options.progress(f"Twin run of {name}, step {done} of {total}")
-                    # Compiling leaves the device idle, so other runs need not wait for it.
                     compiles = twin.starts_slowly and not done
                     order = _next_order(conditions, done, total, twin.warm_up_steps if compiles else _STEPS_AN_ORDER)
-                    with nullcontext() if compiles else pool.lock.take():
+                    with nullcontext() if compiles and twin.starts_on_the_host else pool.lock.take():
                         replies = launch.request(order, for_probe(setting), pool.options.timeout, setting != Setting())
                     _add(run, replies, order.detailed)
                     done += order.steps

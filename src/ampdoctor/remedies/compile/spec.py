@@ -20,13 +20,17 @@ class Options:
     def has_graphs(self) -> bool:
         return self.mode in ("reduce-overhead", "max-autotune")
 
+    @property
+    def autotunes(self) -> bool:
+        return self.mode.startswith("max-autotune")
+
 
 def _suggest(workload: Workload) -> Options | None:
     return Options(regional=workload.operators > _MANY_OPERATORS) if workload.has_model else None
 
 
 def _refine(workload: Workload) -> list[Options]:
-    """Autotuning takes several times as long, and only finds other kernels for the heavy operators."""
+    """Autotuning takes many times as long, and only finds other kernels for the heavy operators."""
     may_gain = workload.on_gpu and workload.fixed_shapes and workload.heavy_share > _SMALLEST_HEAVY_SHARE
     regional = workload.operators > _MANY_OPERATORS
     return [Options("max-autotune-no-cudagraphs", regional)] * may_gain + [Options()] * regional
@@ -80,8 +84,7 @@ SPEC = Spec(
     edit=_edit,
     implies=lambda options: ["cuda-graphs"] if options.has_graphs else [],
     start=Start.COMPILES,
-    start_cost=lambda options: (
-        (10 if options.mode.startswith("max-autotune") else 1) * (0.4 if options.regional else 1)
-    ),
+    start_cost=lambda options: (15 if options.autotunes else 1) * (0.4 if options.regional else 1),
+    times_kernels=lambda options: options.autotunes,
     warm_up_steps=6,
 )

@@ -50,7 +50,7 @@ class Compiled(Runner):
         from .regions import by_regions  # torch's passes are slow to import, and every run loads this file
 
         super().__init__(self._call, graph)
-        mode = "max-autotune-no-cudagraphs" if options.mode.startswith("max-autotune") else "default"
+        mode = "max-autotune-no-cudagraphs" if options.autotunes else "default"
         tuning = {**dynamo.options_of_mode(mode), **recomputing.options_for(graph)}
         self._compile = partial(dynamo.compile_own, options=tuning)
         has_own_functions = any(True for _ in graph.children())

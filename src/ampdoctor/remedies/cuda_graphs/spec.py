@@ -47,5 +47,6 @@ SPEC = Spec(
     edit_may_fail=True,  # torch's own CUDA graphs refuse some scripts that ours accept
     start=Start.TRACES,
     warm_up_steps=8,
+    frees_the_host=True,
     keeps_compiled_code=True,
 )

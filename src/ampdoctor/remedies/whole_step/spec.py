@@ -42,5 +42,6 @@ SPEC = Spec(
     start=Start.TRACES,
     warm_up_steps=10,
     own_process=True,
+    frees_the_host=True,
     keeps_compiled_code=True,
 )
