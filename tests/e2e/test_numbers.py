@@ -216,6 +216,30 @@ def test_watch_follows_a_collapsing_scale_into_the_backward_pass_on_each_rank(pr
     assert [each["first"]["place"]["line"] for each in saved] == [10, 10]
 
 
+@pytest.mark.parametrize("stops", [False, True], ids=["the weights are spoilt", "the script stops"])
+def test_watch_finds_a_derivative_that_is_not_finite_behind_a_finite_loss(project, stops):
+    project.write(f"""
+        import torch
+        class Length(torch.nn.Linear):
+            def forward(self, x):
+                return super().forward(x).square().sum(1).sqrt()
+        model, hooked = Length(4, 4, bias=False), []
+        model.weight.register_hook(hooked.append)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for step in range(1, 13):
+            for part in range(2):
+                model(torch.randn(2, 4) * ((step, part) != (7, 0))).mean().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite={stops})
+            optimizer.step(), optimizer.zero_grad()
+        print(len(hooked))
+    """)
+    result = project.finish(project.start("watch", "train.py"), int(stops))
+    assert "in step 7, the loss is finite, and its gradients are not" in result.err
+    assert "train.py:5, in module Length" in result.err and "in the backward pass" in result.err
+    assert result.out == ("" if stops else "24\n")
+    assert stops or "It reproduces" in project.call("repro", "ampdoctor-watch/step-7.json").out
+
+
 def test_watch_follows_the_thread_that_trains(project):
     loop = """
         import threading

@@ -437,8 +437,8 @@ def scale_of(scaler: Any) -> torch.Tensor | None:
     return getattr(scaler, "_scale", None)
 
 
-def forward_hooks(module: torch.nn.Module) -> dict[int, Any]:
-    return module._forward_hooks
+def hooks_on_results(module: torch.nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_hooks, module._backward_hooks, module._backward_pre_hooks]
 
 
 def has_module_hooks(module: torch.nn.Module) -> bool:

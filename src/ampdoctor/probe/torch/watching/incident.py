@@ -17,7 +17,8 @@ from .. import compat
 from ..autocasting import own_autocast
 from ..models import named_modules, unwrapped
 from ..ranks import own_rank, rank_count
-from ..tensors import map_tensors, tensors_in
+from ..tensors import floats_in, map_tensors, tensors_in
+from ..values.ranges import is_broken
 from ..values.replay import can_repeat, leaving_no_trace
 from .recording import Recording
 
@@ -36,14 +37,14 @@ class Call:
     site: wire.Site | None
 
 
-def repeat(call: Call, weights: dict[int, torch.Tensor]) -> Recording | None:
+def repeat(call: Call, weights: dict[int, torch.Tensor], backward: bool) -> Recording | None:
     """`weights` take the place of the model's own, by id. The job's model, hooks and gradients stay out of it."""
     module = unwrapped(call.module)
     if not can_repeat(module):
         return None
     shared: dict[int, Any] = {}
     for part in module.modules():
-        shared[id(compat.forward_hooks(part))] = type(compat.forward_hooks(part))()
+        shared.update({id(hooks): type(hooks)() for hooks in compat.hooks_on_results(part)})
         for name, value in vars(part).items():
             if not name.startswith("_") and not isinstance(value, (list, dict, torch.nn.Module)):
                 shared[id(value)] = value  # such as a trainer or a logger
@@ -56,8 +57,11 @@ def repeat(call: Call, weights: dict[int, torch.Tensor]) -> Recording | None:
             }
         )
     for weight in module.parameters():
-        stored = weights.get(id(weight))
-        shared[id(weight)] = weight if stored is None else torch.nn.Parameter(stored.to(weight.device))
+        if backward or id(weight) in weights:  # a weight's own hooks must not see our gradients
+            values = weights.get(id(weight), weight).detach().to(weight.device)
+            shared[id(weight)] = torch.nn.Parameter(values, weight.requires_grad)
+        else:
+            shared[id(weight)] = weight
     twin = (
         copy.deepcopy(module, shared).train(call.is_training)
         if call.is_training != module.training
@@ -68,9 +72,20 @@ def repeat(call: Call, weights: dict[int, torch.Tensor]) -> Recording | None:
     args, kwargs = map_tensors(lambda tensor: tensor.detach().to(device, copy=True), call.inputs)
     with leaving_no_trace(twin, call.device), own_autocast(call.device, call.autocast):
         torch.cuda.set_rng_state(call.random_state) if call.device == "cuda" else torch.set_rng_state(call.random_state)
-        with recording:
-            twin(*args, **kwargs)
+        with recording, torch.set_grad_enabled(backward):
+            output = twin(*args, **kwargs)
+    if backward and (recording.overflow or not _spoils_gradients(twin, output, recording)):
+        return None
     return recording if recording.overflow else None
+
+
+def _spoils_gradients(module: torch.nn.Module, output: Any, recording: Recording) -> bool:
+    """The loss's gradient is not known, so zero stands for it. A derivative that spoils zero spoils any."""
+    outputs = [each for each in floats_in(output) if each.requires_grad]
+    trained = [weight for weight in module.parameters() if weight.requires_grad]
+    with recording:
+        gradients = torch.autograd.grad(outputs, trained, list(map(torch.zeros_like, outputs)), allow_unused=True)
+    return is_broken(gradients)
 
 
 def save(

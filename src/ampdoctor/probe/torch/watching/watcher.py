@@ -21,6 +21,7 @@ from ..runner import Listener, SettingRunner
 from ..taps import module_paths
 from ..tensors import floats_in, map_tensors, tensors_in
 from ..values.inspecting import are_weights_finite
+from ..values.ranges import is_broken
 from . import incident
 from .incident import Call
 from .readings import Readings
@@ -28,6 +29,7 @@ from .recording import Recording
 from .snapshots import Snapshots
 
 _OUTPUT, _LOSS, _SCALE = "the model's output is not finite", "the loss is not finite", "the loss scale has collapsed"
+_GRADIENTS = "the loss is finite, and its gradients are not"
 _UNFINISHED = "the job ended before the backward pass, with a value that is not finite"
 # A value that is not finite spreads along its row, so one column of a large output is enough.
 _MOST_VALUES = 1 << 20
@@ -60,6 +62,7 @@ class Watcher(Listener):
         self._readings: Readings[tuple[str, list[Call]]] = Readings()
         self._snapshots = Snapshots()
         self._calls: list[Call] = []  # since the last backward pass
+        self._sound_calls: list[Call] = []  # of the latest step with a finite loss
         self._output: torch.Tensor | None = None  # of the latest call. It is read only if no loss follows
         self._site: wire.Site | None = None
         self._step, self._sound_until = 1, 0
@@ -150,6 +153,9 @@ class Watcher(Listener):
                 self._job.busy = True
                 if recording := _repeated(call, {}):
                     return self._report(_UNFINISHED, call, recording)
+            if self.is_on and self._open is None and self._has_spoilt_gradients():
+                self._job.busy = True
+                self._report(_GRADIENTS, *self._in_backward_pass() or (self._sound_calls[-1], None))
             if self._open is not None and self.is_on:
                 self._report(*self._open, self._live if self._live and self._live.overflow else None)
 
@@ -158,7 +164,10 @@ class Watcher(Listener):
             is_sound = value >= 1 if what == _SCALE else value < math.inf if what == _OUTPUT else math.isfinite(value)
             if calls and not is_sound:
                 return self._explain(what, calls)
-            self._sound_until = calls[-1].step if calls and what == _LOSS else self._sound_until
+            if calls and what == _LOSS:
+                self._sound_until = calls[-1].step
+                of_step = [call for call in (*self._sound_calls, *calls) if call.step == self._sound_until]
+                self._sound_calls = of_step[-_MOST_CALLS_A_STEP:]
 
     def _explain(self, what: str, calls: list[Call]) -> None:
         was_busy, self._job.busy = self._job.busy, True
@@ -166,11 +175,25 @@ class Watcher(Listener):
             for call in calls if what != _SCALE else ():
                 if recording := _repeated(call, self._weights()[1]):
                     return self._report(what, call, recording)
+            if not are_weights_finite(self._job) and (found := self._in_backward_pass()):
+                return self._report(_GRADIENTS, *found)
         finally:
             self._job.busy = was_busy
         self._open = what, calls[-1]
         if compat.has_compiled() or not are_weights_finite(self._job):
             self._report(what, calls[-1], None)
+
+    def _has_spoilt_gradients(self) -> bool:
+        """Under a GradScaler they are now and then meant to be."""
+        if self._job.precision.scaling.scalers or not self._sound_calls:
+            return False
+        return is_broken([weight.grad for module in self._job.registry.modules() for weight in module.parameters()])
+
+    def _in_backward_pass(self) -> tuple[Call, Recording] | None:
+        """Of the last step whose loss was finite. Its update may be what spoilt the weights."""
+        weights = self._weights()[1]
+        found = ((call, _repeated(call, weights, backward=True)) for call in self._sound_calls)
+        return next(((call, recording) for call, recording in found if recording), None)
 
     def _follow_live(self, call: Call) -> None:
         """The fault is in the loss or the backward pass, which only the job itself can run. Its next steps are read."""
@@ -201,11 +224,12 @@ class Watcher(Listener):
     def _report(self, what: str, call: Call, recording: Recording | None) -> None:
         step, weights = self._weights()
         incident.save(self._folder, what, call, recording, weights, step)
-        self.is_on, self._calls, self._snapshots, self._readings = False, [], Snapshots(), Readings()
+        self.is_on, self._calls, self._sound_calls = False, [], []
+        self._snapshots, self._readings = Snapshots(), Readings()
 
 
-def _repeated(call: Call, weights: dict[int, torch.Tensor]) -> Recording | None:
+def _repeated(call: Call, weights: dict[int, torch.Tensor], backward: bool = False) -> Recording | None:
     try:
-        return incident.repeat(call, weights)
+        return incident.repeat(call, weights, backward)
     except Exception:  # a model that cannot be copied, or no memory to spare
         return None
