@@ -145,8 +145,8 @@ def test_a_network_with_batch_norms_moves_less_memory_than_under_torch_compile(m
 
     moved = []
     monkeypatch.setattr(graph.GraphLowering, "compile_to_module", noting_bytes)
-    monkeypatch.setattr(config, "fx_graph_cache", False)
-    theirs, ours, said = twins(job, remedies=["compile"], device=device)
+    with config.patch(fx_graph_cache=False):
+        theirs, ours, said = twins(job, remedies=["compile"], device=device)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
     assert said == ""
     assert 0 < moved[1] < 0.95 * moved[0]
@@ -159,5 +159,15 @@ def test_a_graph_whose_kernels_cannot_be_combined_is_compiled_as_usual(monkeypat
 
     monkeypatch.setattr(dynamo, "with_kernels_combined", lambda *_: fail)
     model = nn.Linear(2, 2)
-    *_, said = twins(lambda: [model(torch.ones(2)) for _ in range(5)], remedies=["compile"])
+    *_, said = twins(lambda: [model(torch.ones(2)) for _ in range(9)], remedies=["compile"])
     assert compiled and said == ""
+
+
+def test_the_compilers_own_error_is_named(monkeypatch):
+    def fail(*_, **__):
+        raise OSError("the disk is full")
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", fail)
+    model = nn.Linear(2, 2)
+    *_, said = twins(lambda: [model(torch.ones(2)) for _ in range(9)], remedies=["compile"])
+    assert "the compiler failed: OSError: the disk is full" in said

@@ -62,7 +62,7 @@ def compiled(monkeypatch):
         raise dynamo.compiler_errors()("no C++ compiler")
 
     def compile_own(function, real=dynamo.compile_own, **options):
-        if "mode" not in options:
+        if "options" not in options:
             return real(function, **options)
         found.append(function)
         return fail if len(found) == found.failing else function

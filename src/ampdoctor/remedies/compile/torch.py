@@ -95,7 +95,7 @@ class Compiled(Runner):
         try:
             yield
         except dynamo.compiler_errors() as error:
-            self._failure = f"the compiler failed: {headline_of(error)}"
+            self._failure = f"the compiler failed: {headline_of(getattr(error, 'inner_exception', error))}"
 
 
 def _has_small_kernels(graph: torch.fx.GraphModule) -> bool:
