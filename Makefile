@@ -62,9 +62,9 @@ $(BIN)/uv:
 
 .venv/.dev: pyproject.toml | $(BIN)/uv
 	$(UV) --python .venv $(TORCH) -e ".[dev]"
-	$(BIN)/python -m compileall -q src
-	-$(BIN)/python -c "import accelerate, lightning, mlflow, torch._inductor.compile_fx, transformers.trainer, wandb"
-	KERAS_BACKEND=jax $(BIN)/python -c "import equinox, flax.linen, keras, optax"
+	$(BIN)/python -c "import accelerate, lightning, torch._inductor.compile_fx, transformers.trainer" & \
+	$(BIN)/python -m compileall -q src; $(BIN)/python -c "import mlflow, wandb"; \
+	KERAS_BACKEND=jax $(BIN)/python -c "import equinox, flax.linen, keras, optax"; wait
 	touch .venv/.demo $@
 
 # Apart, since transformers would import TensorFlow wherever it finds it, and MXNet needs an old numpy.

@@ -66,14 +66,14 @@ def test_an_overflow_is_found_where_the_script_keeps_it_from_the_backward_pass(p
         import itertools, math, torch
         model = torch.nn.Linear(8, 1)
         model.weight.data.fill_(1)
-        optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+        def update(): model.bias.data -= 1e-6 * model.bias.grad; model.zero_grad()  # an optimizer is slow to import
         for step in itertools.count():
             with torch.autocast("cpu", torch.float16):
                 loss = model(torch.full((4, 8), -3e4 if step >= {first} else 0.1)).float().mean()
             if not math.isfinite(loss.item()):
                 {guard}
             loss.backward()
-            optimizer.step()
+            update()
     """
     finding = project.run(script, options=("--budget", 1)).finding("overflow")
     assert (finding["where"][0]["line"], finding["status"]) == (8, "proven")
@@ -96,6 +96,8 @@ def test_an_overflow_between_models_with_half_weights_is_not_said_to_happen_in_f
     finding = result.finding("overflow")
     assert (finding["where"][0]["line"], finding["status"]) == (7, status)
     assert "precision is not the cause" not in " ".join(result.out.split())
+    errors = [result.variant(name).get("error") for name in ("fp32", "bf16")]
+    assert errors == ["could not be switched: its operators ran in fp16"] * 2
 
 
 def test_a_harmless_infinity_is_not_blamed_for_a_slip_in_the_first_step(project):

@@ -25,7 +25,6 @@ _MB = 2**20
 _UNKNOWN_MEMORY_MB = 16_384
 # A leak may fill this much before the script is restarted. The CPU's memory is also other programs'.
 _USABLE_MEMORY, _USABLE_HOST_MEMORY = 0.7, 0.25
-_MOST_POISONINGS = 2
 # A remedy that needs no compiler has hung if it takes this much longer than its steps should.
 _PATIENCE_S, _PATIENCE_FACTOR = 60, 20
 _LONGEST_COLD_BLOCK_S = 1.0
@@ -51,7 +50,6 @@ class Stepper:
         self._cold_shapes = 0  # in the latest block
         self._cold_shape_s: dict[str, float] = {}  # by setting: the least that a step with a new shape has taken
         self._input_values = self._usual_steps = 0  # in the blocks with the script's own batch size
-        self._poisonings = 0
 
     def send(self, tally: Tally, order: wire.Order[_Reply]) -> list[_Reply]:
         timing, timeout = tally.timing, self._pool.options.timeout
@@ -165,10 +163,9 @@ class Stepper:
         mishap = Mishap(tally.timing.setting.key, self._pool.step, "the weights stopped being finite")
         self._pool.note_mishap(tally.timing, mishap)
         # NaN weights would spoil every other variant, and run faster too. Alone, a setting shows if it was the cause.
-        if tally.timing.alone or self._poisonings >= _MOST_POISONINGS or self._pool.several_nodes:
+        if tally.timing.alone or self._pool.several_nodes:
             tally.timing = replace(tally.timing, finite=False)
             return
-        self._poisonings += 1
         tally.timing = replace(tally.timing, alone=True)
         self._pool.release()
         raise LaunchLost(Failure(Blame.ANOTHER_SETTING))

@@ -148,10 +148,13 @@ def _failure(timing: Timing, profile: Profile | None) -> str | None:
         return f"{_NOT_SWITCHED} {dtype}"
     if not sum(times.values()):
         return None
-    half_share = sum(times.get(dtype, 0.0) for dtype in HALF) / sum(times.values())
+    in_half = {dtype: ms for dtype, ms in times.items() if dtype in HALF and ms}
+    others = {dtype: ms for dtype, ms in (times if timing.name in HALF else in_half).items() if dtype != timing.name}
     if timing.name in HALF:
         # cuDNN's recurrent layers run in fp16 under either autocast, which `ran_in` shows.
-        applied = timing.name in times or (half_share > 0 and profile.time_in("rnn") > 0)
+        applied = timing.name in times or (bool(in_half) and profile.time_in("rnn") > 0)
     else:
-        applied = half_share < _MOST_HALF_IN_FP32
-    return None if applied else f"{_NOT_SWITCHED} {max(times, key=times.__getitem__)}"
+        applied = sum(in_half.values()) < _MOST_HALF_IN_FP32 * sum(times.values())
+    if applied and not timing.finite and timing.name != "fp16" and "fp16" in in_half:
+        return f"{_NOT_SWITCHED} fp16"  # so its overflow says nothing about its own precision
+    return None if applied else f"{_NOT_SWITCHED} {max(others, key=others.__getitem__)}"

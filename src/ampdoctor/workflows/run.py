@@ -87,7 +87,7 @@ def _stages(pool: ProcessPool) -> Iterator[Examination]:
         for index, timing in in_turn if examined.script.family == "torch" else in_turn[::-1]:
             if index < 2 or timing.name not in _SIDE_VARIANTS or pool.clock() < _PROFILING_SHARE * budget:
                 yield (examined := profile(examined, timing, index))
-                if pool.restarts:  # while its process is there
+                if pool.restarts or any(each.alone for _, each in in_turn):  # while its process is there
                     examined = _clocked(partial(_with_memory, timing=timing))(examined)
         for stage in (notice_fixed_half, _clocked(_measure_memory), _clocked(numbers.inspect_values)):
             yield (examined := stage(examined))

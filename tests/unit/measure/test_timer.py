@@ -333,3 +333,18 @@ def test_a_crash_just_after_a_switch_is_kept_for_a_run_from_the_start_to_explain
     with pytest.raises(LaunchLost):
         pool.request(BF16, wire.TimeBlock(1), 1)
     assert ([(each.setting_key, each.step) for each in pool.mishaps], pool.notes) == ([(BF16.setting.key, 201)], {})
+
+
+def test_a_variant_is_not_blamed_for_weights_that_others_have_spoilt(tmp_path):
+    class Spoilable(SimulatedLaunch):
+        is_sound = True
+
+        def request(self, order, setting, *rest, **options):
+            self.is_sound = self.is_sound and setting.precision == "fp32"
+            replies = super().request(order, setting, *rest, **options)
+            return [replace(replies[0], weights_finite=self.is_sound)] if isinstance(order, wire.TimeBlock) else replies
+
+    pool = ProcessPool(Target(["python"], []), tmp_path, Options(), lambda *_: Spoilable(0.01))
+    timings = [Timing(name, Setting(name)) for name in ("fp16", "bf16", "tf32", "fp32")]
+    timed = Timer(pool, Device("cuda", ""), Script()).compare(timings, timings[-1], 1).timings
+    assert [(each.ran, each.finite) for each in timed] == [(True, False)] * 3 + [(True, True)]
