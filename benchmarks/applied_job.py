@@ -7,25 +7,42 @@ The step rate is taken from the times at which the job prints its loss, over the
 
 import os
 import re
-import subprocess
+import signal
 import sys
 import time
 import tomllib
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
+from subprocess import PIPE, STDOUT, Popen
 
 from rows import report
+from shared import signal_all
+
+from ampdoctor.process.device_lock import DeviceLock
 
 _LOSS = re.compile(r"(?:train loss|'loss':) '?([-+.e\d]+|nan|inf)")
 _WINDOW = 5
 
 
+def wait_for_the_device(job, turn):
+    """So a job may start and compile while other runs are timed. Gives the seconds for which it was stopped."""
+    began = time.monotonic()
+    signal_all(job, signal.SIGSTOP)
+    try:
+        turn.enter_context(DeviceLock().take())
+    finally:
+        signal_all(job, signal.SIGCONT)
+    return time.monotonic() - began
+
+
 def printed_losses(command):
     began, lines = time.monotonic(), []
     env = os.environ | {"PYTHONUNBUFFERED": "1"}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=env) as job:
+    with Popen(command, stdout=PIPE, stderr=STDOUT, text=True, env=env) as job, ExitStack() as turn:
         for line in job.stdout:
             if found := _LOSS.search(line):
+                began += 0 if lines else wait_for_the_device(job, turn)
                 lines.append((time.monotonic(), float(found[1])))
             elif "ampdoctor" in line or "Error" in line:
                 print(line, end="")

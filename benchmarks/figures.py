@@ -86,9 +86,9 @@ def merged(old, new):
     return [result for result in old if key(result) not in retaken] + new
 
 
-def heading_of(result):
-    """An argument that only chose the row is left out, so that rows taken one by one share a table."""
-    arguments = [each for each in shlex.split(result.get("arguments", "")) if each != subject_of(result)]
+def heading_of(result, subjects):
+    """An argument that only chose a row is left out, so that rows taken in parts share a table."""
+    arguments = [each for each in shlex.split(result.get("arguments", "")) if each not in subjects]
     given = f" With `{shlex.join(arguments)}`." if arguments else ""
     stamp = f"{result['hardware']}; torch {result['torch']}; commit {result['commit']}."
     return f"{stamp}{given} {result.get('conditions', '')}".rstrip()
@@ -99,10 +99,10 @@ def page_of(results):
     for name, figure in FIGURES.items():
         command = f"`python benchmarks/figures.py {name} {figure.get('needs', '')}".rstrip() + "`"
         parts += [f"## {figure['title']}", command, figure["method"].strip()]
-        tables = {}
-        for result in results:
-            if result["figure"] == name:
-                tables.setdefault((heading_of(result), next(iter(result["row"]))), []).append(result["row"])
+        tables, own = {}, [result for result in results if result["figure"] == name]
+        for result in own:
+            heading = heading_of(result, list(map(subject_of, own)))
+            tables.setdefault((heading, next(iter(result["row"]))), []).append(result["row"])
         parts += [f"{heading}\n\n" + "\n".join(table(rows)) for (heading, _), rows in tables.items()]
         parts += [] if tables else ["Not measured yet."]
     return "\n\n".join(parts) + "\n"

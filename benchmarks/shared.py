@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import shutil
 import signal
 import subprocess
@@ -35,6 +36,15 @@ def output_folder(chosen):
     return folder.absolute()
 
 
+def signal_all(started, number):
+    """Also its children."""
+    with contextlib.suppress(psutil.Error):
+        own = psutil.Process(started.pid)
+        for process in [own, *own.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+
+
 class Plain:
     """Starts a script under plain.py, and under `ampdoctor apply` if a recipe is given. It waits to be timed."""
 
@@ -48,16 +58,16 @@ class Plain:
                 command, env=env, cwd=cwd or self._folder.name, stdin=PIPE, stdout=PIPE, stderr=log, text=True
             )
 
-    def wait_until_ready(self):
+    def wait_until_ready(self, deadline=math.inf):
+        """False if it is still starting at that reading of the monotonic clock."""
         while not self._ready.exists() and self._process.poll() is None:
+            if time.monotonic() > deadline:
+                return False
             time.sleep(0.05)
+        return True
 
     def signal_all(self, number):
-        with contextlib.suppress(psutil.Error):
-            own = psutil.Process(self._process.pid)
-            for process in [own, *own.children(recursive=True)]:
-                with contextlib.suppress(psutil.Error):
-                    process.send_signal(number)
+        signal_all(self._process, number)
 
     def step_ms(self):
         """NaN if the script fails."""
@@ -89,16 +99,22 @@ def plain_groups(subjects, at_once, start):
             yield subject, {name: each.step_ms() for name, each in started.items()}
 
 
-def timed_when_ready(starts, at_once):
-    """`starts` holds a function that makes a Plain, by key. While one is timed, the others are stopped."""
-    running, turn = set(), threading.Lock()
+def timed_when_ready(starts, at_once, limit_s):
+    """`starts` holds a function that makes a Plain, by key. While one is timed, the others are stopped.
+
+    One that is not ready after `limit_s` is ended, and its time is None.
+    """
+    running, turn, deadline = set(), threading.Lock(), time.monotonic() + limit_s
 
     def timed(key):
         with turn:
             running.add(plain := starts[key]())
-        plain.wait_until_ready()
+        is_ready = plain.wait_until_ready(deadline)
         with turn:
             running.remove(plain)
+            if not is_ready:
+                plain.signal_all(signal.SIGKILL)
+                return key, None
             try:
                 for other in running:
                     other.signal_all(signal.SIGSTOP)

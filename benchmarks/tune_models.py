@@ -27,6 +27,7 @@ COLUMNS = ["as written", *COMPILERS, "liger", "by-hand", "by-hand-fp8", "patch",
 # These have no plain loop, and take a rival's name themselves.
 OWN_RIVALS = {"lora": [*COMPILERS, "liger"], "generate": COMPILERS}
 WARM_UP = ("--ready-after=12", "--warm-up=1")  # remedies capture and compile in these steps
+UNFINISHED = "not started in time"
 SIX_MODELS = ("bert", "gpt2", "mlp", "mobilenet", "resnet18", "resnet50")
 
 
@@ -69,9 +70,9 @@ def rows_of(recipes, options):
         if name in wanted[script]
     }
     times = {script: {} for script in recipes}
-    for (script, name), step_ms in timed_when_ready(starts, 2 * options.jobs):
+    for (script, name), step_ms in timed_when_ready(starts, 2 * options.jobs, options.limit):
         times[script][name] = step_ms
-        print(f"{script.stem}, {name}: {step_ms:.4g} ms", file=sys.stderr)
+        print(f"{script.stem}, {name}: {UNFINISHED if step_ms is None else f'{step_ms:.4g} ms'}", file=sys.stderr)
         if set(times[script]) == wanted[script]:
             yield script, times[script]
 
@@ -93,14 +94,18 @@ def recipe_for(script, output, options):
     return recipe if recipe.exists() else None
 
 
+def gain_over(rival, times):
+    return (times.get(rival) or math.nan) / (times["recipe"] or math.nan)
+
+
 def row_of(name, times, recipe):
     held = tomllib.loads(recipe.read_text())
     return {
         "Model": name,
-        **{column: times.get(column) for column in COLUMNS},
+        **{column: times[column] or UNFINISHED if column in times else None for column in COLUMNS},
         "Claimed gain, x": held["tuned_on"]["speedup"],
-        "Gain, x": times["as written"] / times["recipe"],
-        f"Gain over {COMPILERS[0]}, x": times.get(COMPILERS[0], math.nan) / times["recipe"],
+        "Gain, x": gain_over("as written", times),
+        f"Gain over {COMPILERS[0]}, x": gain_over(COMPILERS[0], times),
         "The recipe holds": ", ".join([held["precision"], *held.get("remedies", ())]),
     }
 
@@ -109,6 +114,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--budget", default="300")
     parser.add_argument("--jobs", type=int, default=1, help="how many scripts to tune at once, taking turns")
+    parser.add_argument("--limit", type=float, default=math.inf, help="seconds for all rivals to compile and be timed")
     parser.add_argument("--fp8", action="store_true", help="allow FP8, to tune and by hand")
     parser.add_argument("--without", action="append", default=[], choices=COLUMNS[1:-2])
     parser.add_argument("--patch", action="store_true", help="also time the recipe as a patch")
@@ -123,7 +129,7 @@ def main():
         found = pool.map(lambda script: recipe_for(script, output, options), scripts)
         tuned = {script: recipe for script, recipe in zip(scripts, found, strict=True) if recipe}
     for script, times in () if options.tune_only else rows_of(tuned, options):
-        gains += [times.get(COMPILERS[0], math.nan) / times["recipe"]] * (script.stem in SIX_MODELS)
+        gains += [gain_over(COMPILERS[0], times)] * (script.stem in SIX_MODELS)
         report(row_of(script.stem + " with FP8" * options.fp8, times, tuned[script]))
     if len(gains) == len(SIX_MODELS):
         print(f"\nGeometric mean of the six models over {COMPILERS[0]}: {geometric_mean(gains):.2f}x.")
