@@ -150,11 +150,12 @@ def _failure(timing: Timing, profile: Profile | None) -> str | None:
         return None
     in_half = {dtype: ms for dtype, ms in times.items() if dtype in HALF and ms}
     others = {dtype: ms for dtype, ms in (times if timing.name in HALF else in_half).items() if dtype != timing.name}
+    # cuDNN's recurrent layers run in fp16 under either autocast, which `ran_in` shows.
+    is_recurrent = timing.name in HALF and profile.time_in("rnn") > 0
     if timing.name in HALF:
-        # cuDNN's recurrent layers run in fp16 under either autocast, which `ran_in` shows.
-        applied = timing.name in times or (bool(in_half) and profile.time_in("rnn") > 0)
+        applied = timing.name in times or (bool(in_half) and is_recurrent)
     else:
         applied = sum(in_half.values()) < _MOST_HALF_IN_FP32 * sum(times.values())
-    if applied and not timing.finite and timing.name != "fp16" and "fp16" in in_half:
+    if applied and not (timing.finite or is_recurrent) and others.get("fp16"):
         return f"{_NOT_SWITCHED} fp16"  # so its overflow says nothing about its own precision
     return None if applied else f"{_NOT_SWITCHED} {max(others, key=others.__getitem__)}"

@@ -185,7 +185,8 @@ class Watcher(Listener):
 
     def _has_spoilt_gradients(self) -> bool:
         """Under a GradScaler they are now and then meant to be."""
-        if self._job.precision.scaling.scalers or not self._sound_calls:
+        is_last_loss_read = self._sound_calls and self._sound_until >= self._step - 1
+        if self._job.precision.scaling.scalers or not is_last_loss_read:
             return False
         return is_broken([weight.grad for module in self._job.registry.modules() for weight in module.parameters()])
 
