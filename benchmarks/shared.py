@@ -54,27 +54,24 @@ class Plain:
         runner = [*AMPDOCTOR, "apply", recipe] if recipe else [sys.executable, *launcher]
         command = [*runner, HERE / "plain.py", f"--ready={self._ready}", *arguments]
         with self._log.open("w") as log:
-            self._process = subprocess.Popen(
+            self.process = subprocess.Popen(
                 command, env=env, cwd=cwd or self._folder.name, stdin=PIPE, stdout=PIPE, stderr=log, text=True
             )
 
     def wait_until_ready(self, deadline=math.inf):
         """False if it is still starting at that reading of the monotonic clock."""
-        while not self._ready.exists() and self._process.poll() is None:
+        while not self._ready.exists() and self.process.poll() is None:
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.05)
         return True
 
-    def signal_all(self, number):
-        signal_all(self._process, number)
-
     def step_ms(self):
         """NaN if the script fails."""
         with self._folder:
             with DeviceLock().take():
-                words = self._process.communicate()[0].split()
-            if self._process.returncode == 0 and words:
+                words = self.process.communicate()[0].split()
+            if self.process.returncode == 0 and words:
                 said = self._log.read_text().splitlines(True)
                 sys.stderr.writelines(line for line in said if line.startswith("ampdoctor:"))  # a remedy stepped aside
                 return float(words[-1])
@@ -113,15 +110,15 @@ def timed_when_ready(starts, at_once, limit_s):
         with turn:
             running.remove(plain)
             if not is_ready:
-                plain.signal_all(signal.SIGKILL)
+                signal_all(plain.process, signal.SIGKILL)
                 return key, None
             try:
                 for other in running:
-                    other.signal_all(signal.SIGSTOP)
+                    signal_all(other.process, signal.SIGSTOP)
                 return key, plain.step_ms()
             finally:
                 for other in running:
-                    other.signal_all(signal.SIGCONT)
+                    signal_all(other.process, signal.SIGCONT)
 
     with ThreadPoolExecutor(at_once) as pool:
         yield from (done.result() for done in as_completed([pool.submit(timed, key) for key in starts]))

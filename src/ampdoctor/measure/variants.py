@@ -148,14 +148,19 @@ def _failure(timing: Timing, profile: Profile | None) -> str | None:
         return f"{_NOT_SWITCHED} {dtype}"
     if not sum(times.values()):
         return None
+    dtype = _dtype_that_stayed(timing, times, profile.time_in("rnn") > 0)
+    return f"{_NOT_SWITCHED} {dtype}" if dtype else None
+
+
+def _dtype_that_stayed(timing: Timing, times: dict[str, float], is_recurrent: bool) -> str | None:
+    """`times` are the heavy operators', by dtype."""
     in_half = {dtype: ms for dtype, ms in times.items() if dtype in HALF and ms}
-    others = {dtype: ms for dtype, ms in (times if timing.name in HALF else in_half).items() if dtype != timing.name}
-    # cuDNN's recurrent layers run in fp16 under either autocast, which `ran_in` shows.
-    is_recurrent = timing.name in HALF and profile.time_in("rnn") > 0
-    if timing.name in HALF:
-        applied = timing.name in times or (bool(in_half) and is_recurrent)
-    else:
-        applied = sum(in_half.values()) < _MOST_HALF_IN_FP32 * sum(times.values())
-    if applied and not (timing.finite or is_recurrent) and others.get("fp16"):
-        return f"{_NOT_SWITCHED} fp16"  # so its overflow says nothing about its own precision
-    return None if applied else f"{_NOT_SWITCHED} {max(others, key=others.__getitem__)}"
+    if timing.name not in HALF:
+        if sum(in_half.values()) >= _MOST_HALF_IN_FP32 * sum(times.values()):
+            return max(in_half, key=in_half.__getitem__)
+    elif is_recurrent and in_half:
+        return None  # cuDNN's recurrent layers run in fp16 under either autocast, which `ran_in` shows
+    elif timing.name not in times:
+        return max(times, key=times.__getitem__)
+    # Its overflow would say nothing about its own precision.
+    return "fp16" if not timing.finite and timing.name != "fp16" and "fp16" in in_half else None

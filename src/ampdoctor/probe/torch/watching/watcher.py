@@ -65,10 +65,14 @@ class Watcher(Listener):
         self._sound_calls: list[Call] = []  # of the latest step with a finite loss
         self._output: torch.Tensor | None = None  # of the latest call. It is read only if no loss follows
         self._site: wire.Site | None = None
-        self._step, self._sound_until = 1, 0
+        self._step = 1
         self._open: tuple[str, Call] | None = None  # a fault that repeating the model's call did not explain
         self._live: Recording | None = None
         self._reading = Patches()
+
+    @property
+    def _sound_until(self) -> int:
+        return self._sound_calls[-1].step if self._sound_calls else 0
 
     def looks_inside(self) -> bool:
         return self.is_on
@@ -165,8 +169,7 @@ class Watcher(Listener):
             if calls and not is_sound:
                 return self._explain(what, calls)
             if calls and what == _LOSS:
-                self._sound_until = calls[-1].step
-                of_step = [call for call in (*self._sound_calls, *calls) if call.step == self._sound_until]
+                of_step = [call for call in (*self._sound_calls, *calls) if call.step == calls[-1].step]
                 self._sound_calls = of_step[-_MOST_CALLS_A_STEP:]
 
     def _explain(self, what: str, calls: list[Call]) -> None:
