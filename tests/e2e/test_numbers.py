@@ -242,6 +242,19 @@ def test_watch_finds_a_derivative_that_is_not_finite_behind_a_finite_loss(projec
     assert stops or "It reproduces" in project.call("repro", "ampdoctor-watch/step-7.json").out
 
 
+def test_watch_reports_a_job_that_ends_with_gradients_of_minus_infinity(project):
+    script = """
+        import torch
+        model = torch.nn.Linear(1, 1)
+        for gap in (1, 1, 1, 0):
+            y = model(torch.ones(1))
+            (-(y - y.detach() + gap).sqrt()).sum().backward()
+    """
+    assert (
+        "in step 4, the loss is finite, and its gradients are not" in project.call("watch", project.write(script)).err
+    )
+
+
 def test_watch_follows_the_thread_that_trains(project):
     loop = """
         import threading

@@ -21,7 +21,6 @@ from ..runner import Listener, SettingRunner
 from ..taps import module_paths
 from ..tensors import floats_in, map_tensors, tensors_in
 from ..values.inspecting import are_weights_finite
-from ..values.ranges import is_broken
 from . import incident
 from .incident import Call
 from .readings import Readings
@@ -191,7 +190,8 @@ class Watcher(Listener):
         is_last_loss_read = self._sound_calls and self._sound_until >= self._step - 1
         if self._job.precision.scaling.scalers or not is_last_loss_read:
             return False
-        return is_broken([weight.grad for module in self._job.registry.modules() for weight in module.parameters()])
+        weights = (weight for module in self._job.registry.modules() for weight in module.parameters())
+        return not incident.are_finite([weight.grad for weight in weights])
 
     def _in_backward_pass(self) -> tuple[Call, Recording] | None:
         """Of the last step whose loss was finite. Its update may be what spoilt the weights."""
