@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from ampdoctor.probe.torch.tracing import dynamo
-from ampdoctor.remedies.compile.forms import depthwise, folding, nodes, pooling
+from ampdoctor.remedies.compile.forms import depthwise, flipping, folding, nodes, pooling
 
 pytestmark = recent
 
@@ -116,6 +116,46 @@ def test_a_compiled_network_has_the_other_forms_and_trains_as_written(monkeypatc
         names = [getattr(node.target, "__name__", "") for node in compiled]
         assert [names.count(name) for name in ("threshold", "autograd_function_apply", "max_pool2d")] == [1, 1, 2]
         assert [node.args[3] for node in compiled if node.target is torch.conv2d][1] == 1
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_gradient_by_flipped_weights_has_the_same_sums(seed):
+    pytest.importorskip("torch._inductor.inductor_prims")
+    draw = random.Random(seed)
+    reach = draw.randint(1, 7)
+    padding, shapes = draw.randrange(reach), [(2, 3, *draw.choices(range(7, 12), k=2)), (3, 1, reach, reach), [3]]
+    tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    flipped = with_gradients(lambda *each: flipping._convolved(*each, padding, torch.float64), *tensors)
+    torch.testing.assert_close(flipped, with_gradients(lambda *each: torch.conv2d(*each, 1, padding, 1, 3), *tensors))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_only_a_plain_depthwise_convolution_gets_it_and_the_model_trains_as_written(monkeypatch, compiled, device):
+    monkeypatch.setattr(flipping, "_CLEAR_GAIN", 0)
+    if device == "cpu":
+        monkeypatch.setattr(flipping, "_is_flipping_faster", lambda *_: True)
+
+    def job():
+        others = [{"dilation": 2}, {"padding": 3}, {"padding": (0, 1)}, {"padding": "same"}, {"groups": 4}]
+        layers = [nn.Conv2d(8, 8, 3, **{"groups": 8, **options}) for options in [{"padding": 1}, *others]]
+        layers += [nn.Conv2d(8, 8, (1, 3), groups=8), nn.Conv2d(8, 16, 3, groups=8)]
+        stem, layers = nn.Conv2d(8, 8, 1).to(device), nn.ModuleList(layers).to(device)
+        layers.forward = lambda x: [layer(x) for layer in layers]
+        model = nn.Sequential(stem, layers).to(memory_format=torch.channels_last)
+        for weight in model.parameters():
+            weight.data.copy_(torch.randint(-1, 2, weight.shape))
+        for _ in range(6):
+            model.zero_grad()
+            with torch.autocast(device, torch.bfloat16):
+                outputs = model(torch.randint(-1, 2, (1, 8, 5, 5), device=device).float())
+            sum((each * torch.randint_like(each, -1, 2)).sum() for each in outputs).backward()
+        return outputs, [weight.grad for weight in model.parameters()]
+
+    plain, changed, said = twins(job, remedies=["compile"], device=device)
+    torch.testing.assert_close(plain, changed)
+    assert "steps aside" not in said
+    if device == "cpu":
+        assert [getattr(node.target, "__name__", "") for node in compiled].count("autograd_function_apply") == 1
 
 
 class Residual(nn.Sequential):

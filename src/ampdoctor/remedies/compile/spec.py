@@ -68,7 +68,7 @@ SPEC = Spec(
     "compiled code, so that a deep model compiles sooner. `tune` tries that first on a deep model, and then the whole "
     "model if its budget allows. A patch always compiles the whole model. On a GPU, a strided convolution over a "
     "picture's few channels has its stride folded into them, which suits Tensor Cores. Max pooling, a ReLU after a "
-    "batch norm and some strided depthwise convolutions get forms whose backward pass is faster. Around batch norms, "
+    "batch norm and some depthwise convolutions get forms whose backward pass is faster. Around batch norms, "
     "the choice between storing a value and computing it again goes by the bytes that it reads. Small elementwise "
     "kernels that do not depend on each other share a launch. A patch has none of these.",
     applies="Much of the step is small or memory-bound kernels that can be fused.",

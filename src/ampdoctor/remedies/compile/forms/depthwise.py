@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from ....probe.core.patching import Function
-from ....probe.torch.autocasting import own_autocast
+from . import timing
 from .nodes import arguments_of, learning_images, side
 
-_CLEAR_GAIN, _TRIES = 1.5, 12
+_CLEAR_GAIN = 1.5
 
 
 def choose_stride(node: torch.fx.Node) -> None:
@@ -37,23 +37,9 @@ def _without_stride(input: torch.Tensor, weight: torch.Tensor, bias: Any, paddin
 
 @cache
 def _is_stride_slower(input: torch.Size, weight: torch.Size, padding: int, dtype: Any, device: Any) -> bool:
-    options = {"dtype": dtype, "device": device, "memory_format": torch.channels_last}
-    try:
-        tensors = [torch.empty(shape, **options).zero_().requires_grad_() for shape in (input, weight)]
-        with own_autocast(device.type, None), torch.enable_grad(), torch.cuda.device(device):
-            strided, whole = (_least_ms(form, tensors, padding) for form in (_with_stride, _without_stride))
-    except RuntimeError:  # no memory to spare
-        return False
-    return strided > _CLEAR_GAIN * whole
-
-
-def _least_ms(form: Function, tensors: list[torch.Tensor], padding: int) -> float:
-    """Of both passes."""
-    events: list[Any] = [torch.cuda.Event(enable_timing=True) for _ in range(_TRIES + 1)]
-    events[0].record()
-    for event in events[1:]:
+    def both_passes(form: Function, *tensors: torch.Tensor) -> None:
         output = form(*tensors, None, padding)
         torch.autograd.grad(output, tensors, output)
-        event.record()
-    events[-1].synchronize()
-    return float(min(begin.elapsed_time(end) for begin, end in zip(events, events[1:])))
+
+    strided, whole = partial(both_passes, _with_stride), partial(both_passes, _without_stride)
+    return timing.gain(strided, whole, (input, weight), dtype, device) > _CLEAR_GAIN
