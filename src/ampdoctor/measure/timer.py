@@ -142,6 +142,7 @@ class Timer:
         beside: bool = True,
         widest: float = WIDEST_REACH,
         compile_timeout: float | None = None,
+        is_promising: Callable[[Comparison], bool] = stats.is_promising,
     ) -> Race:
         """Times `challenger` for each of `looks`, in seconds, until it is more than promising."""
         comparison, self._stepper.compile_timeout = None, compile_timeout
@@ -153,7 +154,7 @@ class Timer:
             comparison = (
                 stats.compare(reference.blocks, challenger.blocks) if challenger.ran and reference.blocks else None
             )
-            if comparison is None or not stats.is_promising(comparison):
+            if comparison is None or not is_promising(comparison):
                 break
         self._stepper.compile_timeout = None
         return Race(reference, challenger, comparison)

@@ -4,7 +4,7 @@ A precision must pass its twin run before anything is built on it. The remedies 
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import reduce
 
@@ -256,7 +256,9 @@ class Search:
             self.log.note(Timing(describe(move), setting), "open", f"not tried: {reason}")
             return False
         self.log.left_open.discard(describe(move))
-        race = self._race(Timing(describe(move), setting))
+        # Too little to be a recipe alone, a gain that is sure and costs nothing still earns a place in one.
+        may_be_small = bool(best.ingredients) and moves.is_light(move)
+        race = self._race(Timing(describe(move), setting), _may_yet_be_sure if may_be_small else stats.is_promising)
         tried, comparison = race.challenger, race.comparison
         if comparison is None:
             self._failed.append(move)
@@ -266,9 +268,7 @@ class Search:
                 self.log.note(tried, "failed", f"failed: {tried.error}")
             return False
         cures = moves.cures_a_fault(move, self._record, best.timing.finite)
-        # Too little to be a recipe alone, a gain that is sure and costs nothing still earns a place in one.
-        adds = bool(best.ingredients) and moves.is_light(move) and (comparison.interval or (0, 0))[0] > _SURE_GAIN
-        if comparison.verdict != "faster" and not (cures or adds):
+        if comparison.verdict != "faster" and not (cures or (may_be_small and _is_sure(comparison))):
             self.log.note_no_gain(tried, comparison)
             self._misses.note(best.timing, move, comparison.speedup)
             return False
@@ -311,11 +311,12 @@ class Search:
     def _may_stand(self, timing: Timing) -> bool:
         return bool(timing.blocks) and timing.finite and (self.limit is None or self.limit.fits(timing))
 
-    def _race(self, challenger: Timing) -> Race:
+    def _race(self, challenger: Timing, is_promising: Callable[[Comparison], bool] = stats.is_promising) -> Race:
         best, timer = self.best.timing, self._timer
         beside = self._timer.pool.can_share(challenger, best)
         timeout = max(_LEAST_COMPILE_S, self._seconds_left())
-        race = timer.race(challenger, best.anew() if beside else best, self._looks(), beside, compile_timeout=timeout)
+        base = best.anew() if beside else best
+        race = timer.race(challenger, base, self._looks(), beside, compile_timeout=timeout, is_promising=is_promising)
         tried = race.challenger
         self.log.timings += [race.reference, tried]
         if tried.ran and not (beside and race.comparison):
@@ -337,6 +338,15 @@ class Search:
         if not check.passed:
             self.log.reject(timing, check)
         return check.passed
+
+
+def _is_sure(gain: Comparison) -> bool:
+    return gain.interval is not None and gain.interval[0] > _SURE_GAIN
+
+
+def _may_yet_be_sure(gain: Comparison) -> bool:
+    is_open = gain.verdict != "faster" and not _is_sure(gain)
+    return stats.is_promising(gain) or (is_open and gain.speedup > _SURE_GAIN and (gain.interval or (0, 0))[0] > 1)
 
 
 def _is_idle(without: Comparison | None, on_trial: bool) -> bool:
