@@ -96,6 +96,7 @@ TESTED_APART = (
     "fp8-linear",
     "half-activations",
     "liger",
+    "no-trainer-waits",
     "pad-sequences",
     "prefetch-batches",
     "static-cache",

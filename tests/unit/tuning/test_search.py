@@ -414,6 +414,16 @@ def test_prefetching_is_tried_where_the_gpu_copies_from_the_host(kernel, tried):
     assert (use("prefetch-batches") in moves_for(record, "bf16")) == tried
 
 
+@pytest.mark.parametrize(
+    ("framework", "on_gpu", "tried"),
+    [("transformers", True, True), ("transformers", False, False), (None, True, False)],
+)
+def test_the_trainers_waits_are_taken_out_on_a_gpu(framework, on_gpu, tried):
+    variant = Variant("bf16", profile=Profile("", on_gpu, 10, 10, {}, []))
+    record = Record(command="run", subject="bf16", script=Script(trains=True, framework=framework), variants=[variant])
+    assert (use("no-trainer-waits") in moves_for(record, "bf16")) == tried
+
+
 def test_a_remedy_whose_preconditions_fail_is_not_tried():
     finding = Finding(
         "input-bound", 1, [], None, "", "", trials=[Trial(use("loader-workers")), Trial(use("replay-batch"))]
@@ -540,3 +550,20 @@ def test_two_precisions_profiles_suggest_one_compile():
     variants = [variant("bf16", 2500), variant("fp32", 1500)]
     record = Record(command="run", subject="bf16", script=Script(models=["GPT"]), variants=variants)
     assert [move for move in moves_for(record, "fp32") if move.remedies[0].name == "compile"] == [use("compile")]
+
+
+@pytest.mark.parametrize(("gain", "kept"), [(1.027, ["channels-last", "fused-optimizer"]), (1.01, ["channels-last"])])
+def test_a_small_gain_that_one_noisy_look_leaves_in_doubt_is_timed_for_longer(monkeypatch, gain, kept):
+    def noisy(timer, timings, *args, compare=FormulaTimer.compare):
+        timed = compare(timer, timings, *args)
+        if "fused-optimizer" in timer.timed[-1]:
+            for block in timed.timings[-1].blocks[-6:]:
+                block.step_ms *= 1 + 0.013 * (-1) ** block.round
+        return timed
+
+    def price(precision, remedies):
+        base = (20 if precision == "bf16" else 90) * (1 if "channels-last" in remedies else 2)
+        return base / (gain if "fused-optimizer" in remedies else 1)
+
+    monkeypatch.setattr(FormulaTimer, "compare", noisy)
+    assert searched("bf16", price, use("channels-last"), use("fused-optimizer"))[1] == kept

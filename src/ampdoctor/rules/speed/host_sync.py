@@ -5,7 +5,8 @@ without the profiler. The difference is the cost. Time inside such a call is no 
 `run` adds the kernels that such a line launches, as for `if torch.isinf(x).any():`.
 
 **Remedy.** Keep running totals on the device and read them every 100 steps. For GradScaler, use bf16 or a fused
-Adam. `run` tries edits for totals, conditions and uploads on a copy.
+Adam. `run` tries edits for totals, conditions and uploads on a copy. The Hugging Face Trainer itself waits twice a
+step, which the remedy `no-trainer-waits` stops.
 
 **False alarms.** A synchronisation that the algorithm needs, as in decoding until a stop token.
 """
@@ -21,6 +22,10 @@ from ampdoctor.traces.pacing import USUAL_HOST_SHARE, at_share
 
 # A place is listed if it costs this share of the worst one.
 _MINOR_SHARE = 0.1
+_FOR_THE_TRAINER = (
+    'Give TrainingArguments logging_nan_inf_filter=False and accelerator_config={"non_blocking": True}. '
+    "The logs then show a loss that is not finite."
+)
 
 
 def check(evidence: Evidence) -> Claim | None:
@@ -37,6 +42,8 @@ def check(evidence: Evidence) -> Claim | None:
     what, advice = words.sync(first.cause)
     listed = [wait for wait in syncs if wait.ms > _MINOR_SHARE * first.ms]
     trials = _edits(evidence, syncs)
+    if script and script.framework == "transformers" and script.trains:
+        trials.append(Trial(use("no-trainer-waits"), advice=_FOR_THE_TRAINER, is_partial=True))
     # Only Adam can safely leave the check to its fused kernel.
     fuses = script is None or (words.can_fuse_update and all(each.name != "SGD" for each in script.optimizers))
     if first.cause is Cause.OVERFLOW_CHECK and fuses:
