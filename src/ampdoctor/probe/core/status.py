@@ -92,4 +92,5 @@ def _without_probe(trace: TracebackType | None) -> TracebackType | None:
 
 
 def headline_of(error: BaseException) -> str:
-    return summary_of(error).splitlines()[0][:200]
+    """A line that ends in a colon leads up to the cause."""
+    return summary_of(error).replace(":\n", ": ").splitlines()[0][:200]

@@ -27,12 +27,14 @@ class Autocasting:
     def __init__(self, patches: Patches, in_model: Callable[[], bool]) -> None:
         self.asked: dict[tuple[str, torch.dtype], Site | None] = {}  # every dtype that the script has asked for
         self.last_entered: torch.dtype | None = None
+        self.last_traced: torch.dtype | None = None  # by a compiler, whose code then enters no region
+        self.last_island: torch.dtype | None = None  # that of our autocast, if the latest region turned it off
         self.blocks = 0  # the outermost ones so far, each of which begins with an empty cache
         self.block_site: Site | None = None  # of the latest
         self.held_for: str | None = None  # a device on which a half variant's autocast stays on between regions
         self.is_added = False  # the latest model call ran under our autocast, and none of the script's
         self.widened = False  # a region with autocast off was given tensors that only our autocast had made half
-        self._precision, self._in_model = "as-written", in_model
+        self.precision, self._in_model = "as-written", in_model
         self._regions = _Regions()
         self._defaults = {device: compat.autocast_default(device) for device in ("cpu", "cuda")}
         self._refused: weakref.WeakSet[Any] = weakref.WeakSet()  # regions that torch switched off for want of CUDA
@@ -41,7 +43,7 @@ class Autocasting:
         patches.wrap(torch.autocast, "__exit__", self._exit)
 
     def switch(self, compute: str | None) -> None:
-        self._precision, self.is_added = compute or "as-written", False
+        self.precision, self.is_added = compute or "as-written", False
         # The step boundary usually lies inside a region that was entered under the last variant.
         for device in {device for device, _ in self._regions.open}:
             self._refresh(device)
@@ -64,10 +66,10 @@ class Autocasting:
 
     def _refresh(self, device: str) -> None:
         requested = self.requested(device)
-        if self._precision == "as-written":
+        if self.precision == "as-written":
             wanted = requested
         else:
-            dtype = DTYPES.get(self._precision)
+            dtype = DTYPES.get(self.precision)
             wanted = dtype if dtype in HALF and (requested or device == self.held_for) else None
         compat.set_autocast(device, wanted is not None, wanted or self._scripts_default(device))
 
@@ -88,7 +90,7 @@ class Autocasting:
             construct(region, device_type, dtype, enabled, *args, **kwargs)
             return
         # A region that names no dtype would take the variant's, and pass for a change of the script's mind.
-        if dtype is None and self._precision != "as-written":
+        if dtype is None and self.precision != "as-written":
             dtype = self._scripts_default(device_type)
         construct(region, device_type, dtype, enabled, *args, **kwargs)
         if enabled and device_type == "cuda" and not compat.is_region_enabled(region):
@@ -104,19 +106,21 @@ class Autocasting:
         if not self._regions.open:
             self.blocks, self.block_site = self.blocks + 1, user_site()
         self._regions.open.append((device, dtype))
-        self._regions.widening.append(self._keep_in_fp32(outer) if outer and not dtype else None)
+        self.last_island = half = None if dtype else outer
+        self._regions.widening.append(_widening(half, self._note_widening) if half else None)
         if outer and dtype:
             self.is_added = False
         if dtype is None and region in self._refused and (device, region.fast_dtype) not in self.asked:
             self.asked[device, region.fast_dtype] = user_site()
         if dtype is not None and dtype in HALF:
             self.last_entered = dtype
+            self.last_traced = dtype if compat.is_in_compiler() else self.last_traced
             # A variant's own dtype comes back here when a checkpointed block is computed again.
-            if dtype is not DTYPES.get(self._precision):
+            if dtype is not DTYPES.get(self.precision):
                 if (device, dtype) not in self.asked:
                     self.asked[device, dtype] = user_site()
                     self._widen_what_was_cast_for(dtype)
-                if self._precision != "as-written":
+                if self.precision != "as-written":
                     self._refresh(device)
         return result
 
@@ -129,19 +133,21 @@ class Autocasting:
                 widening.close()
         return result
 
-    def _keep_in_fp32(self, half: torch.dtype) -> Patches:
-        scope = Patches()
-        scope.enter_context(Widening(half, self._note_widening))
-        return scope
-
     def _widen_what_was_cast_for(self, half: torch.dtype) -> None:
         """A wrapper such as Fabric's casts the inputs before its region, and in its first call nobody knew of that."""
-        if self._precision != "as-written" and self._in_model() and self._regions.widening[-1] is None:
-            self._regions.widening[-1] = scope = Patches()
-            scope.enter_context(Widening(half, lambda: None))
+        if self.precision != "as-written" and self._in_model() and self._regions.widening[-1] is None:
+            self._regions.widening[-1] = _widening(half, lambda: None)
 
     def _note_widening(self) -> None:
         self.widened = True
+
+
+def _widening(half: torch.dtype, note: Callable[[], None]) -> Patches:
+    """The compiler sets function modes aside between two operators, so none can stay entered there."""
+    scope = Patches()
+    if not compat.is_in_compiler():
+        scope.enter_context(Widening(half, note))
+    return scope
 
 
 @contextmanager

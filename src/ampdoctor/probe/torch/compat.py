@@ -186,6 +186,35 @@ def keep_dynamo_out(*functions: Any) -> None:
             sys.modules["torch._dynamo.eval_frame"].skip_code(code)
 
 
+def is_in_compiler() -> bool:
+    """`TracingContext`: Dynamo or its backend is running this code. Without it, a variant may fail and say so."""
+    context = getattr(sys.modules.get("torch._guards"), "TracingContext", None)
+    return getattr(context, "try_get", lambda: None)() is not None
+
+
+TRACED_CONTEXTS = "torch._dynamo.variables.ctx_manager"
+
+
+def traced_autocast(contexts: Any) -> Any:
+    """`AutocastModeVariable`. Without it, autocast in a script's compiled code is reported as not switched."""
+    return getattr(contexts, "AutocastModeVariable", None)
+
+
+def latest_traced_nodes(tracer: Any) -> Iterator[Any]:
+    """Of the graph that Dynamo is building, last first."""
+    return iter(reversed(tracer.output.graph.nodes))
+
+
+def guard_value(tracer: Any, module: str, *attributes: str) -> None:
+    """`install_guard`, for tracing anew once that value changes. Without it a variant is reported as not switched."""
+    with contextlib.suppress(AttributeError, KeyError):
+        guards, sources = sys.modules["torch._dynamo.guards"], sys.modules["torch._dynamo.source"]
+        source = tracer.import_source(module)
+        for name in attributes:
+            source = sources.AttrSource(source, name)
+        guards.install_guard(source.make_guard(guards.GuardBuilder.EQUALS_MATCH))
+
+
 def _compilations() -> int:
     """`torch._dynamo.utils.counters`. Without it, source lines are traced in compiled code too."""
     with contextlib.suppress(Exception):

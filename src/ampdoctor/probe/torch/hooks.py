@@ -13,6 +13,7 @@ from ..core.imports import when_imported
 from ..core.patching import Function
 from . import autocasting, compat, operators
 from .compat import is_compiling
+from .compiled_regions import follow_the_precision
 from .runner import SettingRunner
 
 
@@ -83,6 +84,7 @@ def _hook_modules(runner: SettingRunner) -> None:
     runner.job.patches.set(torch.nn.Module, "__call__", call)
     when_imported("torch._dynamo", lambda _: compat.keep_dynamo_out(call, *_run_inside_models()))
     runner.job.patches.wrap(torch, "compile", functools.partial(_compile, runner))
+    follow_the_precision(job.precision.autocasting, lambda: job.script_compiles, job.patches)
 
 
 def _run_inside_models() -> list[Any]:

@@ -41,6 +41,15 @@ class Widening(TorchFunctionMode):
         return tensor.float()
 
 
+def would_widen(node: Any, half: torch.dtype) -> bool:
+    """Whether `Widening` would act on this operator of a traced graph."""
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    if name in _KEEP_THEIR_TENSOR or f"__{name}__" in _KEEP_THEIR_TENSOR:
+        return False
+    given = node.all_input_nodes[int(needs_its_first_argument(name)) :]
+    return any(getattr(each.meta.get("example_value"), "dtype", None) is half for each in given)
+
+
 @cache
 def needs_its_first_argument(name: str) -> bool:
     """Views and writes must reach the tensor itself."""

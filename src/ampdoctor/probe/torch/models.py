@@ -41,6 +41,7 @@ class Model:
         cast = [weight for weight in weights if weight.dtype is not torch.float32]
         self.has_gradient_hooks = any(type(w) not in ORDINARY or has_accumulator_hooks(w) for w in cast)
         self.returns_fp32 = False  # a single tensor, in its latest call
+        self.compiled_region: torch.dtype | None = None  # of an autocast inside it that its compiled code holds
         self._regular_calls, self._last_pass = 0, -1
 
     def is_occasional(self, backward_passes: int) -> bool:

@@ -149,7 +149,7 @@ class SettingRunner:
                 self.job.device, self.job.device_index = sample.device.type, sample.device.index
             self.listener.before_model(model, module, (args, kwargs))
             precision = self.job.precision
-            precision.autocasting.last_entered = None
+            precision.autocasting.last_entered = precision.autocasting.last_traced = None
             dtype = precision.recasting.scripts_dtype(module, sample.dtype) if sample is not None else torch.float32
             requested = precision.autocasting.requested(self.job.device)
             precision.note_call(self.job.device, model, requested)
@@ -165,7 +165,9 @@ class SettingRunner:
                 run = partial(self._run if self.job.measuring else self._run_or_step_aside, model, module, call, whole)
                 output = self.listener.around_model(model, module, run)(*args, **kwargs)
             model.returns_fp32 = type(output) is torch.Tensor and output.dtype is torch.float32
-            inner = None if requested else precision.autocasting.last_entered
+            if self.job.script_compiles:
+                model.compiled_region = precision.autocasting.last_traced or model.compiled_region
+            inner = None if requested else precision.autocasting.last_entered or model.compiled_region
             self.listener.after_model(
                 CallPrecision(_NAME(dtype), _NAME(requested), _NAME(inner), precision.tf32.scripts)
             )
