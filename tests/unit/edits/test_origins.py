@@ -67,6 +67,8 @@ def test_bf16_goes_inside_a_model_whose_threads_would_lose_it(wrapper, inside):
         ("transformers", "bf16", "TrainingArguments(bf16=True, use_cpu=True)"),
         ("lightning", "bf16", 'Trainer(precision="bf16-mixed")'),
         ("lightning", "fp16", "autocast(..., dtype=torch.float16)"),
+        ("transformers", "fp16", "autocast(..., dtype=torch.float16)"),
+        ("accelerate", "fp16", "autocast(..., dtype=torch.float16)"),
     ],
 )
 def test_advice_for_a_cpu_is_what_the_trainer_takes_there(framework, wanted, advice):
