@@ -83,3 +83,40 @@ def test_a_sequential_model_is_really_compiled(monkeypatch):
     source = "import torch\nfor x in torch.eye(2):\n    model(x)  # the step\n"
     exec(patched(source, {"compile": {}}, is_torchs=True), {"model": model})
     assert len(graphs) == 1
+
+
+IN_THE_TRAINER = """\
+from transformers import Trainer, TrainingArguments
+class Net(torch.nn.Linear):
+    def forward(self, x, labels):
+        seen.append(torch.compiler.is_dynamo_compiling())
+        return {"loss": super().forward(x).sum()}
+data = [{"x": torch.ones(2), "labels": 0}] * 8
+arguments = TrainingArguments(folder, use_cpu=True, max_steps=2, save_strategy="no", report_to=[])
+trainer = Trainer(Net(2, 2), arguments, train_dataset=data)
+trainer.train()  # the step
+trainer.evaluate(data)
+"""
+
+
+@pytest.mark.parametrize(
+    ("names", "mode"),
+    [
+        (["compile"], None),
+        (["compile", "cuda-graphs"], "reduce-overhead"),
+        (["cuda-graphs", "compile"], "reduce-overhead"),
+    ],
+)
+def test_the_trainer_compiles_its_training_steps_alone(monkeypatch, tmp_path, names, mode):
+    from transformers import Trainer
+
+    def noting_mode(model, mode=None, real=torch.compile):
+        modes.append(mode)
+        return real(model, backend="eager")
+
+    modes, seen = [], []
+    monkeypatch.setattr(torch, "compile", noting_mode)
+    monkeypatch.setattr(Trainer, "training_step", Trainer.training_step)
+    source = patched(IN_THE_TRAINER, {name: {} for name in names}, trains_in_transformers=True)
+    exec(source, {"torch": torch, "seen": seen, "folder": str(tmp_path)})
+    assert (modes, seen) == ([mode], [True, True, False])

@@ -48,7 +48,7 @@ class Workload:
     """What a diagnosis has shown of the job, for choosing remedies and writing edits."""
 
     trains: bool = False
-    trainer: str | None = None  # the library that runs its loop
+    trains_in_transformers: bool = False  # the Hugging Face Trainer runs its loop
     optimizers: Sequence[str] = ()  # the names of their classes
     unfused_optimizers: Sequence[str] = ()
     gradients_off: bool = False

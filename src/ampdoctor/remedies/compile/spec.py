@@ -10,6 +10,18 @@ _SMALLEST_HEAVY_SHARE = 0.25
 _MANY_OPERATORS = 2000
 _WHY_UNTRACED = "# While it is compiled, transformers cannot leave out a mask that only slows attention down."
 
+# The model gets no variable here, since a twin run would name its weights after that.
+_IN_THE_TRAINER = '''\
+import functools
+import transformers
+compiled_once = functools.cache(lambda model: torch.compile({0}))
+plain_training_step = transformers.Trainer.training_step
+def compiled_training_step(trainer, *args, **kwargs):
+    """Unlike the Trainer's own torch_compile, this leaves evaluation and TF32 as they are."""
+    return plain_training_step(trainer, compiled_once(args[0]), *args[1:], **kwargs)
+transformers.Trainer.training_step = compiled_training_step
+'''
+
 
 @dataclass(frozen=True)
 class Options:
@@ -38,6 +50,8 @@ def _refine(workload: Workload) -> list[Options]:
 
 def _edit(options: Options, workload: Workload) -> list[Edit]:
     """The compiler's own CUDA graphs overwrite outputs that the script still holds."""
+    if workload.trains_in_transformers:
+        return in_the_trainer(options.mode, workload)
     if not workload.models or options.has_graphs:
         return []
     mode = [f"mode={options.mode!r}"] * (options.mode != "default")
@@ -50,6 +64,12 @@ def _edit(options: Options, workload: Workload) -> list[Edit]:
         )
 
     return [*(compiled(*model) for model in workload.models.items()), *untraced_masks(workload)]
+
+
+def in_the_trainer(mode: str, workload: Workload) -> list[Edit]:
+    """Evaluation keeps the outputs of every batch, which CUDA graphs would overwrite."""
+    code = _IN_THE_TRAINER.format("model" + f', mode="{mode}"' * (mode != "default"))
+    return [Define("compiled_training_step", code), *untraced_masks(workload)]
 
 
 def untraced_masks(workload: Workload) -> list[Edit]:

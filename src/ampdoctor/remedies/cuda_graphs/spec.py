@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from ..compile.spec import untraced_masks
+from ..compile.spec import in_the_trainer, untraced_masks
 from ..spec import CallInstead, Edit, Fidelity, NoOptions, Scope, Spec, Start, Workload
 
 _SMALLEST_LAUNCH_SHARE = 0.2
@@ -18,6 +18,8 @@ def _suggest(workload: Workload) -> NoOptions | None:
 
 
 def _edit(_: NoOptions, workload: Workload) -> list[Edit]:
+    if workload.trains_in_transformers and workload.fixed_shapes:
+        return in_the_trainer("reduce-overhead", workload)
     if not (workload.models and workload.fixed_shapes):
         return []
     calls = [

@@ -4,7 +4,7 @@ from ..spec import Fidelity, NoOptions, Scope, SetKeywords, Spec, Workload
 
 
 def _suggest(workload: Workload) -> NoOptions | None:
-    return NoOptions() if workload.on_gpu and workload.trains and workload.trainer == "transformers" else None
+    return NoOptions() if workload.on_gpu and workload.trains_in_transformers else None
 
 
 SPEC = Spec(
