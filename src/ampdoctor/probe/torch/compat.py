@@ -202,7 +202,7 @@ def traced_autocast(contexts: Any) -> Any:
 
 def latest_traced_nodes(tracer: Any) -> Iterator[Any]:
     """Of the graph that Dynamo is building, last first."""
-    return iter(reversed(tracer.output.graph.nodes))
+    yield from reversed(tracer.output.graph.nodes)
 
 
 def guard_value(tracer: Any, module: str, *attributes: str) -> None:
