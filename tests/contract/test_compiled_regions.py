@@ -1,4 +1,4 @@
-"""Autocast regions inside a model that the script compiles."""
+"""Autocast regions and backward passes inside a model's call, which the script may compile."""
 
 import pytest
 import torch
@@ -64,3 +64,35 @@ def test_a_region_with_autocast_off_stays_in_fp32(casts, bits):
     _, applied, said = twins(job, "bf16")
     assert applied == [bits] * 3
     assert ("Cast them with .float()" in said) != casts
+
+
+class Learner(nn.Linear):
+    """Its call is a whole training step, with two updates."""
+
+    def __init__(self):
+        super().__init__(4, 1)
+        self.optimizer = torch.optim.SGD(self.parameters(), 0.1)
+
+    def forward(self, x):
+        losses = []
+        for _ in range(2):
+            self.optimizer.zero_grad()
+            losses.append((super().forward(x) - 3).square().mean())
+            losses[-1].backward()
+            self.optimizer.step()
+        return torch.stack(losses).detach()
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_call_that_holds_the_backward_pass_trains_as_written(recwarn, compiles, precision):
+    def job():
+        model, in_backward = Learner(), []
+        model.weight.register_hook(lambda _: in_backward.append(torch.is_autocast_enabled("cpu")))
+        step = torch.compile(model, backend="aot_eager") if compiles else model
+        return torch.cat([step(torch.eye(4)) for _ in range(3)]), any(in_backward[2:])
+
+    plain, applied, said = twins(job, precision)
+    torch.testing.assert_close(applied, plain, rtol=0.03, atol=0)
+    assert ("rules out a hidden loss scale" in said) == (precision == "fp16")
+    assert not [each for each in recwarn if "Dynamo does not know" in str(each.message)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import inspect
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from ..core import frames, patching
 from ..core.imports import when_imported
 from ..core.patching import Function
-from . import autocasting, compat, operators
+from . import autocasting, compat, operators, scaling, threads
 from .compat import is_compiling
 from .compiled_regions import follow_the_precision
 from .runner import SettingRunner
@@ -82,16 +83,15 @@ def _hook_modules(runner: SettingRunner) -> None:
         return runner.call_model(module, functools.partial(original, module), args, kwargs)
 
     runner.job.patches.set(torch.nn.Module, "__call__", call)
-    when_imported("torch._dynamo", lambda _: compat.keep_dynamo_out(call, *_run_inside_models()))
+    when_imported("torch._dynamo", lambda _: compat.keep_dynamo_out(call, _route, *_run_inside_models()))
     runner.job.patches.wrap(torch, "compile", functools.partial(_compile, runner))
     follow_the_precision(job.precision.autocasting, lambda: job.script_compiles, job.patches)
 
 
 def _run_inside_models() -> list[Any]:
-    owners = (autocasting.Autocasting, patching.Patches, compat, frames, operators)
-    return [
-        value for owner in owners for value in vars(owner).values() if "probe" in str(getattr(value, "__module__", ""))
-    ]
+    classes = (autocasting.Autocasting, patching.Patches, SettingRunner, scaling.Scaling, threads.StepThread)
+    values = [value for owner in (*classes, autocasting, compat, frames, operators) for value in vars(owner).values()]
+    return [inspect.unwrap(value) for value in values if "probe" in str(getattr(value, "__module__", ""))]
 
 
 class CompiledFunction(torch.nn.Module):

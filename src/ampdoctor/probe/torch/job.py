@@ -26,6 +26,7 @@ class Job:
         self.busy = False  # inside a call that is already being handled
         self.updating = False  # inside an optimizer's step
         self.trains = False
+        self.trains_in_call = False  # the model's call holds the backward pass, as a compiled training step does
         self.backward_passes = 0
         self.differentiates_inputs = False  # the latest model call had an argument that is a leaf and needs a gradient
         self.is_odd_call = False  # its shapes will hardly come again, so it is not traced

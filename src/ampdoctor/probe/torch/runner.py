@@ -259,8 +259,14 @@ class SettingRunner:
     def backward(self, backward: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self.thread.has_a_better_claim():
             self.listener.trains_elsewhere()
-        if self.job.busy or self._is_paused or self.thread.is_elsewhere():
+        if self._is_paused or self.thread.is_elsewhere():
             return backward(tensors, *args, **kwargs)
+        if self.job.busy:
+            if not self.job.trains:
+                self.job.trains_in_call = True
+                self.job.precision.scaling.note_unscaled_pass()
+            with self._outside_added_autocast():
+                return backward(tensors, *args, **kwargs)
         self.job.trains = True
         with self._backward_scope():
             self.job.precision.scaling.backward(backward, tensors, *args, **kwargs)
@@ -285,6 +291,14 @@ class SettingRunner:
             self.listener.after_grad(outputs)
         return found
 
+    def _outside_added_autocast(self) -> Patches:
+        """For a backward pass or an update inside the model's call. Casts from before an update must not be reused."""
+        scope = Patches()
+        if self.job.trains_in_call and self.job.precision.autocasting.is_added:
+            scope.callback(torch.clear_autocast_cache)
+            scope.enter_context(own_autocast(self.job.device, None))
+        return scope
+
     def _backward_scope(self) -> Patches:
         scope = Patches()
         scope.callback(setattr, self.job, "busy", False)
@@ -302,8 +316,11 @@ class SettingRunner:
 
     def update(self, step: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         self._updates += 1
-        if self.job.busy or self.thread.is_elsewhere():
+        if self.thread.is_elsewhere():
             return step(optimizer, *args, **kwargs)
+        if self.job.busy:
+            with self._outside_added_autocast():
+                return step(optimizer, *args, **kwargs)
         if self.job.replays_updates and not (args or kwargs or self.listener.skips_update()):
             for remedy in self.active.remedies:
                 if remedy.replay_update(optimizer):

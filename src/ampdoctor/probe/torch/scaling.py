@@ -92,6 +92,10 @@ class Scaling:
                 return tuple(found)
         return grad(outputs, inputs, *args, **kwargs)
 
+    def note_unscaled_pass(self) -> None:
+        if self._adds_scale():
+            self._give_up("the backward pass is inside the model's call, which rules out a hidden loss scale")
+
     def _adds_scale(self) -> bool:
         self._passes += 1
         return self.is_needed and self._policy.loss_scale == "on" and not self.script_scales

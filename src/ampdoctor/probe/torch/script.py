@@ -33,7 +33,7 @@ def describe(job: Job, loader: wire.Loader | None, origins: Origins, is_in_step:
         models=[model.name for model in models[:_MODELS_NAMED]],
         variable=_variable_of(models[0].reference()) if models else None,
         parameters=sum(model.size for model in models),
-        trains=job.trains,
+        trains=job.trains or job.trains_in_call,
         optimizers=[_optimizer(each, origins) for each in job.registry.optimizers()],
         scaler=job.precision.scaling.script_scales,
         scaler_remade_at=job.precision.scaling.remade_at,
