@@ -47,6 +47,25 @@ def test_each_variant_gets_its_own_code(kind):
             assert seen[-1] == torch.finfo(getattr(torch, dtype)).eps
 
 
+def test_each_variant_may_be_traced_as_often_as_the_script():
+    torch._dynamo.reset()
+    compiled, is_compiled = [], []
+
+    class Net(nn.Linear):
+        def forward(self, x, mode):
+            return x @ x * (mode == "a") + torch.compiler.is_dynamo_compiling()
+
+    def step():
+        compiled.append(compiled.pop() if compiled else torch.compile(Net(2, 2), backend="eager"))
+        is_compiled.extend(compiled[0](torch.zeros(2), mode).item() for mode in "ab")
+
+    with torch._dynamo.config.patch(cache_size_limit=2), running(step, "as-written") as carry_out:
+        for name in ("as-written", "bf16", "fp16", "as-written", "bf16"):
+            carry_out(wire.TimeBlock(3), name)
+        assert torch._dynamo.config.cache_size_limit == 6
+    assert all(is_compiled)
+
+
 class Island(nn.Linear):
     def forward(self, x, casts):
         hidden = super().forward(x)

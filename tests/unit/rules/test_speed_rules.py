@@ -7,7 +7,7 @@ from ampdoctor.record.script import Loader, Optimizer, Script
 from ampdoctor.record.setting import use
 from ampdoctor.rules import apply_rules, ranked
 from ampdoctor.rules.evidence import Evidence, total_ms
-from ampdoctor.rules.speed import fallback_kernel, input_bound, launch_bound, unfused_attention
+from ampdoctor.rules.speed import fallback_kernel, host_sync, input_bound, launch_bound, unfused_attention
 from ampdoctor.traces.ledger import HOST, INPUT, SYNC, scaled_to
 
 
@@ -89,6 +89,13 @@ def test_a_wait_is_not_taken_for_small_operators_though_a_traced_loop_may_be(vis
     operators = [Operator("aten::mm", "matmul", calls=40, ms=0.1)]
     profile = Profile("", False, 7.1, 0.1, {"matmul": 0.1, HOST: 7, SYNC: 0, INPUT: 0}, operators, host_lines=lines)
     assert bool(launch_bound.check(Evidence(scaled_to(profile, 4.0, 0.0), script=Script()))) == fires
+
+
+@pytest.mark.parametrize("framework", ["transformers", None])
+def test_a_wait_under_the_trainer_is_tried_without_its_own_waits(framework):
+    profile = Profile("", True, 10, 6, {SYNC: 4}, [], syncs=[Wait(Place("train.py", 9), 4, 1, Cause.SCALAR_READ)])
+    trials = host_sync.check(Evidence(profile, script=Script(trains=True, framework=framework))).finding.trials
+    assert (use("no-trainer-waits") in [trial.change for trial in trials]) == bool(framework)
 
 
 def test_a_gpu_that_waits_for_one_line_is_not_told_to_launch_less():

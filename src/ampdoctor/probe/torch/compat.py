@@ -186,6 +186,13 @@ def keep_dynamo_out(*functions: Any) -> None:
             sys.modules["torch._dynamo.eval_frame"].skip_code(code)
 
 
+def scale_trace_limit(times: int, over: int) -> None:
+    """`cache_size_limit`, of the traces that Dynamo keeps for one function. Without it nothing changes."""
+    with contextlib.suppress(AttributeError, KeyError):
+        config = sys.modules["torch._dynamo"].config
+        config.cache_size_limit = config.cache_size_limit * times // over
+
+
 def is_in_compiler() -> bool:
     """`TracingContext`: Dynamo or its backend is running this code. Without it, a variant may fail and say so."""
     context = getattr(sys.modules.get("torch._guards"), "TracingContext", None)

@@ -87,6 +87,7 @@ class SettingRunner:
         self.tracer = Tracer(self.job, self.active)
         self._precision_problems: dict[str, str] = {}  # by the key of a setting
         self._recomputes_with = Operators()
+        self._traced_under: set[str] = set()  # the keys of settings
         self._updates = 0
         self._is_paused = False
 
@@ -98,11 +99,19 @@ class SettingRunner:
     def switch(self, setting: Setting) -> None:
         if setting != self.setting:
             self.active.deactivate()
+            self._allow_traces_for(setting)
             self.setting, self.job.in_recipe = setting, setting.in_recipe
             self.job.precision.switch(self._policy(), self.job.device)
             self.active.activate(setting)
             for remedy in self.active.remedies:
                 remedy.attach(self, self.active.undo[remedy])
+
+    def _allow_traces_for(self, setting: Setting) -> None:
+        """Each variant gets as many as the script has. Past Dynamo's limit, a later one would not run compiled."""
+        if self.job.measuring and self.job.script_compiles and setting.key not in self._traced_under:
+            self._traced_under.add(self.setting.key)
+            compat.scale_trace_limit(len(self._traced_under) + 1, len(self._traced_under))
+            self._traced_under.add(setting.key)
 
     def give_up_precision(self, reason: str) -> None:
         if self.job.precision.policy.compute is not None:

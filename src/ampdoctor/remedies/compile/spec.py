@@ -14,7 +14,7 @@ _WHY_UNTRACED = "# While it is compiled, transformers cannot leave out a mask th
 _IN_THE_TRAINER = '''\
 import functools
 import transformers
-compiled_once = functools.cache(lambda model: torch.compile({0}))
+compiled_once = functools.lru_cache(1)(lambda model: torch.compile({0}))
 plain_training_step = transformers.Trainer.training_step
 def compiled_training_step(trainer, *args, **kwargs):
     """Unlike the Trainer's own torch_compile, this leaves evaluation and TF32 as they are."""
