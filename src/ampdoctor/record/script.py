@@ -156,6 +156,10 @@ class Script(Struct, omit_defaults=True):
         return self.framework if self.framework in ("jax", "keras", "mxnet", "tensorflow") else "torch"
 
     @property
+    def trains_in_transformers(self) -> bool:
+        return self.trains and self.framework == "transformers"
+
+    @property
     def is_distributed(self) -> bool:
         return any(name != "DataParallel" for name in self.parallel)
 

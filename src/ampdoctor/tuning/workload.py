@@ -32,7 +32,7 @@ def workload_of(record: Record, profile: Profile | None, step_ms: float = math.i
     made_at = script.loader.made_at if script.loader else None
     return Workload(
         trains=script.trains,
-        trains_in_transformers=script.trains and script.framework == "transformers",
+        trains_in_transformers=script.trains_in_transformers,
         optimizers=[optimizer.name for optimizer in script.optimizers],
         unfused_optimizers=[optimizer.name for optimizer in script.optimizers if not optimizer.fused],
         gradients_off=script.gradients_off,

@@ -66,7 +66,8 @@ def _upload(send: Function, batch: Any, device: Any, non_blocking: bool = False,
 
 
 def _is_small(batch: Any) -> bool:
-    values: list[Any] = list(batch.values()) if type(batch) is dict or isinstance(batch, UserDict) else [None]
-    if not all(type(each) is torch.Tensor and each.is_cpu and is_plain(each) for each in values):
+    if not (type(batch) is dict or isinstance(batch, UserDict)):
         return False
-    return bool(sum(each.numel() * each.element_size() for each in values) < _LARGEST_BYTES)
+    values = batch.values()
+    are_plain = all(type(each) is torch.Tensor and each.is_cpu and is_plain(each) for each in values)
+    return are_plain and sum(each.numel() * each.element_size() for each in values) < _LARGEST_BYTES

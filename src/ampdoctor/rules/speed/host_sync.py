@@ -42,7 +42,7 @@ def check(evidence: Evidence) -> Claim | None:
     what, advice = words.sync(first.cause)
     listed = [wait for wait in syncs if wait.ms > _MINOR_SHARE * first.ms]
     trials = _edits(evidence, syncs)
-    if script and script.framework == "transformers" and script.trains:
+    if script and script.trains_in_transformers:
         trials.append(Trial(use("no-trainer-waits"), advice=_FOR_THE_TRAINER, is_partial=True))
     # Only Adam can safely leave the check to its fused kernel.
     fuses = script is None or (words.can_fuse_update and all(each.name != "SGD" for each in script.optimizers))
