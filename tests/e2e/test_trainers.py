@@ -143,6 +143,13 @@ def test_compiled_already(project, compiling):
     assert result.record["script"]["compiled"]
 
 
+@recent
+def test_a_compiled_function_that_holds_the_backward_pass_is_training(project):
+    step = "step = torch.compile(lambda x, net=model: net(x).sum().backward(), backend='aot_eager')"
+    result = project.run(TRAINING, step, "\nwhile True: step(torch.randn(16, 32))")
+    assert result.record["script"]["trains"]
+
+
 def test_a_straggler_is_blamed_for_its_own_cause(project):
     project.write(
         GRADIENTS,
