@@ -33,4 +33,6 @@ arguments = TrainingArguments(
     use_liger_kernel=rival == "liger",
     torch_compile_mode=rival if rival in ("reduce-overhead", "max-autotune") else None,
 )
+if rival == "max-autotune":  # it fails on the way in which the Trainer turns TF32 on
+    torch.set_float32_matmul_precision("high")
 Trainer(model, arguments, train_dataset=data, callbacks=[Steps]).train()
