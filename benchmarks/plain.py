@@ -119,6 +119,7 @@ def main():
     parser.add_argument("--ready", help="makes this file after the first steps, and waits until standard input ends")
     parser.add_argument("--ready-after", type=int, default=1, help="how many, since some jobs compile in later ones")
     parser.add_argument("--whole", action="store_true", help="times every step from the second to the script's end")
+    parser.add_argument("--compile-ahead", action="store_true", help="lets max-autotune use several cores")
     parser.add_argument("--steps", type=int, help="times this many, in place of --seconds")
     parser.add_argument("--warm-up", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.5)
@@ -127,6 +128,10 @@ def main():
     if options.fp32:
         torch.optim.SGD([torch.zeros(1, requires_grad=True)])  # torch's lazy imports must see the real dtypes
         take_out_half_precision()
+    if options.compile_ahead:
+        import compile_ahead
+
+        compile_ahead.install()
     steps = measure(options)
 
     def adopt(module, _):

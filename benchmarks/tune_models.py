@@ -53,7 +53,8 @@ def start(script, recipe, name):
         job = [script] if is_ours else [script, name]
     else:
         line, job = len(RIVALS_SCRIPT.read_text().splitlines()), [RIVALS_SCRIPT, script, name]
-    return Plain(*WARM_UP, f"--line={line}", *job, recipe=recipe if name == "recipe" else None)
+    ahead = ["--compile-ahead"] * (name == "max-autotune")
+    return Plain(*WARM_UP, f"--line={line}", *ahead, *job, recipe=recipe if name == "recipe" else None)
 
 
 def rows_of(recipes, options):
@@ -131,7 +132,7 @@ def main():
     for script, times in () if options.tune_only else rows_of(tuned, options):
         gains += [gain_over(COMPILERS[0], times)] * (script.stem in SIX_MODELS)
         report(row_of(script.stem + " with FP8" * options.fp8, times, tuned[script]))
-    if len(gains) == len(SIX_MODELS):
+    if len(gains) == len(SIX_MODELS) and all(map(math.isfinite, gains)):
         print(f"\nGeometric mean of the six models over {COMPILERS[0]}: {geometric_mean(gains):.2f}x.")
     if failed := [script.stem for script in scripts if script not in tuned]:
         raise SystemExit(f"tune wrote no recipe for {', '.join(failed)}. Its output is in {output}.")
