@@ -92,6 +92,21 @@ while True:
     assert check.passed and UPDATES in check.errors, check
 
 
+def test_a_variable_that_an_edit_adds_does_not_rename_the_weights(judge_of):
+    script = """
+import os, types, torch
+parts = types.SimpleNamespace(net=torch.nn.Linear(8, 8))
+optimizer = torch.optim.SGD(parts.net.parameters(), 0.01)
+if "FAULT" in os.environ:
+    net = parts.net
+while True:
+    parts.net(torch.randn(4, 8)).square().mean().backward()
+    optimizer.step()
+"""
+    check = judge_of(script).recipe(planted("none"))
+    assert check.passed and UPDATES in check.errors, check
+
+
 def test_ranks_that_part_are_found(judge_of):
     judge = judge_of(job(), ["--", "torchrun", "--standalone", "--nproc-per-node=2", "train.py"])
     assert "ranks no longer agree" in judge.recipe(planted("ranks")).reason

@@ -10,15 +10,14 @@ _SMALLEST_HEAVY_SHARE = 0.25
 _MANY_OPERATORS = 2000
 _WHY_UNTRACED = "# While it is compiled, transformers cannot leave out a mask that only slows attention down."
 
-# The model gets no variable here, since a twin run would name its weights after that.
 _IN_THE_TRAINER = '''\
 import functools
 import transformers
 compiled_once = functools.lru_cache(1)(lambda model: torch.compile({0}))
 plain_training_step = transformers.Trainer.training_step
-def compiled_training_step(trainer, *args, **kwargs):
+def compiled_training_step(trainer, model, *args, **kwargs):
     """Unlike the Trainer's own torch_compile, this leaves evaluation and TF32 as they are."""
-    return plain_training_step(trainer, compiled_once(args[0]), *args[1:], **kwargs)
+    return plain_training_step(trainer, compiled_once(model), *args, **kwargs)
 transformers.Trainer.training_step = compiled_training_step
 '''
 

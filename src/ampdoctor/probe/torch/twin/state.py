@@ -6,6 +6,7 @@ import types
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -30,33 +31,39 @@ def lasting_tensors(registry: Registry) -> dict[str, torch.Tensor]:
 
 
 def _named(registry: Registry) -> Iterator[tuple[str, torch.Tensor]]:
+    held = _held_by([*_variables(), *((f"model {at}", module) for at, module in enumerate(registry.modules(), 1))])
+    for name, module in ((name, unwrapped(value)) for name, value in held if issubclass(type(value), torch.nn.Module)):
+        yield from module.named_parameters(name)
+        yield from module.named_buffers(name)
+    for name, tensor in ((name, value) for name, value in held if issubclass(type(value), torch.Tensor)):
+        if tensor.is_floating_point() and tensor.is_leaf and tensor.numel() <= _LARGEST_LOOSE_TENSOR:
+            yield name, tensor
+    for number, weight in enumerate(weights_of(*registry.optimizers())):
+        yield f"optimized weight {number}", weight
+
+
+def _variables() -> list[tuple[str, Any]]:
+    """The outermost come first."""
     scopes = [
         variables_of(frame) if is_users(frame.f_code.co_filename) else {"trainer": locals_of(frame).get("self")}
         for frame in all_frames()
         if is_users(frame.f_code.co_filename) or str(frame.f_globals.get("__name__")).startswith(_TRAINERS)
     ]
-    pending = deque((name, value, 0) for scope in reversed(scopes) for name, value in scope.items() if name[:2] != "__")
-    pending += [(f"model {number}", module, 0) for number, module in enumerate(registry.modules(), 1)]
-    seen: set[int] = set()
-    loose = []
-    while pending and len(seen) < _MOST_OBJECTS:
-        name, value, depth = pending.popleft()
-        if id(value) in seen or issubclass(type(value), _NOT_STATE):
+    return [(name, value) for scope in reversed(scopes) for name, value in scope.items() if name[:2] != "__"]
+
+
+def _held_by(variables: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Each value is named after the first variable that reaches it, so that one which a patch adds renames nothing."""
+    pending = deque((rank, name, value, 0) for rank, (name, value) in enumerate(variables))
+    found: dict[int, tuple[int, str, Any]] = {}
+    while pending and len(found) < _MOST_OBJECTS:
+        rank, name, value, depth = pending.popleft()
+        if issubclass(type(value), _NOT_STATE) or (id(value) in found and found[id(value)][0] <= rank):
             continue
-        seen.add(id(value))
-        if issubclass(type(value), torch.nn.Module):
-            module = unwrapped(value)
-            yield from module.named_parameters(name)
-            yield from module.named_buffers(name)
-        elif issubclass(type(value), torch.Tensor):
-            loose.append((name, value))
-        elif depth < _DEEPEST:
-            pending += [(f"{name}.{key}", member, depth + 1) for key, member in _members(value)]
-    for name, tensor in loose:
-        if tensor.is_floating_point() and tensor.is_leaf and tensor.numel() <= _LARGEST_LOOSE_TENSOR:
-            yield name, tensor
-    for number, weight in enumerate(weights_of(*registry.optimizers())):
-        yield f"optimized weight {number}", weight
+        found[id(value)] = rank, name, value
+        if depth < _DEEPEST and not issubclass(type(value), (torch.nn.Module, torch.Tensor)):
+            pending += [(rank, f"{name}.{key}", member, depth + 1) for key, member in _members(value)]
+    return [(name, value) for _, name, value in sorted(found.values(), key=itemgetter(0))]
 
 
 def _members(value: Any) -> list[tuple[Any, Any]]:
