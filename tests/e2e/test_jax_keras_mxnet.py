@@ -122,6 +122,22 @@ def test_a_script_that_stops_at_its_first_loss_is_blamed_on_an_overflow_only_if_
         assert "The script failed as written" in result.err
 
 
+@pytest.mark.parametrize("first", [0, 9])
+def test_a_script_that_jax_debug_nans_stops_is_blamed_on_the_overflow_before_the_nan(project, first):
+    script = f"""
+        import itertools, jax, jax.numpy as jnp
+        jax.config.update("jax_debug_nans", True)
+        def loss(weight, x):
+            scores = jnp.exp(x @ weight)
+            return (scores / scores.sum()).max()
+        weight, step = jnp.ones((8, 8), jnp.float16), jax.jit(jax.value_and_grad(loss))
+        for at in itertools.count():
+            step(weight, jnp.full((4, 8), 3.0 if at >= {first} else 0.1, jnp.float16))
+    """
+    overflow = project.run(script, options=("--budget", "1")).finding("overflow")
+    assert (overflow["status"], overflow["where"][0]["line"]) == ("proven", 5)
+
+
 def test_half_weights_are_traced_to_the_line_that_made_them(project):
     project.write("""
         import jax, jax.numpy as jnp

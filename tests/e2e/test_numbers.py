@@ -79,6 +79,51 @@ def test_an_overflow_is_found_where_the_script_keeps_it_from_the_backward_pass(p
     assert (finding["where"][0]["line"], finding["status"]) == (8, "proven")
 
 
+@pytest.mark.parametrize(
+    "guard", ["pass", "if not model.weight.grad.isfinite().all(): continue"], ids=["unguarded", "skipped"]
+)
+def test_an_infinite_derivative_is_found_behind_one_that_torch_masks(project, guard):
+    script = f"""
+        import itertools, torch
+        model, zero = torch.nn.Linear(8, 1, bias=False), torch.zeros(2, requires_grad=True)
+        model.weight.data.fill_(1 / 8)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-7)
+        for step in itertools.count():
+            with torch.autocast("cpu", torch.bfloat16):
+                guess = model(torch.ones(4, 8))
+            cosine = guess * (0.999 if step % 7 == 6 else 0.5)
+            angle = cosine.acos().mean()
+            optimizer.zero_grad()
+            (angle + zero.norm()).backward()
+            {guard}
+            optimizer.step()
+    """
+    finding = project.run(script, options=("--budget", 1)).finding("overflow")
+    assert "step 7" in finding["summary"] and "the derivative of acos" in finding["summary"]
+    assert (finding["where"][0]["line"], finding["status"]) == (10, "proven")
+    assert "train.py:9 and train.py:10" in finding["advice"]
+
+
+@pytest.mark.parametrize("rare", ["12.0", "math.inf"], ids=["in fp16 alone", "in fp32 too"])
+def test_a_loss_for_which_the_script_skips_some_batches_is_blamed_if_fp32_skips_none(project, rare):
+    script = f"""
+        import itertools, math, torch
+        model = torch.nn.Linear(8, 1)
+        def update(): model.bias.data -= 1e-9 * model.bias.grad; model.zero_grad()
+        for step in itertools.count():
+            with torch.autocast("cpu", torch.float16):
+                rate = model(torch.zeros(4, 8)) + ({rare} + 1 if step % 23 == 20 else 0)
+            loss = rate.exp().mean()
+            if math.isfinite(loss.item()):
+                loss.backward()
+                update()
+    """
+    result = project.run(script, options=("--budget", 1))
+    found = [each for each in result.record["findings"] if each["kind"] == "numbers"]
+    blamed = [(each["where"][0]["line"], each["status"], "without learning" in each["summary"]) for each in found]
+    assert blamed == [(8, "proven", True)] * (rare == "12.0")
+
+
 @pytest.mark.parametrize(("mixed", "status"), [("", "proven"), ("@ table", "untested")])
 def test_an_overflow_between_models_with_half_weights_is_not_said_to_happen_in_fp32(project, mixed, status):
     script = f"""

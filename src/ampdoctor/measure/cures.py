@@ -108,6 +108,8 @@ class Cures:
             reason = "only the model could be switched, since the code around it uses tensors in the script's dtype"
         elif followed.overflow:
             reason = f"it is not finite in step {followed.overflow.step} either"
+        elif followed.passed_over_in and subject and subject.overflow and subject.overflow.passed_over:
+            reason = f"the script still passes over a batch, in step {followed.passed_over_in:,}"
         elif followed.steps <= reached:
             reason = reason or f"it could not be run past step {reached:,}"
         elif 2 * followed.skipped > followed.steps:

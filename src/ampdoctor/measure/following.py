@@ -29,6 +29,7 @@ class Followed:
     steps: int = 0
     skipped: int = 0
     overflow: Overflow | None = None
+    passed_over_in: int | None = None  # the first step with a batch from which no update followed
     failure: str | None = None
     has_quit: bool = False  # with no error, but in mid-step
     inspections: list[Inspection] = field(default_factory=list)
@@ -55,14 +56,22 @@ class Followed:
 
 
 def follow(
-    pool: ProcessPool, setting: Setting, steps: int, seconds: float, last: wire.Inspect | None = None, times: int = 1
+    pool: ProcessPool,
+    setting: Setting,
+    steps: int,
+    seconds: float,
+    last: wire.Inspect | None = None,
+    times: int = 1,
+    until_passed_over: bool = False,
 ) -> Followed:
     """With `last`, only that inspects, so many `times`. Otherwise the ranges are inspected now and then."""
     for recasts_all in (True, False):
         followed = Followed(recasts_all=recasts_all)
         try:
             with pool.twin(twin_of(setting), wire.Conditions(0, recasts_all=recasts_all)) as launch, pool.lock.take():
-                _follow(pool, launch, setting, followed, steps, time.monotonic() + seconds, last, times)
+                _follow(
+                    pool, launch, setting, followed, steps, time.monotonic() + seconds, last, times, until_passed_over
+                )
         except Ended as ended:
             followed.steps = max(followed.steps, ended.status.progress.step)
             followed.overflow = followed.overflow or next(
@@ -86,6 +95,7 @@ def _follow(
     deadline: float,
     last: wire.Inspect | None,
     times: int,
+    until_passed_over: bool,
 ) -> None:
     def inspect(order: wire.Inspect) -> Inspection:
         return saved_as(launch.request(order, for_probe(setting), pool.options.timeout)[0], Inspection)
@@ -96,12 +106,15 @@ def _follow(
         order = wire.CheckFinite(True, min(steps - followed.steps, _MOST_STEPS_AN_ORDER, max(4, followed.steps // 2)))
         replies = launch.request(order, for_probe(setting), pool.options.timeout)
         followed.steps, followed.skipped = followed.steps + order.steps, followed.skipped + replies[0].skipped
+        followed.passed_over_in = followed.passed_over_in or replies[0].passed_over_in
         if first := next((reply.first for reply in replies if reply.first), None):
             followed.overflow = saved_as(first, Overflow)
-            if first.place.op is None and (later := inspect(wire.Inspect()).overflow):
+            if first.place.op is None and (later := inspect(wire.Inspect(derivatives=True)).overflow):
                 followed.overflow = replace(later, step=first.step)
             return
-        if last is None and followed.steps >= 2 * inspected_at:
+        if until_passed_over and followed.passed_over_in:
+            return
+        if last is None and not until_passed_over and followed.steps >= 2 * inspected_at:
             followed.inspections.append(inspect(wire.Inspect()))
             followed.steps = inspected_at = followed.steps + 1
     followed.inspections += [inspect(last or wire.Inspect()) for _ in range(times)]

@@ -124,6 +124,7 @@ class Stepper:
             first.skipped,
             first.new_shapes,
             waits if len(replies) > 1 else [],
+            passed_over=first.passed_over,
         )
         self._pool.room.note_tensors(block.peak_memory_mb)
         self.outside.note(self._pool.launches, tally.timing, first.pauses, self._pool.step, work / steps)

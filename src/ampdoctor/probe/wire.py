@@ -58,6 +58,8 @@ class Cycle:
     closers: list[str]  # a step's events of that kind
     members: list[str]  # its model calls
     calls: int
+    longest_run: int = 1  # of forward passes that learn, with no backward pass between them
+    passes: int = 1  # backward
 
 
 @dataclass(frozen=True)
@@ -273,6 +275,7 @@ class BlockResult:
     skipped: int = 0  # updates, for an overflow
     profiling: bool = False  # the script's own profiler is on
     weights_finite: bool = True
+    passed_over: int = 0  # batches from which no update followed
     problem: Optional[str] = None  # why some part of the setting is not in force
     edit_obstacles: dict[str, str] = field(default_factory=dict)
 
@@ -314,6 +317,8 @@ class Overflow:
     step: Optional[int] = None
     island: Optional[Island] = None
     at_zero: bool = False
+    derivative_of: Optional[str] = None
+    leading_lines: list[Site] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -353,6 +358,7 @@ class Finiteness:
     finite: bool
     first: Optional[Overflow] = None
     skipped: int = 0
+    passed_over_in: Optional[int] = None  # the first step with a batch from which no update followed
 
 
 @dataclass(frozen=True)
@@ -553,6 +559,7 @@ class Inspect(Order[Inspection]):
 
     errors: bool = False  # also repeat the model's call in fp32, and compare each layer
     deep: bool = False  # also look for values that flush to zero, and for an fp32 island
+    derivatives: bool = False  # also look for one that spoils the gradients of a finite loss
     reply = Inspection
 
     @property

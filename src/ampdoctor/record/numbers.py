@@ -52,6 +52,9 @@ class Overflow(Struct, omit_defaults=True):
     step: int | None = None  # of a run from the script's start
     island: Island | None = None
     at_zero: bool = False  # it divides by a zero, or takes the logarithm of one
+    derivative_of: str | None = None  # the forward operator, where the loss was finite and its gradients were not
+    leading_lines: list[Site] = []  # that compute that operator's input
+    passed_over: bool = False  # the script goes on to its next batch with no update
 
 
 class Range(Struct):

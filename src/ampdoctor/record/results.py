@@ -35,6 +35,7 @@ class Block(Struct, omit_defaults=True):
     paced: bool = False  # by loader workers that could not keep up
     loads_itself: bool = False  # with no workers and no wait for the device, so as fast in any setting
     steady_ms: float | None = None  # where shapes vary: without the share of new shapes that `step_ms` holds
+    passed_over: int = 0  # batches from which no update followed
 
 
 def shapes_vary(blocks: Sequence[Block]) -> bool:

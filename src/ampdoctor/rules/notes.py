@@ -103,7 +103,8 @@ def _script(evidence: Evidence, fired: list[Rule]) -> Iterator[Note]:
         )
     fp32 = evidence.variants.get("fp32")
     first = evidence.subject and evidence.subject.overflow
-    if fp32 is not None and not fp32.finite:
+    is_only_fp32 = evidence.subject is not None and evidence.subject.finite and not first
+    if fp32 is not None and not fp32.finite and not is_only_fp32:
         if not (first and first.step):
             yield Note("not-finite", "The outputs are not finite in fp32 either, so precision may not be the cause.")
         elif not evidence.numbers.fp32_fails_too:

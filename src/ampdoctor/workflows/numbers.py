@@ -8,6 +8,7 @@ from ampdoctor.measure.following import Followed, follow
 from ampdoctor.measure.twin.judge import Judge
 from ampdoctor.probe import wire
 from ampdoctor.process.failures import Mishap
+from ampdoctor.process.pool import ProcessPool
 from ampdoctor.record.numbers import Inspection, Numbers, Overflow
 from ampdoctor.record.replies import saved_as
 from ampdoctor.record.results import keeps_skipping
@@ -21,6 +22,7 @@ _FEWEST_STEPS, _ENDLESS = 60, 10**9
 # Past the first updates, which a GradScaler skips.
 _EARLY_STEP = 12
 _AROUND_FAILURE = 10
+_BOTH_PASSES = wire.Inspect(derivatives=True)
 _STAYS_HALF = "its half precision cannot be switched off"
 
 
@@ -47,8 +49,10 @@ def follow_values(examined: Examination) -> Examination:
         return examined
     numbers = numbers or Numbers()  # the script may have stopped before it could be timed
     nearest = numbers.latest and numbers.latest.nearest_limit
+    if any(block.passed_over for block in subject.blocks) and (overflow := _in_batch_passed_over(examined)):
+        return replace(examined, overflow=overflow, numbers=numbers)
     if mishap or not subject.finite or keeps_skipping(subject.blocks):
-        followed = follow(pool, subject.setting, 2 * pool.history.steps_seen + _FEWEST_STEPS, _HUNTING_S)
+        followed = follow(pool, subject.setting, _steps_to_hunt(pool), _HUNTING_S)
     elif nearest and nearest.headroom < WORTH_FOLLOWING:
         followed = follow(pool, subject.setting, _ENDLESS, _TREND_S)
         reach = trend.reaches_limit_at if (trend := followed.trend()) and not followed.overflow else None
@@ -60,16 +64,14 @@ def follow_values(examined: Examination) -> Examination:
     if overflow is None and followed.ending:
         # The script may have stopped at a loss that it never took the gradient of.
         before = max(0, followed.steps - _AROUND_FAILURE)
-        overflow = follow(pool, subject.setting, before, _HUNTING_S, wire.Inspect(), 2 * _AROUND_FAILURE).overflow
+        overflow = follow(pool, subject.setting, before, _HUNTING_S, _BOTH_PASSES, 2 * _AROUND_FAILURE).overflow
     if overflow is None or overflow.step is None:
         notes = examined.notes | (_unexplained(mishap, followed, subject.name) if mishap else {})
         return replace(examined, numbers=structs.replace(numbers, trend=followed.trend()), notes=notes)
     step = overflow.step
     if overflow.place.op is None and examined.script.family == "torch":
         # Outside a model an operator cannot be run again, and later steps may start from broken weights.
-        again = follow(pool, subject.setting, step - 1, _HUNTING_S, wire.Inspect()).inspections
-        found = (each.overflow for each in again if each.step == step and each.overflow and not each.overflow.backward)
-        overflow = next(found, overflow)
+        overflow = _first_cause(examined, step - 1, step) or overflow
     in_fp32 = follow(pool, Setting("fp32"), 2 * step, _HUNTING_S, wire.Inspect())
     # An infinity may be harmless, and the script stop there for a reason of its own.
     stops_too = followed.overflow is None and in_fp32.ending == followed.ending and in_fp32.steps == followed.steps
@@ -77,6 +79,35 @@ def follow_values(examined: Examination) -> Examination:
     fails_too = (in_fp32.overflow is not None or stops_too) and not may_have_kept_half
     numbers = structs.replace(numbers, fp32_fails_too=fails_too)
     return replace(examined, overflow=overflow, numbers=numbers)
+
+
+def _steps_to_hunt(pool: ProcessPool) -> int:
+    return 2 * pool.history.steps_seen + _FEWEST_STEPS
+
+
+def _in_batch_passed_over(examined: Examination) -> Overflow | None:
+    """None for a script whose steps differ in their number of passes for a reason of their own."""
+    pool = examined.timer.pool
+    followed = follow(pool, examined.subject.setting, _steps_to_hunt(pool), _HUNTING_S, until_passed_over=True)
+    step, found = followed.passed_over_in, followed.overflow
+    if step is None or (found and found.step and found.step < step):
+        return None
+    if not (found and found.step == step and found.place.op):
+        found = _first_cause(examined, step, step)
+    # A loss scale that the script keeps by itself passes over batches on purpose.
+    if found is None or (found.backward and not found.at_zero):
+        return None
+    in_fp32 = follow(pool, Setting("fp32"), 2 * step, _HUNTING_S, until_passed_over=True)
+    fails_too = in_fp32.recasts_all and (in_fp32.overflow or in_fp32.passed_over_in)
+    return None if fails_too else structs.replace(found, passed_over=True)
+
+
+def _first_cause(examined: Examination, first: int, last: int) -> Overflow | None:
+    """A forward operator of the last of these steps, or a derivative whose gradients led up to that."""
+    first, setting = max(1, first), examined.subject.setting
+    steps = follow(examined.timer.pool, setting, first - 1, _HUNTING_S, _BOTH_PASSES, last - first + 1).inspections
+    found = (each.overflow for each in steps if each.overflow and first <= each.step <= last)
+    return next((each for each in found if each.derivative_of or (each.step == last and not each.backward)), None)
 
 
 def _first_mishap(examined: Examination) -> Mishap | None:

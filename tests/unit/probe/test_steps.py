@@ -54,3 +54,27 @@ def test_training_after_inference_is_noticed():
 @pytest.mark.parametrize(("events", "marked"), [("ccmB1mB1", "!c!c|mB1|mB1"), ("nB1nB1", "!nB1|nB1")])
 def test_in_a_later_launch_a_constructors_calls_begin_no_step(events, marked):
     assert boundaries(events, cycle=Cycle(UPDATE, ["1"], ["m"], 1)) == marked
+
+
+@pytest.mark.parametrize(
+    ("step", "odd_step", "count"),
+    [
+        ("mB1", "mmB1", 1),
+        ("mB1", "mBmB1", 1),
+        ("mB1", "vvmB1", 0),
+        ("mmB1", "mmmmB1", 2),
+        ("mBmB1", "mmBmB1", 1),
+        ("mBmB1", "mBmBmB1", 0),
+        ("dBgdB1dB2", "dBgdB1dB2", 0),
+        ("mB", "mmB", 1),
+    ],
+)
+def test_batches_from_which_no_update_follows_are_counted(step, odd_step, count):
+    steps = StepFinder(lambda: 0.0)
+    steps.optimizers = sum(map(str.isdigit, step))
+    for event in step * 4 + odd_step + step * 2:
+        if event.islower():
+            steps.model_called(event, event != "v")
+        else:
+            steps.closed(BACKWARD if event == "B" else UPDATE, event)
+    assert steps.passed_over == count

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from itertools import groupby
 
 from ..wire import Cycle
 
@@ -24,10 +25,13 @@ class StepFinder:
         self.optimizers = 0  # how many the script has made
         self.outgrown = 0  # a level above the cycle's at which an event has turned up
         self.unanswered = 0  # the step's forward passes since the last backward pass or update
+        self.passed_over = 0  # forward or backward passes beyond the step's usual ones, as after a loss of NaN
+        self._passes = 0  # backward, in this step
         self._clock, self._lowest_level = clock, lowest_level
         self._history: list[tuple[int, str]] = []
         self._tokens: list[list[str]] = [[], [], []]  # by level
         self._early_calls: deque[tuple[str, float]] = deque(maxlen=_HISTORY)  # those that learn nothing, and when
+        self._learners: set[str] = set()
         self._began: float | None = None
         self._position = 0
         self._armed = cycle is not None
@@ -46,12 +50,15 @@ class StepFinder:
         if cycle is None:
             if not learns:
                 self._early_calls.append((token, self._clock()))
+            else:
+                self._learners.add(token)
             self._remember(MODEL, token)
             return INSIDE
         if token not in cycle.members and (cycle.level == MODEL or not learns or self._is_setting_up):
             return FOREIGN
         begins, self._armed, self._is_setting_up = self._armed, False, False
         self.unanswered += learns and cycle.level > MODEL
+        self.passed_over += learns and self.unanswered > cycle.longest_run
         self._advance(cycle, MODEL, token)
         return BOUNDARY if begins else INSIDE
 
@@ -63,6 +70,9 @@ class StepFinder:
         elif level > self.cycle.level:
             self.outgrown = level
         else:
+            self._passes = self._passes + 1 if level < self.cycle.level else 0
+            # With accumulation, an epoch's last batches may join the next step.
+            self.passed_over += self._passes > self.cycle.passes == 1
             self._advance(self.cycle, level, token)
         if self.cycle is not None and not self.cycle.members and self._armed:
             self._armed = False
@@ -125,14 +135,24 @@ class StepFinder:
         """The cycle whose last repeat ends with the `end`-th event of its level."""
         marks = [index for index, (at, _) in enumerate(self._history) if at == level][:end]
 
-        def calls(first: int, last: int) -> list[str]:
-            return [token for at, token in self._history[first + 1 : last + 1] if at == MODEL]
-
-        last = calls(marks[-period - 1], marks[-1])
-        before = calls(marks[-2 * period - 1] if len(marks) > 2 * period else -1, marks[-period - 1])
-        # A validation pass may have fallen into one of the two repeats.
+        start = marks[-2 * period - 1] if len(marks) > 2 * period else -1
+        edges = (start, marks[-period - 1]), (marks[-period - 1], marks[-1])
+        repeats = [self._history[first + 1 : last + 1] for first, last in edges]
+        before, last = ([token for at, token in events if at == MODEL] for events in repeats)
+        # A validation pass, or a batch that was passed over, may have fallen into one of the two repeats.
         members = [token for token in last if token in before] or last
-        return Cycle(level, self._tokens[level][end - period : end], sorted(set(members)), max(1, len(members)))
+        return Cycle(
+            level,
+            self._tokens[level][end - period : end],
+            sorted(set(members)),
+            max(1, len(members)),
+            min(map(self._longest_run, repeats)),
+            min(sum(at == BACKWARD for at, _ in events) for events in repeats),
+        )
+
+    def _longest_run(self, events: list[tuple[int, str]]) -> int:
+        runs = (run for is_call, run in groupby(events, lambda event: event[0] == MODEL) if is_call)
+        return max((sum(token in self._learners for _, token in run) for run in runs), default=0)
 
 
 def _period(tokens: list[str], repeats: int, distinct: int) -> int:

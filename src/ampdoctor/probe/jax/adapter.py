@@ -17,6 +17,7 @@ from .. import wire
 from ..core.adapter import Surroundings
 from ..core.clocks import now
 from ..core.frames import is_called_by_user
+from ..core.loop import CallPrecision
 from ..core.patching import Function, Patches
 from ..queued.adapter import QueuedAdapter
 from ..queued.arrays import HALF, dtype_name
@@ -145,16 +146,24 @@ class JaxAdapter(QueuedAdapter):
         self._latest = (self._latest, call.args)
         self.model_begins(number, (call.function.name, program.parameters), program.learns, program.learns)
         only_watches = self.measuring.cycle is None and not (self.loop.step_count or self.twin or self.finiteness)
-        result = call.run() if self.timer.in_foreign_call or only_watches else self._run(call, program, number)
+        try:
+            result = call.run() if self.timer.in_foreign_call or only_watches else self._run(call, program, number)
+        except FloatingPointError:  # of jax_debug_nans, which may be about this program's precision
+            self.loop.note_precision(self._precision_of(program))
+            self._programs[number] = call.function.name, program
+            raise
         self._latest = result
         if not self.timer.in_foreign_call and (program.multiplications or program.learns):
             if number not in self._programs:
                 self._jax_device = devices.device_of(jax.tree_util.tree_leaves(result))
             self._programs[number] = call.function.name, program
             self._learned = (program, result) if program.learns else self._learned
-            self.loop.note_precision(self.as_library_has_it(program.precision(devices.uses_tf32(self._jax_device))))
+            self.loop.note_precision(self._precision_of(program))
         self.user_timers.work_queued()
         return result
+
+    def _precision_of(self, program: Program) -> CallPrecision:
+        return self.as_library_has_it(program.precision(devices.uses_tf32(self._jax_device or jax.devices()[0])))
 
     def _run(self, call: Call, program: Program, number: int) -> Any:
         history = self._signatures.note(number, call, program)
@@ -185,7 +194,11 @@ class JaxAdapter(QueuedAdapter):
             if self.finiteness and self._finds_first
             else None
         )
-        result = call.run(jitted)
+        try:
+            result = call.run(jitted)
+        except FloatingPointError:
+            self.note_not_finite(lambda: self._inspect(kept, program, False).overflow if kept else None)
+            raise
         if (self.twin or self.finiteness) and program.multiplications:
             self._look_at(jax.tree_util.tree_leaves(result), program, kept)
         return result
@@ -202,7 +215,8 @@ class JaxAdapter(QueuedAdapter):
         self.note_results(telling, lambda: self._inspect(kept, program, False).overflow if kept else None)
 
     def _inspect(self, call: Call, program: Program, deep: bool) -> wire.Inspection:
-        return values.inspect(call, program, self._variants.rewriter(program), self.loop.step_count, deep)
+        with jax.debug_nans(False), jax.debug_infs(False):
+            return values.inspect(call, program, self._variants.rewriter(program), self.loop.step_count, deep)
 
     def _for_twin(self, call: Call, program: Program, number: int) -> Call:
         assert self.twin is not None

@@ -155,6 +155,10 @@ class QueuedAdapter(Adapter):
     def note_results(self, arrays: list[Any], find_first: Callable[[], wire.Overflow | None]) -> None:
         """While finiteness is being checked. `find_first` is asked for the operator only if one is not."""
         if self.finiteness and self.finiteness.finite and not all(map(is_finite, arrays)):
+            self.note_not_finite(find_first)
+
+    def note_not_finite(self, find_first: Callable[[], wire.Overflow | None]) -> None:
+        if self.finiteness and self.finiteness.finite:
             first = find_first() or wire.Overflow(wire.Place(*(user_site() or ())))
             self.finiteness = wire.Finiteness(False, replace(first, step=self.loop.step_count))
 

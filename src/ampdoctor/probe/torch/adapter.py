@@ -35,6 +35,7 @@ from .tensors import tensors_in, weights_of
 from .threads import thread_name
 from .twin.run import Twin
 from .values import inspecting, memory
+from .values.derivatives import Derivatives
 from .values.rounding import Rounding
 from .values.stale_casts import StaleCasts
 
@@ -56,6 +57,7 @@ class TorchAdapter(Adapter, Listener):
         self._calls_elsewhere = 0
         self._finite: inspecting.FiniteWatch | None = None
         self._rounding: Rounding | None = None
+        self._derivatives: Derivatives | None = None
         self._ledger: memory.Ledger | None = None
         job.patches.wrap(torch, "save", self._save)
         self._context = StepContext(self.runner, self.timer, self.user_timers, surroundings.folder)
@@ -239,6 +241,7 @@ class TorchAdapter(Adapter, Listener):
         self.device().synchronize()
         scaling, remedies = self.job.precision.scaling, self.runner.active
         scale, skipped, queued = scaling.scale(), scaling.skipped, self._loaders.ready_batches()
+        passed_over = self.loop.finder.passed_over
         self._queue.begin_block()
         result = yield from self.timer.time_block(order.steps)
         return replace(
@@ -247,6 +250,7 @@ class TorchAdapter(Adapter, Listener):
             skipped=max(scaling.skipped - skipped, _halvings(scale, scaling.scale(), order.steps)),
             profiling=compat.is_profiling(),
             weights_finite=inspecting.are_weights_finite(self.job) and inspecting.are_statistics_finite(self.job),
+            passed_over=self.loop.finder.passed_over - passed_over,
             problem=self.runner.problem,
             edit_obstacles={each.name: each.edit_obstacle for each in remedies.remedies if each.edit_obstacle},
         )
@@ -256,11 +260,13 @@ class TorchAdapter(Adapter, Listener):
 
     def check_finite(self, order: wire.CheckFinite) -> wire.Steps[wire.Finiteness]:
         self._finite = inspecting.FiniteWatch(self.job, order.deep, self.loop.step_count)
-        return self._finite.follow(self._context, order.steps)
+        return self._finite.follow(self._context, order.steps, self.loop.finder)
 
     def inspect(self, order: wire.Inspect) -> wire.Steps[wire.Inspection]:
         self._rounding = Rounding(module_paths(self.job), self.job, order.deep)
-        found = yield from inspecting.inspect(self._context, order, self.loop.step_count, self._rounding)
+        self._derivatives = Derivatives(self._rounding.places.paths, self.job) if order.derivatives else None
+        step = self.loop.step_count
+        found = yield from inspecting.inspect(self._context, order, step, self._rounding, self._derivatives)
         return replace(found, stale_casts=self._stale_casts.site is not None)
 
     def measure_memory(self, order: wire.MeasureMemory) -> wire.Steps[wire.Memory]:
@@ -271,6 +277,8 @@ class TorchAdapter(Adapter, Listener):
         super().fill_in(status)
         status.calls_elsewhere = self._calls_elsewhere
         status.overflow = self._finite.first if self._finite else None
+        if status.overflow is None and self._derivatives and (cause := self._derivatives.cause):
+            status.overflow = replace(cause, step=self.loop.step_count)
         if status.overflow is None and self._rounding and (found := self._rounding.overflow) and not found.backward:
             status.overflow = replace(found, step=self.loop.step_count)
         if self._first_steps and (first := self._first_steps.overflow):

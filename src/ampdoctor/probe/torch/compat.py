@@ -447,10 +447,19 @@ def raw_bytes(tensor: torch.Tensor) -> bytes:
     return ctypes.string_at(tensor.data_ptr(), tensor.numel() * tensor.element_size())
 
 
+def running_node() -> Any:
+    return getattr(_torch._C, "_current_autograd_node", lambda: None)()
+
+
+def node_number(node: Any) -> int:
+    """-1 if it has none."""
+    return int(getattr(node, "_sequence_nr", lambda: -1)())
+
+
 def backward_node() -> int | None:
-    """The number of the autograd node that is running, -1 if it has none, or None outside a backward pass."""
-    node = getattr(_torch._C, "_current_autograd_node", lambda: None)()
-    return None if node is None else int(getattr(node, "_sequence_nr", lambda: -1)())
+    """The number of the autograd node that is running, or None outside a backward pass."""
+    node = running_node()
+    return None if node is None else node_number(node)
 
 
 def latest_node() -> int:

@@ -73,4 +73,4 @@ def lines_in_fp32(lines: list[Site], modules: list[str], advice: str) -> Trial:
 
 
 def percent(share: float) -> str:
-    return f"{number(100 * share, 2)}%"
+    return "over 10,000%" if share > 100 else f"{number(100 * share, 2)}%"

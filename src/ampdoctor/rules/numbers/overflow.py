@@ -2,15 +2,18 @@
 
 fp16 cannot hold a value above 65504. Once one appears, the loss is NaN and every update is skipped. Such a run
 also looks faster than it is. A norm that divides by the infinity gives zeros instead, and the loss stays finite.
+In either half precision, rounding can also put a value exactly where a derivative is infinite, as with `sqrt` at 0 or
+`acos` at 1.
 
-**Evidence.** `run` checks the outputs and the loss of each variant, and counts skipped updates. At a sign of trouble it
-follows the script from its start to the step that fails, even if the script then exits, and repeats that model call to
-find the operator which first makes such a value from finite inputs. It fires only if fp32 gets past that step. In a
-trace, it sees GradScaler at work with no optimizer step after it. Where the outputs stay finite, it needs an infinity
-inside the step, updates or outputs that differ from fp32's, and a cure that is proven.
+**Evidence.** `run` checks the outputs and the loss of each variant, and counts skipped updates and batches. At a sign
+of trouble it follows the script from its start to the step that fails, even if the script then exits. It repeats that
+step to find the operator which first makes such a value from finite inputs, or the derivative whose infinity reaches a
+weight. It fires only if fp32 gets past that step. In a trace, it sees GradScaler at work with no optimizer step after
+it. Where the outputs stay finite, it needs an infinity inside the step, updates or outputs that differ from fp32's, and
+a cure that is proven.
 
-**Remedy.** bf16, which has fp32's range. Otherwise the smallest part in fp32 that keeps that call finite. A cure counts
-only if it ran half as far again as the step that failed.
+**Remedy.** bf16, which has fp32's range. Otherwise the smallest part in fp32 that keeps that call finite, or the lines
+that lead up to the derivative. A cure counts only if it ran half as far again as the step that failed.
 
 **False alarms.** GradScaler skips a few of the first updates while it finds its scale. `run` waits for that; a
 trace of the first steps cannot tell the two apart, and says so.
@@ -18,7 +21,7 @@ trace of the first steps cannot tell the two apart, and says so.
 
 from dataclasses import replace
 
-from ampdoctor.record.numbers import LIMITS
+from ampdoctor.record.numbers import LIMITS, Overflow
 from ampdoctor.record.results import keeps_skipping
 from ampdoctor.rules.evidence import Claim, Evidence, place_of
 from ampdoctor.rules.numbers.common import for_more_range, lines_in_fp32, percent, wrong_numbers
@@ -26,6 +29,8 @@ from ampdoctor.rules.rule import Cure, Rule
 from ampdoctor.rules.wording import line_of, operator_name
 
 _AT_ZERO = "It is given a zero. In fp16 any value under 3e-8 is zero, so an epsilon such as 1e-8 protects nothing."
+_SINGULAR = "The loss is finite, but {} is given a value at which its derivative is infinite."
+_KEEP_AWAY = "Not tried: also keep its input away from that value, with a small epsilon or a narrower clamp."
 
 
 def check(evidence: Evidence) -> Claim | None:
@@ -47,15 +52,16 @@ def check(evidence: Evidence) -> Claim | None:
         return _hidden(evidence)
     when, facts = f" in step {first.step:,}" if first and first.step else "", []
     if first and first.place.op:
-        operator = f"{operator_name(first.place)}{' in the backward pass' if first.backward else ''}"
-        summary = f"The {evidence.dtype} run stops being finite{when}. The first such value comes from {operator}."
+        summary = _located(first, evidence.dtype, when)
     elif not subject.finite:
         summary = f"The {evidence.dtype} run's outputs, loss or weights are not finite{when}."
     elif script.scaler_remade_at:
         summary = f"The {evidence.dtype} gradients overflow: each step has a new GradScaler, so the scale never falls."
     else:
         summary = f"The {evidence.dtype} gradients overflow even after the loss scale has had time to settle."
-    if first and first.at_zero:
+    if first and first.at_zero and first.derivative_of:
+        facts += [_SINGULAR.format(first.derivative_of), _KEEP_AWAY]
+    elif first and first.at_zero:
         facts.append(_AT_ZERO if evidence.dtype == "fp16" else "It is given a zero, which rounding may have made.")
     elif first and first.largest_input and first.dtype == "fp16":
         facts.append(_near_limit(first.largest_input))
@@ -63,11 +69,29 @@ def check(evidence: Evidence) -> Claim | None:
     if skipped:
         facts.append(f"GradScaler skipped {skipped} of {steps} timed updates, which also flatters the step time.")
     trials = for_more_range(evidence, (first.island if first else None))
+    if first and first.leading_lines:
+        advice = evidence.words.keep_parts_in_fp32(list(map(line_of, first.leading_lines)))
+        trials.insert(0 if first.at_zero else len(trials), lines_in_fp32(first.leading_lines, [], advice))
+    passed_over = sum(block.passed_over for block in subject.blocks) if first and first.passed_over else 0
+    if passed_over:
+        facts.append(f"While {steps:,} steps were timed, it passed over {passed_over:,} such batches.")
     facts += ["Not tried: make the GradScaler once, before the loop."] * bool(script.scaler_remade_at)
     where = [first.place] if first else place_of(script.scaler_remade_at)
     claim = wrong_numbers(RULE, evidence, summary, trials, where, facts)
     claim.finding.lost_share = skipped / steps if subject.finite and not first else 1.0
+    if passed_over:
+        claim.finding.lost_share = passed_over / (steps + passed_over)
     return claim
+
+
+def _located(first: Overflow, dtype: str | None, when: str) -> str:
+    operator = f"{operator_name(first.place)}{' in the backward pass' if first.backward else ''}"
+    operator = f"the derivative of {first.derivative_of}" if first.derivative_of else operator
+    if first.passed_over:
+        what = f"A batch is not finite in {dtype}{when}, and the script goes on without learning from it."
+    else:
+        what = f"The {dtype} {'gradients stop' if first.derivative_of else 'run stops'} being finite{when}."
+    return f"{what} The first such value comes from {operator}."
 
 
 def _hidden(evidence: Evidence) -> Claim | None:

@@ -12,10 +12,12 @@ import torch
 from ... import wire
 from ...core.frames import user_site
 from ...core.patching import Function
+from ...core.steps import StepFinder
 from .. import compat
 from ..job import Job
 from ..models import Model
 from ..taps import StepContext, Tap, module_paths
+from .derivatives import Derivatives
 from .places import place_at, values_in
 from .ranges import Ranges, is_broken
 from .replay import Replay, can_repeat
@@ -27,14 +29,17 @@ class FiniteWatch(Tap):
         self.first: wire.Overflow | None = None
         self._job, self._deep, self._step = job, deep, step
 
-    def follow(self, context: StepContext, steps: int) -> wire.Steps[wire.Finiteness]:
+    def follow(self, context: StepContext, steps: int, finder: StepFinder) -> wire.Steps[wire.Finiteness]:
         scaling, skipped = self._job.precision.scaling, 0
+        passed_over, passed_over_in = finder.passed_over, None
         for _ in range(steps):
             before, scale = scaling.skipped, scaling.scale()
             yield from context.tapped_step(self)
             skipped += scaling.skipped > before or (scaling.scale() or 0) < (scale or 0)
+            if passed_over_in is None and finder.passed_over > passed_over:
+                passed_over_in = self._step
             self._step += 1
-        return wire.Finiteness(self.first is None, self.first, skipped)
+        return wire.Finiteness(self.first is None, self.first, skipped, passed_over_in)
 
     def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -126,15 +131,20 @@ def are_statistics_finite(job: Job) -> bool:
     return not any(bool(variance.isnan().any()) for variance in variances if variance is not None)
 
 
-def inspect(context: StepContext, order: wire.Inspect, step: int, watch: Rounding) -> wire.Steps[wire.Inspection]:
-    job, paths = context.job, watch.places.paths
-    tap = _Inspector(job, paths, watch, order)
-    with watch:
+def inspect(
+    context: StepContext, order: wire.Inspect, step: int, watch: Rounding, derivatives: Derivatives | None
+) -> wire.Steps[wire.Inspection]:
+    job = context.job
+    tap = _Inspector(job, watch, derivatives, order)
+    with watch, derivatives or contextlib.nullcontext():
         yield from context.tapped_step(tap)
+    overflow = watch.overflow
+    if derivatives and (derivatives.cause or (overflow and overflow.backward)):
+        overflow = derivatives.cause  # any other infinity of the backward pass did no harm
     return wire.Inspection(
         step,
         watch.ranges(),
-        watch.overflow and replace(watch.overflow, step=step),
+        overflow and replace(overflow, step=step),
         tap.errors,
         watch.flushed,
         watch.lost_average(),
@@ -150,10 +160,11 @@ def inspect(context: StepContext, order: wire.Inspect, step: int, watch: Roundin
 
 
 class _Inspector(Tap):
-    def __init__(self, job: Job, paths: dict[int, str], watch: Rounding, order: wire.Inspect) -> None:
+    def __init__(self, job: Job, watch: Rounding, derivatives: Derivatives | None, order: wire.Inspect) -> None:
         self.errors: list[tuple[str, float]] = []
         self.island: wire.Island | None = None
-        self._job, self._paths, self._watch, self._order = job, paths, watch, order
+        self._job, self._paths, self._watch, self._order = job, watch.places.paths, watch, order
+        self._derivatives = derivatives
         self._repeated: set[int] = set()
 
     def around_model(self, model: Model, module: torch.nn.Module, call: Function) -> Function:
@@ -175,3 +186,5 @@ class _Inspector(Tap):
     def after_backward(self, losses: list[torch.Tensor]) -> None:
         with compat.without_operator_watch():
             self._watch.after_backward()
+            if self._derivatives:
+                self._derivatives.after_backward(losses)

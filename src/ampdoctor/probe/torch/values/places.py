@@ -41,6 +41,11 @@ class Places:
             self._by_node.setdefault(compat.latest_node(), place)
         return place
 
+    def of_node(self, node: Any) -> wire.Place | None:
+        """Of the forward operator that made it."""
+        number = compat.node_number(node)
+        return self._by_node.get(number) if number >= 0 else None
+
     def caller(self) -> tuple[str | None, FrameType | None]:
         """The layer of torch's own that calls the running function; or else the first frame outside torch."""
         for frame in all_frames():

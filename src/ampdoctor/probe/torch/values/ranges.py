@@ -16,7 +16,7 @@ from .places import OperatorWatch, values_in
 _NOT_COMPUTED = ("empty", "new_empty", "full", "new_full", "fill", "masked_fill", "scalar_tensor", "resize", "set")
 _MOST_RANGES = 400
 # Which argument must not be zero.
-_SINGULAR = {"div": 1, "reciprocal": 0, "rsqrt": 0, "log": 0, "log2": 0, "log10": 0}
+_SINGULAR = {"div": 1, "reciprocal": 0, "rsqrt": 0, "log": 0, "log2": 0, "log10": 0, "pow": 0}
 
 
 class Ranges(OperatorWatch):
@@ -35,25 +35,25 @@ class Ranges(OperatorWatch):
 
     def note_output(self, output: Any) -> None:
         """Of a model. An overflow to minus infinity has done harm if it gets this far."""
-        if self._negative and not self.overflow and _extremes(output)[0] == -math.inf:
+        if self._negative and not self.overflow and extremes(output)[0] == -math.inf:
             self.overflow = self._negative
 
     def run(self, operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name.startswith(_NOT_COMPUTED) or getattr(operator, "is_view", False) or self.overflow:
             return operator(*args, **kwargs)
-        before = _extremes((args, kwargs)) if compat.writes_in_place(operator) else None
+        before = extremes((args, kwargs)) if compat.writes_in_place(operator) else None
         result = operator(*args, **kwargs)
         # Fused attention also returns statistics, whose padding is never written.
         outputs = values_in(args[0] if result is None and args else result)[: 1 if "attention" in name else None]
         if not outputs:
             return result
-        place, (low, high) = self.places.here(name), _extremes(outputs)
+        place, (low, high) = self.places.here(name), extremes(outputs)
         is_backward = compat.backward_node() is not None
         if not (low > -math.inf and high < math.inf):
-            given = before or _extremes((args, kwargs))
+            given = before or extremes((args, kwargs))
             largest = max(-given[0], given[1])
             is_clean = largest < math.inf
-            dtype, at_zero = DTYPE_NAMES.get(outputs[0].dtype), is_clean and _meets_zero(name, args)
+            dtype, at_zero = DTYPE_NAMES.get(outputs[0].dtype), is_clean and meets_zero(name, args)
             found = wire.Overflow(place, largest if is_clean else None, dtype, is_backward, at_zero=at_zero)
             if not high < math.inf and given[1] < math.inf:
                 self.overflow = found if is_clean else self._negative or self._log_of_zero or found
@@ -68,11 +68,11 @@ class Ranges(OperatorWatch):
         return result
 
 
-def _meets_zero(name: str, args: Any) -> bool:
+def meets_zero(name: str, args: Any) -> bool:
     return name in _SINGULAR and any(bool((values == 0).any()) for values in values_in(args[_SINGULAR[name]]))
 
 
-def _extremes(value: Any) -> tuple[float, float]:
+def extremes(value: Any) -> tuple[float, float]:
     """Both infinite where there is a NaN."""
     found: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
     for values in values_in(value):

@@ -140,7 +140,8 @@ def tell(message: str) -> None:
 
 def _where(found: wire.Overflow | None, site: wire.Site | None) -> str:
     if found is None:
-        return f"The operator was not found{f'; the model is called at {site[0]}:{site[1]}' if site else ''}."
+        called = f"; the model is called at {site[0]}:{site[1]}" if site else ""
+        return f"The operator was not found{called}. `ampdoctor run` also looks into the loss and its derivatives."
     place = found.place
     file, line = (place.file, place.line) if place.file else site or ("?", 0)
     parts = [f"{place.op} in {found.dtype}", "in the backward pass" * found.backward, f"at {file}:{line}"]

@@ -1,0 +1,86 @@
+"""Finds the derivative that spoils the gradients of a finite loss.
+
+torch's own derivatives make infinities and then mask them, so each is followed to see whether it reaches a weight.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+import torch
+
+from ... import wire
+from .. import compat
+from ..job import Job
+from ..tensors import DTYPE_NAMES
+from .places import OperatorWatch, values_in
+from .ranges import extremes, meets_zero
+
+_MOST_LINES, _MOST_NODES = 8, 200
+
+
+class Derivatives(OperatorWatch):
+    def __init__(self, paths: dict[int, str], job: Job) -> None:
+        super().__init__(paths)
+        self.cause: wire.Overflow | None = None
+        self._job = job
+        self._origins: dict[int, wire.Overflow] = {}  # by the storage of a tensor that is not finite
+
+    def run(self, operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if compat.backward_node() is None:
+            if torch.is_grad_enabled():
+                self.places.here(name)
+            return operator(*args, **kwargs)
+        if "empty" in name or getattr(operator, "is_view", False):
+            return operator(*args, **kwargs)
+        inherited, at_zero = self._origin_of((args, kwargs)), meets_zero(name, args)
+        low, high = extremes((args, kwargs))
+        result = operator(*args, **kwargs)
+        for values in _not_finite(args[0] if result is None and args else result):
+            origin = inherited or self._made_here(name, max(-low, high), values.dtype, at_zero)
+            self._origins[compat.storage_id(values)] = origin
+        return result
+
+    def after_backward(self, losses: list[torch.Tensor]) -> None:
+        """A loss scale overflows on purpose, until it has collapsed."""
+        scale = self._job.precision.scaling.scale()
+        if self.cause is None and (scale is None or scale < 1) and not _not_finite(losses):
+            modules = self._job.registry.modules()
+            self.cause = self._origin_of([weight.grad for module in modules for weight in module.parameters()])
+
+    def _origin_of(self, value: Any) -> wire.Overflow | None:
+        suspects = [values for values in values_in(value) if compat.storage_id(values) in self._origins]
+        return next((self._origins[compat.storage_id(values)] for values in _not_finite(suspects)), None)
+
+    def _made_here(self, name: str, largest: float, dtype: torch.dtype, at_zero: bool) -> wire.Overflow:
+        node = compat.running_node()
+        forward = self.places.of_node(node)
+        return wire.Overflow(
+            self.places.here(name),
+            largest if largest < torch.inf else None,
+            DTYPE_NAMES.get(dtype),
+            backward=True,
+            at_zero=at_zero,
+            derivative_of=forward.op if forward else None,
+            leading_lines=self._lines_before(node, forward.module) if forward else [],
+        )
+
+    def _lines_before(self, last: Any, module: str | None) -> list[wire.Site]:
+        """Those that compute the node's input inside its own module, where rounding may have made it singular."""
+        lines: set[wire.Site] = set()
+        pending, seen = deque([last]), {last}
+        while pending and len(lines) < _MOST_LINES and len(seen) < _MOST_NODES:
+            place = self.places.of_node(node := pending.popleft())
+            if place and place.module != module:
+                continue
+            if place and place.file and place.line:
+                lines.add((place.file, place.line))
+            earlier = [each for each, _ in node.next_functions if each is not None and each not in seen]
+            pending += earlier
+            seen.update(earlier)
+        return sorted(lines)
+
+
+def _not_finite(value: Any) -> list[torch.Tensor]:
+    return [values for values in values_in(value) if not bool(values.isfinite().all())]
