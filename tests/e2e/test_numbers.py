@@ -104,6 +104,25 @@ def test_an_infinite_derivative_is_found_behind_one_that_torch_masks(project, gu
     assert "train.py:9 and train.py:10" in finding["advice"]
 
 
+def test_a_cure_for_the_logarithm_of_zero_holds_the_layer_that_rounded_and_each_line_that_fails(project):
+    script = """
+        import itertools, torch
+        model = torch.nn.Sequential(torch.nn.Linear(1, 2, bias=False), torch.nn.Sigmoid())
+        model[0].weight.data.fill_(1)
+        for step in itertools.count():
+            with torch.autocast("cpu", torch.bfloat16):
+                chances = model(torch.full((4, 1), 8.0 if step % 50 == 9 else 1.0))
+                first = (1 - chances).log().mean()
+                scores = torch.tanh(chances.bfloat16() * (6 if step % 50 == 40 else 1))
+                second = (1 - scores).log().mean()
+            (first + second).backward()
+            model[0].weight.data -= 1e-9 * model[0].weight.grad
+    """
+    finding = project.run(script, options=("--budget", 1)).finding("overflow")
+    assert (finding["where"][0]["line"], finding["status"]) == (8, "proven"), finding
+    assert "train.py:8, train.py:9, train.py:10 and module 1 in fp32" in finding["advice"]
+
+
 @pytest.mark.parametrize("rare", ["12.0", "math.inf"], ids=["in fp16 alone", "in fp32 too"])
 def test_a_loss_for_which_the_script_skips_some_batches_is_blamed_if_fp32_skips_none(project, rare):
     script = f"""

@@ -123,9 +123,9 @@ class Torch(Words):
         return sentence(f"{keep}, and run it under {self._autocast_in(dtype)}")
 
     def keep_parts_in_fp32(self, parts: list[str]) -> str:
-        return (
-            f"Keep {' and '.join(parts)} in fp32: autocast(..., enabled=False) around it, and .float() on its inputs."
-        )
+        it, its = ("it", "its") if len(parts) == 1 else ("them", "their")
+        listed = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+        return f"Keep {listed} in fp32: autocast(..., enabled=False) around {it}, and .float() on {its} inputs."
 
     def store_in_half(self, dtype: str) -> str:
         return f"layer.to({DTYPES.get(dtype, 'torch.bfloat16')})"

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ampdoctor.changes import describe, specs_of
+from ampdoctor.frameworks import words_for
 from ampdoctor.measure import stats
-from ampdoctor.measure.following import follow
+from ampdoctor.measure.following import first_cause, follow
 from ampdoctor.measure.memory import memory_after_trials
 from ampdoctor.measure.timer import Timer
 from ampdoctor.measure.timings import Timing
@@ -19,6 +20,7 @@ from ampdoctor.record.results import Finding, Proof, Trial
 from ampdoctor.record.run import Record
 from ampdoctor.record.setting import Setting
 from ampdoctor.rules import RULES
+from ampdoctor.rules.numbers.common import lead_up_in_fp32
 from ampdoctor.rules.numbers.lost_updates import loses_average
 from ampdoctor.rules.rule import Cure
 
@@ -26,7 +28,10 @@ _TIMING_S, _LONGEST_FOLLOWING_S = 1.5, 60.0
 # A cure for an overflow runs this much further than the step that failed.
 _TIMES_AS_FAR, _STEPS_FURTHER = 1.5, 20
 _INSPECTIONS, _ENDLESS = 3, 10**9
+_STEPS_PAST_ZERO, _PAST_ZERO_S = 300, 3.0
+_MOST_CAUSES = 3
 _SMALLEST_SAVING = 0.1
+_NOT_AGAIN = "the fault did not come again in a run from the start, so no cure can be shown"
 
 
 @dataclass
@@ -51,19 +56,22 @@ class Cures:
                     yield list(by_rule.values())
 
     def _tried(self, finding: Finding, trial: Trial) -> Finding:
-        tried, cure = (
-            Timing(trial.label or describe(trial.change), self.subject.setting.changed(trial.change)),
-            RULES[finding.rule].cure,
-        )
+        tried, cure = self._timing_of(trial), RULES[finding.rule].cure
         if cure is Cure.LESS_MEMORY:
             return self._with_less_memory(finding, trial, tried)
         if cure is not Cure.STAYS_FINITE:
             check = self._learns_as_fp32(tried.setting)
+        elif finding.needs_proof:
+            check = self._makes_no_infinity(tried.setting)
         else:
-            check = self._makes_no_infinity(tried.setting) if finding.needs_proof else self._stays_finite(tried.setting)
+            trial, check = self._widened_until_finite(trial)
+            tried = self._timing_of(trial)
         if not check.passed:
             return replace(finding, untested_because=f"{tried.name}: {check.reason}")
         return _proven(finding, trial, replace(self._timed(tried, trial), check=check))
+
+    def _timing_of(self, trial: Trial) -> Timing:
+        return Timing(trial.label or describe(trial.change), self.subject.setting.changed(trial.change))
 
     def _cured_with_speed(self, finding: Finding, findings: list[Finding]) -> Finding | None:
         """An edit of the very line that holds the memory may cure both, and unlike recomputing it costs no time."""
@@ -94,27 +102,49 @@ class Cures:
         proof = replace(self._timed(tried, trial), peak_mb=after.peak_mb)
         return replace(_proven(finding, trial, proof), cost_mb=before.peak_mb - after.peak_mb)
 
-    def _stays_finite(self, setting: Setting) -> Check:
+    def _widened_until_finite(self, trial: Trial) -> tuple[Trial, Check]:
+        """A loss often has the same fault on several lines, of which only the first has shown so far."""
+        subject, words = self.record.variant(self.record.subject), words_for("torch", self.record.script)
+        causes = [subject.overflow] if subject and subject.overflow else []
+        while True:
+            setting = self._timing_of(trial).setting
+            check, step = self._stays_finite(setting, max((each.step or 0 for each in causes), default=0))
+            if step is None or len(causes) == _MOST_CAUSES or trial.change != lead_up_in_fp32(words, causes).change:
+                return trial, check
+            cause = first_cause(self.timer.pool, setting, step - 1, step, _LONGEST_FOLLOWING_S)
+            if cause is None or (wider := lead_up_in_fp32(words, causes := [*causes, cause])).change == trial.change:
+                return trial, check
+            trial = wider
+
+    def _stays_finite(self, setting: Setting, latest_failure: int) -> tuple[Check, int | None]:
+        """Also gives the step in which it does not."""
         subject, numbers = self.record.variant(self.record.subject), self.record.numbers
         if subject and subject.overflow:
-            reached = subject.overflow.step
+            reached = subject.overflow.step and latest_failure
         else:
             reached = numbers.trend.points[-1][0] if numbers and numbers.trend else None
         if reached is None:
-            return Check(False, reason="the fault did not come again in a run from the start, so no cure can be shown")
-        followed = follow(self.timer.pool, setting, int(_TIMES_AS_FAR * reached) + _STEPS_FURTHER, _LONGEST_FOLLOWING_S)
+            return Check(False, reason=_NOT_AGAIN), None
+        steps = int(_TIMES_AS_FAR * reached) + _STEPS_FURTHER
+        if subject and subject.overflow and subject.overflow.at_zero:  # more digits may only put that off
+            steps = max(steps, min(_STEPS_PAST_ZERO, int(_PAST_ZERO_S / (self.subject.step_s or _PAST_ZERO_S))))
+        followed = follow(self.timer.pool, setting, steps, _LONGEST_FOLLOWING_S)
         reason = followed.failure and f"it failed ({followed.failure})"
+        passed_over_in = (
+            followed.passed_over_in if subject and subject.overflow and subject.overflow.passed_over else None
+        )
         if followed.overflow and not followed.recasts_all:
             reason = "only the model could be switched, since the code around it uses tensors in the script's dtype"
         elif followed.overflow:
             reason = f"it is not finite in step {followed.overflow.step} either"
-        elif followed.passed_over_in and subject and subject.overflow and subject.overflow.passed_over:
-            reason = f"the script still passes over a batch, in step {followed.passed_over_in:,}"
+        elif passed_over_in:
+            reason = f"the script still passes over a batch, in step {passed_over_in:,}"
         elif followed.steps <= reached:
             reason = reason or f"it could not be run past step {reached:,}"
         elif 2 * followed.skipped > followed.steps:
             reason = "GradScaler still skips most updates"
-        return Check(reason is None, reason=reason, finite_steps=followed.steps)
+        step = followed.overflow.step if followed.overflow else passed_over_in
+        return Check(reason is None, reason=reason, finite_steps=followed.steps), step
 
     def _makes_no_infinity(self, setting: Setting) -> Check:
         """For an overflow that is hidden, with which a job stays finite anyway."""

@@ -19,6 +19,7 @@ from ampdoctor.record.numbers import LIMITS, Inspection, Overflow, Trend
 from ampdoctor.record.replies import saved_as
 from ampdoctor.record.setting import Setting
 
+BOTH_PASSES = wire.Inspect(derivatives=True)
 _MOST_STEPS_AN_ORDER = 50
 # Batches differ, so a smaller rise is no trend.
 _SMALLEST_RISE = 1.2
@@ -86,6 +87,17 @@ def follow(
     return followed
 
 
+def first_cause(pool: ProcessPool, setting: Setting, first: int, last: int, seconds: float) -> Overflow | None:
+    """A forward operator of the last of these steps, or a derivative that spoilt the gradients before that.
+
+    It takes another start. Outside a model an operator cannot be run again, and later steps may have broken weights.
+    """
+    first = max(1, first)
+    steps = follow(pool, setting, first - 1, seconds, BOTH_PASSES, last - first + 1).inspections
+    found = (each.overflow for each in steps if each.overflow and first <= each.step <= last)
+    return next((each for each in found if each.derivative_of or (each.step == last and not each.backward)), None)
+
+
 def _follow(
     pool: ProcessPool,
     launch: Running,
@@ -109,7 +121,7 @@ def _follow(
         followed.passed_over_in = followed.passed_over_in or replies[0].passed_over_in
         if first := next((reply.first for reply in replies if reply.first), None):
             followed.overflow = saved_as(first, Overflow)
-            if first.place.op is None and (later := inspect(wire.Inspect(derivatives=True)).overflow):
+            if first.place.op is None and (later := inspect(BOTH_PASSES).overflow):
                 followed.overflow = replace(later, step=first.step)
             return
         if until_passed_over and followed.passed_over_in:

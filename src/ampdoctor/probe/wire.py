@@ -319,6 +319,7 @@ class Overflow:
     at_zero: bool = False
     derivative_of: Optional[str] = None
     leading_lines: list[Site] = field(default_factory=list)
+    leading_modules: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

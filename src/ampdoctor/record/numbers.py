@@ -53,7 +53,8 @@ class Overflow(Struct, omit_defaults=True):
     island: Island | None = None
     at_zero: bool = False  # it divides by a zero, or takes the logarithm of one
     derivative_of: str | None = None  # the forward operator, where the loss was finite and its gradients were not
-    leading_lines: list[Site] = []  # that compute that operator's input
+    leading_lines: list[Site] = []  # its own, and those that compute its input
+    leading_modules: list[str] = []  # likewise, of torch's own layers
     passed_over: bool = False  # the script goes on to its next batch with no update
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from ampdoctor.measure.following import Followed, follow
+from ampdoctor.measure.following import BOTH_PASSES, Followed, first_cause, follow
 from ampdoctor.measure.twin.judge import Judge
 from ampdoctor.probe import wire
 from ampdoctor.process.failures import Mishap
@@ -22,7 +22,6 @@ _FEWEST_STEPS, _ENDLESS = 60, 10**9
 # Past the first updates, which a GradScaler skips.
 _EARLY_STEP = 12
 _AROUND_FAILURE = 10
-_BOTH_PASSES = wire.Inspect(derivatives=True)
 _STAYS_HALF = "its half precision cannot be switched off"
 
 
@@ -64,14 +63,13 @@ def follow_values(examined: Examination) -> Examination:
     if overflow is None and followed.ending:
         # The script may have stopped at a loss that it never took the gradient of.
         before = max(0, followed.steps - _AROUND_FAILURE)
-        overflow = follow(pool, subject.setting, before, _HUNTING_S, _BOTH_PASSES, 2 * _AROUND_FAILURE).overflow
+        overflow = follow(pool, subject.setting, before, _HUNTING_S, BOTH_PASSES, 2 * _AROUND_FAILURE).overflow
     if overflow is None or overflow.step is None:
         notes = examined.notes | (_unexplained(mishap, followed, subject.name) if mishap else {})
         return replace(examined, numbers=structs.replace(numbers, trend=followed.trend()), notes=notes)
     step = overflow.step
     if overflow.place.op is None and examined.script.family == "torch":
-        # Outside a model an operator cannot be run again, and later steps may start from broken weights.
-        overflow = _first_cause(examined, step - 1, step) or overflow
+        overflow = first_cause(pool, subject.setting, step - 1, step, _HUNTING_S) or overflow
     in_fp32 = follow(pool, Setting("fp32"), 2 * step, _HUNTING_S, wire.Inspect())
     # An infinity may be harmless, and the script stop there for a reason of its own.
     stops_too = followed.overflow is None and in_fp32.ending == followed.ending and in_fp32.steps == followed.steps
@@ -93,21 +91,13 @@ def _in_batch_passed_over(examined: Examination) -> Overflow | None:
     if step is None or (found and found.step and found.step < step):
         return None
     if not (found and found.step == step and found.place.op):
-        found = _first_cause(examined, step, step)
+        found = first_cause(pool, examined.subject.setting, step, step, _HUNTING_S)
     # A loss scale that the script keeps by itself passes over batches on purpose.
     if found is None or (found.backward and not found.at_zero):
         return None
     in_fp32 = follow(pool, Setting("fp32"), 2 * step, _HUNTING_S, until_passed_over=True)
     fails_too = in_fp32.recasts_all and (in_fp32.overflow or in_fp32.passed_over_in)
     return None if fails_too else structs.replace(found, passed_over=True)
-
-
-def _first_cause(examined: Examination, first: int, last: int) -> Overflow | None:
-    """A forward operator of the last of these steps, or a derivative whose gradients led up to that."""
-    first, setting = max(1, first), examined.subject.setting
-    steps = follow(examined.timer.pool, setting, first - 1, _HUNTING_S, _BOTH_PASSES, last - first + 1).inspections
-    found = (each.overflow for each in steps if each.overflow and first <= each.step <= last)
-    return next((each for each in found if each.derivative_of or (each.step == last and not each.backward)), None)
 
 
 def _first_mishap(examined: Examination) -> Mishap | None:

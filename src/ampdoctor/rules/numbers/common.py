@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
+from ampdoctor.frameworks.words import Words
 from ampdoctor.hardware.devices import supports
-from ampdoctor.record.numbers import Island, Numbers
+from ampdoctor.record.numbers import Island, Numbers, Overflow
 from ampdoctor.record.profile import Place
 from ampdoctor.record.results import Rewrite, Trial
 from ampdoctor.record.script import Site
@@ -53,9 +54,7 @@ def for_more_range(evidence: Evidence, island: Island | None) -> list[Trial]:
 
 
 def in_fp32(evidence: Evidence, island: Island) -> list[Trial]:
-    advice = evidence.words.keep_parts_in_fp32(
-        [*map(line_of, island.lines), *(f"module {path}" for path in island.modules)]
-    )
+    advice = _keep_in_fp32(evidence.words, island.lines, island.modules)
     trials = []
     if evidence.script and not evidence.script.casts_weights:
         if not island.lines:
@@ -66,6 +65,16 @@ def in_fp32(evidence: Evidence, island: Island) -> list[Trial]:
                 Rewrite("fp32-lines", island.lines, variables=island.half_names, device=device), advice
             )
     return [*trials, lines_in_fp32(island.lines, island.modules, advice)]
+
+
+def lead_up_in_fp32(words: Words, overflows: list[Overflow]) -> Trial:
+    lines = sorted({line for each in overflows for line in each.leading_lines})
+    modules = sorted({path for each in overflows for path in each.leading_modules})
+    return lines_in_fp32(lines, modules, _keep_in_fp32(words, lines, modules))
+
+
+def _keep_in_fp32(words: Words, lines: list[Site], modules: list[str]) -> str:
+    return words.keep_parts_in_fp32([*map(line_of, lines), *(f"module {path}" for path in modules)])
 
 
 def lines_in_fp32(lines: list[Site], modules: list[str], advice: str) -> Trial:

@@ -13,7 +13,7 @@ it. Where the outputs stay finite, it needs an infinity inside the step, updates
 a cure that is proven.
 
 **Remedy.** bf16, which has fp32's range. Otherwise the smallest part in fp32 that keeps that call finite, or the lines
-that lead up to the derivative. A cure counts only if it ran half as far again as the step that failed.
+that lead up to the operator. A cure counts only if it ran half as far again as the step that failed.
 
 **False alarms.** GradScaler skips a few of the first updates while it finds its scale. `run` waits for that; a
 trace of the first steps cannot tell the two apart, and says so.
@@ -24,11 +24,12 @@ from dataclasses import replace
 from ampdoctor.record.numbers import LIMITS, Overflow
 from ampdoctor.record.results import keeps_skipping
 from ampdoctor.rules.evidence import Claim, Evidence, place_of
-from ampdoctor.rules.numbers.common import for_more_range, lines_in_fp32, percent, wrong_numbers
+from ampdoctor.rules.numbers.common import for_more_range, lead_up_in_fp32, lines_in_fp32, percent, wrong_numbers
 from ampdoctor.rules.rule import Cure, Rule
 from ampdoctor.rules.wording import line_of, operator_name
 
 _AT_ZERO = "It is given a zero. In fp16 any value under 3e-8 is zero, so an epsilon such as 1e-8 protects nothing."
+_ROUNDED_TO_ZERO = "It is given a zero, which rounding may have made."
 _SINGULAR = "The loss is finite, but {} is given a value at which its derivative is infinite."
 _KEEP_AWAY = "Not tried: also keep its input away from that value, with a small epsilon or a narrower clamp."
 
@@ -62,16 +63,17 @@ def check(evidence: Evidence) -> Claim | None:
     if first and first.at_zero and first.derivative_of:
         facts += [_SINGULAR.format(first.derivative_of), _KEEP_AWAY]
     elif first and first.at_zero:
-        facts.append(_AT_ZERO if evidence.dtype == "fp16" else "It is given a zero, which rounding may have made.")
+        facts += [_AT_ZERO] if evidence.dtype == "fp16" else [_ROUNDED_TO_ZERO, _KEEP_AWAY]
     elif first and first.largest_input and first.dtype == "fp16":
         facts.append(_near_limit(first.largest_input))
     steps, skipped = (sum(getattr(block, name) for block in subject.blocks) for name in ("steps", "skipped"))
     if skipped:
         facts.append(f"GradScaler skipped {skipped} of {steps} timed updates, which also flatters the step time.")
     trials = for_more_range(evidence, (first.island if first else None))
-    if first and first.leading_lines:
-        advice = evidence.words.keep_parts_in_fp32(list(map(line_of, first.leading_lines)))
-        trials.insert(0 if first.at_zero else len(trials), lines_in_fp32(first.leading_lines, [], advice))
+    if first and first.leading_lines and not first.island:
+        # bf16 has fewer digits still, and so rounds more values to such a point.
+        is_singular = first.at_zero and first.derivative_of
+        trials.insert(0 if is_singular else len(trials), lead_up_in_fp32(evidence.words, [first]))
     passed_over = sum(block.passed_over for block in subject.blocks) if first and first.passed_over else 0
     if passed_over:
         facts.append(f"While {steps:,} steps were timed, it passed over {passed_over:,} such batches.")
@@ -90,7 +92,7 @@ def _located(first: Overflow, dtype: str | None, when: str) -> str:
     if first.passed_over:
         what = f"A batch is not finite in {dtype}{when}, and the script goes on without learning from it."
     else:
-        what = f"The {dtype} {'gradients stop' if first.derivative_of else 'run stops'} being finite{when}."
+        what = f"The {dtype} {'gradients are not' if first.derivative_of else 'run stops being'} finite{when}."
     return f"{what} The first such value comes from {operator}."
 
 

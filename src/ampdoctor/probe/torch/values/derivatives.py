@@ -5,7 +5,6 @@ torch's own derivatives make infinities and then mask them, so each is followed 
 
 from __future__ import annotations
 
-from collections import deque
 from typing import Any
 
 import torch
@@ -14,10 +13,9 @@ from ... import wire
 from .. import compat
 from ..job import Job
 from ..tensors import DTYPE_NAMES
+from .lead_up import with_lead_up
 from .places import OperatorWatch, values_in
 from .ranges import extremes, meets_zero
-
-_MOST_LINES, _MOST_NODES = 8, 200
 
 
 class Derivatives(OperatorWatch):
@@ -45,7 +43,7 @@ class Derivatives(OperatorWatch):
     def after_backward(self, losses: list[torch.Tensor]) -> None:
         """A loss scale overflows on purpose, until it has collapsed."""
         scale = self._job.precision.scaling.scale()
-        if self.cause is None and (scale is None or scale < 1) and not _not_finite(losses):
+        if self.cause is None and (scale is None or scale < 2) and not _not_finite(losses):
             modules = self._job.registry.modules()
             self.cause = self._origin_of([weight.grad for module in modules for weight in module.parameters()])
 
@@ -56,30 +54,15 @@ class Derivatives(OperatorWatch):
     def _made_here(self, name: str, largest: float, dtype: torch.dtype, at_zero: bool) -> wire.Overflow:
         node = compat.running_node()
         forward = self.places.of_node(node)
-        return wire.Overflow(
+        found = wire.Overflow(
             self.places.here(name),
             largest if largest < torch.inf else None,
             DTYPE_NAMES.get(dtype),
             backward=True,
             at_zero=at_zero,
             derivative_of=forward.op if forward else None,
-            leading_lines=self._lines_before(node, forward.module) if forward else [],
         )
-
-    def _lines_before(self, last: Any, module: str | None) -> list[wire.Site]:
-        """Those that compute the node's input inside its own module, where rounding may have made it singular."""
-        lines: set[wire.Site] = set()
-        pending, seen = deque([last]), {last}
-        while pending and len(lines) < _MOST_LINES and len(seen) < _MOST_NODES:
-            place = self.places.of_node(node := pending.popleft())
-            if place and place.module != module:
-                continue
-            if place and place.file and place.line:
-                lines.add((place.file, place.line))
-            earlier = [each for each, _ in node.next_functions if each is not None and each not in seen]
-            pending += earlier
-            seen.update(earlier)
-        return sorted(lines)
+        return with_lead_up(found, self.places, [node]) if forward else found
 
 
 def _not_finite(value: Any) -> list[torch.Tensor]:

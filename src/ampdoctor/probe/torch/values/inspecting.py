@@ -186,5 +186,6 @@ class _Inspector(Tap):
     def after_backward(self, losses: list[torch.Tensor]) -> None:
         with compat.without_operator_watch():
             self._watch.after_backward()
+            self._watch.note_losses(losses)
             if self._derivatives:
                 self._derivatives.after_backward(losses)

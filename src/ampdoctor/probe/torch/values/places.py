@@ -23,6 +23,7 @@ _PROBE = os.path.abspath(os.path.join(__file__, "..", "..", "..", "..")) + os.se
 class Places:
     def __init__(self, paths: dict[int, str]) -> None:
         self.paths = paths  # by the id of a module
+        self.torchs_layers: set[str] = set()  # the paths of those that hold no line of the user's
         self._by_node: dict[int, wire.Place] = {}
 
     def here(self, op: str) -> wire.Place:
@@ -32,7 +33,8 @@ class Places:
             return replace(self._by_node[node], op=op)
         site = module = None
         for frame in all_frames():
-            module = module or self._module_of(frame)
+            if module is None and (module := self._module_of(frame)) and frame.f_code.co_filename.startswith(_TORCH):
+                self.torchs_layers.add(module)
             site = site or (site_of(frame) if is_users(frame.f_code.co_filename) else None)
             if site and module:
                 break

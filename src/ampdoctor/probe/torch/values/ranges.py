@@ -9,7 +9,8 @@ import torch
 
 from ... import wire
 from .. import compat
-from ..tensors import DTYPE_NAMES, HALF
+from ..tensors import DTYPE_NAMES, HALF, floats_in
+from .lead_up import with_lead_up
 from .places import OperatorWatch, values_in
 
 # Their results are not computed from their inputs: memory as it was, views, and the constants of masks.
@@ -38,6 +39,11 @@ class Ranges(OperatorWatch):
         if self._negative and not self.overflow and extremes(output)[0] == -math.inf:
             self.overflow = self._negative
 
+    def note_losses(self, losses: Any) -> None:
+        """So it has here, and is then the cause of whatever the backward pass made."""
+        if (self.overflow is None or self.overflow.backward) and extremes(losses)[0] == -math.inf:
+            self.overflow = self._negative or self._log_of_zero or self.overflow
+
     def run(self, operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name.startswith(_NOT_COMPUTED) or getattr(operator, "is_view", False) or self.overflow:
             return operator(*args, **kwargs)
@@ -55,6 +61,8 @@ class Ranges(OperatorWatch):
             is_clean = largest < math.inf
             dtype, at_zero = DTYPE_NAMES.get(outputs[0].dtype), is_clean and meets_zero(name, args)
             found = wire.Overflow(place, largest if is_clean else None, dtype, is_backward, at_zero=at_zero)
+            if is_clean and not is_backward:
+                found = with_lead_up(found, self.places, [each.grad_fn for each in floats_in(args) if each.grad_fn])
             if not high < math.inf and given[1] < math.inf:
                 self.overflow = found if is_clean else self._negative or self._log_of_zero or found
             elif at_zero and name.startswith("log"):
