@@ -80,7 +80,9 @@ def test_an_overflow_is_found_where_the_script_keeps_it_from_the_backward_pass(p
 
 
 @pytest.mark.parametrize(
-    "guard", ["pass", "if not model.weight.grad.isfinite().all(): continue"], ids=["unguarded", "skipped"]
+    "guard",
+    ["pass", "if not model.weight.grad.isfinite().all(): continue", "torch.autograd.set_detect_anomaly(True)"],
+    ids=["unguarded", "skipped", "stopped by anomaly detection"],
 )
 def test_an_infinite_derivative_is_found_behind_one_that_torch_masks(project, guard):
     script = f"""

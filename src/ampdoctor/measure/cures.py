@@ -28,7 +28,7 @@ _TIMING_S, _LONGEST_FOLLOWING_S = 1.5, 60.0
 # A cure for an overflow runs this much further than the step that failed.
 _TIMES_AS_FAR, _STEPS_FURTHER = 1.5, 20
 _INSPECTIONS, _ENDLESS = 3, 10**9
-_STEPS_PAST_ZERO, _PAST_ZERO_S = 300, 3.0
+_STEPS_PAST_ZERO, _PAST_ZERO_S, _UNTIMED_STEP_S = 300, 3.0, 0.05
 _MOST_CAUSES = 3
 _SMALLEST_SAVING = 0.1
 _NOT_AGAIN = "the fault did not come again in a run from the start, so no cure can be shown"
@@ -127,7 +127,7 @@ class Cures:
             return Check(False, reason=_NOT_AGAIN), None
         steps = int(_TIMES_AS_FAR * reached) + _STEPS_FURTHER
         if subject and subject.overflow and subject.overflow.at_zero:  # more digits may only put that off
-            steps = max(steps, min(_STEPS_PAST_ZERO, int(_PAST_ZERO_S / (self.subject.step_s or _PAST_ZERO_S))))
+            steps = max(steps, min(_STEPS_PAST_ZERO, int(_PAST_ZERO_S / (self.subject.step_s or _UNTIMED_STEP_S))))
         followed = follow(self.timer.pool, setting, steps, _LONGEST_FOLLOWING_S)
         reason = followed.failure and f"it failed ({followed.failure})"
         passed_over_in = (

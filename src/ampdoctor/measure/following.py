@@ -93,8 +93,9 @@ def first_cause(pool: ProcessPool, setting: Setting, first: int, last: int, seco
     It takes another start. Outside a model an operator cannot be run again, and later steps may have broken weights.
     """
     first = max(1, first)
-    steps = follow(pool, setting, first - 1, seconds, BOTH_PASSES, last - first + 1).inspections
-    found = (each.overflow for each in steps if each.overflow and first <= each.step <= last)
+    followed = follow(pool, setting, first - 1, seconds, BOTH_PASSES, last - first + 1)
+    seen = [*(each.overflow for each in followed.inspections), followed.overflow]
+    found = (each for each in seen if each and each.place.op and first <= (each.step or 0) <= last)
     return next((each for each in found if each.derivative_of or (each.step == last and not each.backward)), None)
 
 
@@ -129,4 +130,5 @@ def _follow(
         if last is None and not until_passed_over and followed.steps >= 2 * inspected_at:
             followed.inspections.append(inspect(wire.Inspect()))
             followed.steps = inspected_at = followed.steps + 1
-    followed.inspections += [inspect(last or wire.Inspect()) for _ in range(times)]
+    for _ in range(times):  # the script may end in any of them
+        followed.inspections.append(inspect(last or wire.Inspect()))

@@ -27,6 +27,10 @@ _MEANINGS = {
 }
 # These stop a script at a value that is not finite, which may be a real overflow. So they explain nothing.
 _HINTS = {
+    r"Function '\w+' returned nan values": (
+        "If the script has a GradScaler, turn anomaly detection off: the scaler overflows now and then on purpose, "
+        "and skips those updates. Otherwise, make it run on its own first."
+    ),
     r"The total norm of order .* is non-finite": (
         "If the script has a GradScaler, leave error_if_nonfinite off: the scaler overflows now and then on purpose, "
         "and skips those updates. Otherwise, make it run on its own first."

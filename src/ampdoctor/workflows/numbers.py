@@ -8,7 +8,6 @@ from ampdoctor.measure.following import BOTH_PASSES, Followed, first_cause, foll
 from ampdoctor.measure.twin.judge import Judge
 from ampdoctor.probe import wire
 from ampdoctor.process.failures import Mishap
-from ampdoctor.process.pool import ProcessPool
 from ampdoctor.record.numbers import Inspection, Numbers, Overflow
 from ampdoctor.record.replies import saved_as
 from ampdoctor.record.results import keeps_skipping
@@ -18,6 +17,7 @@ from ampdoctor.workflows.examination import Examination
 
 # A run from the start gets this long to fail again, or only to show a trend.
 _HUNTING_S, _TREND_S = 40.0, 6.0
+_TIMES_AS_FAR, _QUICK_S = 10, 2.0
 _FEWEST_STEPS, _ENDLESS = 60, 10**9
 # Past the first updates, which a GradScaler skips.
 _EARLY_STEP = 12
@@ -51,7 +51,7 @@ def follow_values(examined: Examination) -> Examination:
     if any(block.passed_over for block in subject.blocks) and (overflow := _in_batch_passed_over(examined)):
         return replace(examined, overflow=overflow, numbers=numbers)
     if mishap or not subject.finite or keeps_skipping(subject.blocks):
-        followed = follow(pool, subject.setting, _steps_to_hunt(pool), _HUNTING_S)
+        followed = follow(pool, subject.setting, _steps_to_hunt(examined), _HUNTING_S)
     elif nearest and nearest.headroom < WORTH_FOLLOWING:
         followed = follow(pool, subject.setting, _ENDLESS, _TREND_S)
         reach = trend.reaches_limit_at if (trend := followed.trend()) and not followed.overflow else None
@@ -79,14 +79,16 @@ def follow_values(examined: Examination) -> Examination:
     return replace(examined, overflow=overflow, numbers=numbers)
 
 
-def _steps_to_hunt(pool: ProcessPool) -> int:
-    return 2 * pool.history.steps_seen + _FEWEST_STEPS
+def _steps_to_hunt(examined: Examination) -> int:
+    """With another seed the fault may come much later, so quick steps are followed further."""
+    seen, quickly = examined.timer.pool.history.steps_seen, int(_QUICK_S / (examined.subject.step_s or _QUICK_S))
+    return max(2 * seen + _FEWEST_STEPS, min(_TIMES_AS_FAR * seen, quickly))
 
 
 def _in_batch_passed_over(examined: Examination) -> Overflow | None:
     """None for a script whose steps differ in their number of passes for a reason of their own."""
     pool = examined.timer.pool
-    followed = follow(pool, examined.subject.setting, _steps_to_hunt(pool), _HUNTING_S, until_passed_over=True)
+    followed = follow(pool, examined.subject.setting, _steps_to_hunt(examined), _HUNTING_S, until_passed_over=True)
     step, found = followed.passed_over_in, followed.overflow
     if step is None or (found and found.step and found.step < step):
         return None

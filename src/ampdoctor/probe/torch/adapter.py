@@ -277,10 +277,9 @@ class TorchAdapter(Adapter, Listener):
         super().fill_in(status)
         status.calls_elsewhere = self._calls_elsewhere
         status.overflow = self._finite.first if self._finite else None
-        if status.overflow is None and self._derivatives and (cause := self._derivatives.cause):
-            status.overflow = replace(cause, step=self.loop.step_count)
-        if status.overflow is None and self._rounding and (found := self._rounding.overflow) and not found.backward:
-            status.overflow = replace(found, step=self.loop.step_count)
+        if status.overflow is None and self._rounding:
+            found = inspecting.cause_of_end(self._rounding, self._derivatives)
+            status.overflow = found and replace(found, step=self.loop.step_count)
         if self._first_steps and (first := self._first_steps.overflow):
             status.overflow, status.observed = first, self.observation()
         if self._ledger is not None and status.error and status.memory is None:

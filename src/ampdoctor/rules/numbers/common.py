@@ -13,6 +13,8 @@ from ampdoctor.rules.evidence import Claim, Evidence, place_of
 from ampdoctor.rules.rule import Rule
 from ampdoctor.rules.wording import line_of, number
 
+KEEP_AWAY = "Keep the operator's input away from that value, with a small epsilon or a narrower clamp."
+
 
 def wrong_numbers(
     rule: Rule,
@@ -70,7 +72,8 @@ def in_fp32(evidence: Evidence, island: Island) -> list[Trial]:
 def lead_up_in_fp32(words: Words, overflows: list[Overflow]) -> Trial:
     lines = sorted({line for each in overflows for line in each.leading_lines})
     modules = sorted({path for each in overflows for path in each.leading_modules})
-    return lines_in_fp32(lines, modules, _keep_in_fp32(words, lines, modules))
+    surer = f" Not tried, but safer in a long job: {KEEP_AWAY.lower()}" * any(each.at_zero for each in overflows)
+    return lines_in_fp32(lines, modules, _keep_in_fp32(words, lines, modules) + surer)
 
 
 def _keep_in_fp32(words: Words, lines: list[Site], modules: list[str]) -> str:

@@ -22,16 +22,20 @@ trace of the first steps cannot tell the two apart, and says so.
 from dataclasses import replace
 
 from ampdoctor.record.numbers import LIMITS, Overflow
-from ampdoctor.record.results import keeps_skipping
+from ampdoctor.record.results import Trial, keeps_skipping
 from ampdoctor.rules.evidence import Claim, Evidence, place_of
-from ampdoctor.rules.numbers.common import for_more_range, lead_up_in_fp32, lines_in_fp32, percent, wrong_numbers
+from ampdoctor.rules.numbers.common import (
+    KEEP_AWAY,
+    for_more_range,
+    lead_up_in_fp32,
+    lines_in_fp32,
+    percent,
+    wrong_numbers,
+)
 from ampdoctor.rules.rule import Cure, Rule
 from ampdoctor.rules.wording import line_of, operator_name
 
 _AT_ZERO = "It is given a zero. In fp16 any value under 3e-8 is zero, so an epsilon such as 1e-8 protects nothing."
-_ROUNDED_TO_ZERO = "It is given a zero, which rounding may have made."
-_SINGULAR = "The loss is finite, but {} is given a value at which its derivative is infinite."
-_KEEP_AWAY = "Not tried: also keep its input away from that value, with a small epsilon or a narrower clamp."
 
 
 def check(evidence: Evidence) -> Claim | None:
@@ -51,38 +55,30 @@ def check(evidence: Evidence) -> Claim | None:
         return None
     if subject.finite and first is None and not keeps_skipping(subject.blocks):
         return _hidden(evidence)
-    when, facts = f" in step {first.step:,}" if first and first.step else "", []
+    steps, skipped = (sum(getattr(block, name) for block in subject.blocks) for name in ("steps", "skipped"))
+    passed_over = sum(block.passed_over for block in subject.blocks) if first and first.passed_over else 0
+    when = f" in step {first.step:,}" if first and first.step else ""
     if first and first.place.op:
         summary = _located(first, evidence.dtype, when)
-    elif not subject.finite:
+    elif not (subject.finite and skipped):
         summary = f"The {evidence.dtype} run's outputs, loss or weights are not finite{when}."
     elif script.scaler_remade_at:
         summary = f"The {evidence.dtype} gradients overflow: each step has a new GradScaler, so the scale never falls."
     else:
         summary = f"The {evidence.dtype} gradients overflow even after the loss scale has had time to settle."
-    if first and first.at_zero and first.derivative_of:
-        facts += [_SINGULAR.format(first.derivative_of), _KEEP_AWAY]
-    elif first and first.at_zero:
-        facts += [_AT_ZERO] if evidence.dtype == "fp16" else [_ROUNDED_TO_ZERO, _KEEP_AWAY]
-    elif first and first.largest_input and first.dtype == "fp16":
-        facts.append(_near_limit(first.largest_input))
-    steps, skipped = (sum(getattr(block, name) for block in subject.blocks) for name in ("steps", "skipped"))
+    facts = _about_its_input(first, evidence.dtype) if first else []
     if skipped:
         facts.append(f"GradScaler skipped {skipped} of {steps} timed updates, which also flatters the step time.")
-    trials = for_more_range(evidence, (first.island if first else None))
-    if first and first.leading_lines and not first.island:
-        # bf16 has fewer digits still, and so rounds more values to such a point.
-        is_singular = first.at_zero and first.derivative_of
-        trials.insert(0 if is_singular else len(trials), lead_up_in_fp32(evidence.words, [first]))
-    passed_over = sum(block.passed_over for block in subject.blocks) if first and first.passed_over else 0
     if passed_over:
-        facts.append(f"While {steps:,} steps were timed, it passed over {passed_over:,} such batches.")
+        facts.append(f"While {steps:,} steps were timed, the script skipped {passed_over:,} more batches.")
     facts += ["Not tried: make the GradScaler once, before the loop."] * bool(script.scaler_remade_at)
     where = [first.place] if first else place_of(script.scaler_remade_at)
-    claim = wrong_numbers(RULE, evidence, summary, trials, where, facts)
-    claim.finding.lost_share = skipped / steps if subject.finite and not first else 1.0
+    advice = KEEP_AWAY if first and _needs_digits(first, evidence.dtype) else None
+    claim = wrong_numbers(RULE, evidence, summary, _trials(evidence, first), where, facts, advice)
     if passed_over:
         claim.finding.lost_share = passed_over / (steps + passed_over)
+    else:
+        claim.finding.lost_share = skipped / steps if subject.finite and not first else 1.0
     return claim
 
 
@@ -94,6 +90,27 @@ def _located(first: Overflow, dtype: str | None, when: str) -> str:
     else:
         what = f"The {dtype} {'gradients are not' if first.derivative_of else 'run stops being'} finite{when}."
     return f"{what} The first such value comes from {operator}."
+
+
+def _about_its_input(first: Overflow, dtype: str | None) -> list[str]:
+    if first.at_zero and first.derivative_of:
+        return [f"The loss is finite, but {first.derivative_of} is given a value at which its derivative is infinite."]
+    if first.at_zero:
+        return [_AT_ZERO if dtype == "fp16" else "It is given a zero, which rounding may have made."]
+    return [_near_limit(first.largest_input)] if first.largest_input and first.dtype == "fp16" else []
+
+
+def _needs_digits(first: Overflow, dtype: str | None) -> bool:
+    """Rather than range, so that bf16 is unlikely to help."""
+    return first.at_zero and (first.derivative_of is not None or dtype != "fp16")
+
+
+def _trials(evidence: Evidence, first: Overflow | None) -> list[Trial]:
+    trials = for_more_range(evidence, first.island if first else None)
+    if first is None or first.island or not first.leading_lines:
+        return trials
+    lead_up = lead_up_in_fp32(evidence.words, [first])
+    return [lead_up, *trials] if _needs_digits(first, evidence.dtype) else [*trials, lead_up]
 
 
 def _hidden(evidence: Evidence) -> Claim | None:

@@ -23,6 +23,7 @@ class Derivatives(OperatorWatch):
         super().__init__(paths)
         self.cause: wire.Overflow | None = None
         self._job = job
+        self._latest: wire.Overflow | None = None  # in a backward pass that has not ended
         self._origins: dict[int, wire.Overflow] = {}  # by the storage of a tensor that is not finite
 
     def run(self, operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -37,15 +38,25 @@ class Derivatives(OperatorWatch):
         result = operator(*args, **kwargs)
         for values in _not_finite(args[0] if result is None and args else result):
             origin = inherited or self._made_here(name, max(-low, high), values.dtype, at_zero)
-            self._origins[compat.storage_id(values)] = origin
+            self._origins[compat.storage_id(values)] = self._latest = origin
         return result
 
+    @property
+    def unfinished(self) -> wire.Overflow | None:
+        """Anomaly detection ends the backward pass at its first NaN."""
+        is_from_finite = self._latest is not None and self._latest.largest_input is not None
+        return self._latest if is_from_finite and torch.is_anomaly_enabled() and not self._is_scaled() else None
+
     def after_backward(self, losses: list[torch.Tensor]) -> None:
-        """A loss scale overflows on purpose, until it has collapsed."""
-        scale = self._job.precision.scaling.scale()
-        if self.cause is None and (scale is None or scale < 2) and not _not_finite(losses):
+        self._latest = None
+        if self.cause is None and not self._is_scaled() and not _not_finite(losses):
             modules = self._job.registry.modules()
             self.cause = self._origin_of([weight.grad for module in modules for weight in module.parameters()])
+
+    def _is_scaled(self) -> bool:
+        """A loss scale overflows on purpose, until it has collapsed."""
+        with compat.without_operator_watch():
+            return (self._job.precision.scaling.scale() or 0) >= 2
 
     def _origin_of(self, value: Any) -> wire.Overflow | None:
         suspects = [values for values in values_in(value) if compat.storage_id(values) in self._origins]

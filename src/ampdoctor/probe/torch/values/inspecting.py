@@ -159,6 +159,12 @@ def inspect(
     )
 
 
+def cause_of_end(watch: Rounding, derivatives: Derivatives | None) -> wire.Overflow | None:
+    """For a script that has stopped in an inspected step."""
+    forward = watch.overflow if watch.overflow and not watch.overflow.backward else None
+    return (derivatives.cause or forward or derivatives.unfinished) if derivatives else forward
+
+
 class _Inspector(Tap):
     def __init__(self, job: Job, watch: Rounding, derivatives: Derivatives | None, order: wire.Inspect) -> None:
         self.errors: list[tuple[str, float]] = []

@@ -62,7 +62,8 @@ class Ranges(OperatorWatch):
             dtype, at_zero = DTYPE_NAMES.get(outputs[0].dtype), is_clean and meets_zero(name, args)
             found = wire.Overflow(place, largest if is_clean else None, dtype, is_backward, at_zero=at_zero)
             if is_clean and not is_backward:
-                found = with_lead_up(found, self.places, [each.grad_fn for each in floats_in(args) if each.grad_fn])
+                nodes = [each.grad_fn for each in floats_in(args) if torch.is_grad_enabled() and each.grad_fn]
+                found = with_lead_up(found, self.places, nodes)
             if not high < math.inf and given[1] < math.inf:
                 self.overflow = found if is_clean else self._negative or self._log_of_zero or found
             elif at_zero and name.startswith("log"):
