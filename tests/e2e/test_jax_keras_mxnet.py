@@ -138,6 +138,42 @@ def test_a_script_that_jax_debug_nans_stops_is_blamed_on_the_overflow_before_the
     assert (overflow["status"], overflow["where"][0]["line"]) == ("proven", 5)
 
 
+def test_a_loss_scale_of_the_scripts_own_that_skips_its_first_updates_is_not_blamed(project):
+    script = """
+        import jax, jax.numpy as jnp
+        from flax.training.dynamic_scale import DynamicScale
+        x = jax.random.normal(jax.random.key(0), (32, 16), jnp.float16)
+        def loss(weight): return ((x @ weight.astype(jnp.float16)).astype(jnp.float32) ** 2).mean()
+        @jax.jit
+        def step(weight, scale):
+            scale, is_finite, value, gradient = scale.value_and_grad(loss)(weight)
+            return jnp.where(is_finite, weight - 1e-3 * gradient, weight), scale, value
+        weight, scale = jnp.ones((16, 4)), DynamicScale(scale=2.0**24)
+        while True:
+            weight, scale, _ = step(weight, scale)
+    """
+    record = project.run(script, options=("--budget", "1")).record
+    assert "numbers" in record["examined"], record["numbers"]
+    assert not [each for each in record["findings"] if each["kind"] == "numbers"]
+
+
+def test_a_nan_in_the_weights_is_traced_to_the_step_before(project):
+    script = """
+        import itertools, jax, jax.numpy as jnp
+        def loss(weight, x):
+            sums = x @ weight.astype(jnp.bfloat16)
+            return jnp.sqrt(sums - 1).sum().astype(jnp.float32)
+        @jax.jit
+        def step(weight, x):
+            value, gradient = jax.value_and_grad(loss)(weight, x)
+            return weight + 1e-9 * gradient, value
+        weight = jnp.full((1, 4), 1.001)
+        for at in itertools.count():
+            weight, _ = step(weight, jnp.full((2, 1), 1 if at == 30 else 2, jnp.bfloat16))
+    """
+    assert project.run(script, options=("--budget", "1")).finding("overflow")["where"][0]["line"] == 5
+
+
 def test_half_weights_are_traced_to_the_line_that_made_them(project):
     project.write("""
         import jax, jax.numpy as jnp

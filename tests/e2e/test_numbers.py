@@ -145,6 +145,38 @@ def test_a_loss_for_which_the_script_skips_some_batches_is_blamed_if_fp32_skips_
     assert blamed == [(8, "proven", True)] * (rare == "12.0")
 
 
+def test_a_loss_that_is_nan_for_a_few_batches_is_found_though_the_scaler_skips_them(project):
+    script = """
+        import itertools, torch
+        class Masked(torch.nn.Linear):
+            def forward(self, x, mask):
+                scores = super().forward(x)
+                return (scores + mask.to(scores.dtype)).softmax(-1)
+        model, scaler = Masked(8, 4), torch.amp.GradScaler("cpu", 64)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+        for step in itertools.count():
+            mask = torch.tensor([-1e9, -1e9, -1e9, -1e9 * (step % 29 == 28)])
+            with torch.autocast("cpu", torch.float16):
+                loss = model(torch.ones(2, 8), mask).square().sum()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+    """
+    finding = project.run(script, options=("--budget", 1)).finding("overflow")
+    assert (finding["where"][0]["line"], finding["status"]) == (6, "proven")
+
+
+def test_a_running_variance_that_overflows_is_found_though_training_stays_finite(project):
+    script = """
+        import torch
+        model = torch.nn.Sequential(torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1)).half()
+        while True:
+            model((900 * torch.randn(32, 8)).half()).float().square().mean().backward()
+    """
+    finding = project.run(script, options=("--budget", 1)).finding("overflow")
+    assert (finding["where"][0]["module"], finding["status"]) == ("0", "proven")
+    assert "running variance" in finding["summary"]
+
+
 @pytest.mark.parametrize(("mixed", "status"), [("", "proven"), ("@ table", "untested")])
 def test_an_overflow_between_models_with_half_weights_is_not_said_to_happen_in_fp32(project, mixed, status):
     script = f"""

@@ -124,6 +124,7 @@ class Stepper:
             first.skipped,
             first.new_shapes,
             waits if len(replies) > 1 else [],
+            broken_losses=sum(reply.broken_losses for reply in replies),
             passed_over=first.passed_over,
         )
         self._pool.room.note_tensors(block.peak_memory_mb)

@@ -275,6 +275,7 @@ class BlockResult:
     skipped: int = 0  # updates, for an overflow
     profiling: bool = False  # the script's own profiler is on
     weights_finite: bool = True
+    broken_losses: int = 0  # not finite, under a loss scale
     passed_over: int = 0  # batches from which no update followed
     problem: Optional[str] = None  # why some part of the setting is not in force
     edit_obstacles: dict[str, str] = field(default_factory=dict)
@@ -320,6 +321,7 @@ class Overflow:
     derivative_of: Optional[str] = None
     leading_lines: list[Site] = field(default_factory=list)
     leading_modules: list[str] = field(default_factory=list)
+    in_statistics: bool = False
 
 
 @dataclass(frozen=True)

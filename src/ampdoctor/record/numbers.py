@@ -55,6 +55,7 @@ class Overflow(Struct, omit_defaults=True):
     derivative_of: str | None = None  # the forward operator, where the loss was finite and its gradients were not
     leading_lines: list[Site] = []  # its own, and those that compute its input
     leading_modules: list[str] = []  # likewise, of torch's own layers
+    in_statistics: bool = False  # a norm's running variance, and not its result
     passed_over: bool = False  # the script goes on to its next batch with no update
 
 

@@ -35,6 +35,7 @@ class Block(Struct, omit_defaults=True):
     paced: bool = False  # by loader workers that could not keep up
     loads_itself: bool = False  # with no workers and no wait for the device, so as fast in any setting
     steady_ms: float | None = None  # where shapes vary: without the share of new shapes that `step_ms` holds
+    broken_losses: int = 0  # not finite, under a loss scale, which skips their updates
     passed_over: int = 0  # batches from which no update followed
 
 

@@ -51,4 +51,4 @@ def line_of(site: Site) -> str:
 
 
 def operator_name(place: Place) -> str:
-    return "a cast" if place.op in CASTS else place.op or "an operator"
+    return "a cast" if place.op in CASTS else (place.op or "an operator").lstrip("_")

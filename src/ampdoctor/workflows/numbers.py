@@ -32,7 +32,7 @@ def inspect_values(examined: Examination) -> Examination:
         return examined
     timer.pool.options.progress(f"Inspecting the values of {subject.name}")
     overflow = None
-    if not subject.finite or any(block.skipped for block in subject.blocks):
+    if not subject.finite or examined.script.casts_weights or any(block.skipped for block in subject.blocks):
         found = [reply.first for reply in timer.ask(subject, wire.CheckFinite(True)).replies if reply.first]
         overflow = structs.replace(saved_as(found[0], Overflow), step=None) if found else None
     replies = timer.ask(subject, wire.Inspect(errors=True)).replies if examined.script.half else []
@@ -48,9 +48,11 @@ def follow_values(examined: Examination) -> Examination:
         return examined
     numbers = numbers or Numbers()  # the script may have stopped before it could be timed
     nearest = numbers.latest and numbers.latest.nearest_limit
-    if any(block.passed_over for block in subject.blocks) and (overflow := _in_batch_passed_over(examined)):
+    may_pass_over = pool.changes_at or any(block.passed_over for block in subject.blocks)
+    if may_pass_over and (overflow := _in_batch_passed_over(examined)):
         return replace(examined, overflow=overflow, numbers=numbers)
-    if mishap or not subject.finite or keeps_skipping(subject.blocks):
+    has_broken_losses = any(block.broken_losses for block in subject.blocks)
+    if mishap or has_broken_losses or not subject.finite or keeps_skipping(subject.blocks):
         followed = follow(pool, subject.setting, _steps_to_hunt(examined), _HUNTING_S)
     elif nearest and nearest.headroom < WORTH_FOLLOWING:
         followed = follow(pool, subject.setting, _ENDLESS, _TREND_S)

@@ -61,6 +61,8 @@ def test_in_a_later_launch_a_constructors_calls_begin_no_step(events, marked):
     [
         ("mB1", "mmB1", 1),
         ("mB1", "mBmB1", 1),
+        ("mB1", "m1", 1),
+        ("mB12", "mB12", 0),
         ("mB1", "vvmB1", 0),
         ("mmB1", "mmmmB1", 2),
         ("mBmB1", "mmBmB1", 1),

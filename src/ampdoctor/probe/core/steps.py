@@ -64,15 +64,17 @@ class StepFinder:
 
     def closed(self, level: int, token: str) -> bool:
         """Notes a backward pass or an update. True when it ends a step that has no model call to begin with."""
+        had_no_backward = self.unanswered > 0 and not self._passes
         self._is_setting_up, self.unanswered = False, 0
         if self.cycle is None:
             self._remember(level, token)
         elif level > self.cycle.level:
             self.outgrown = level
         else:
-            self._passes = self._passes + 1 if level < self.cycle.level else 0
-            # With accumulation, an epoch's last batches may join the next step.
-            self.passed_over += self._passes > self.cycle.passes == 1
+            # With accumulation, an epoch's last batches may join the next step or end this one.
+            if self.cycle.level == UPDATE and self.cycle.passes == 1:
+                self.passed_over += self._passes > 0 if level == BACKWARD else had_no_backward
+            self._passes = self._passes + 1 if level == BACKWARD else 0
             self._advance(self.cycle, level, token)
         if self.cycle is not None and not self.cycle.members and self._armed:
             self._armed = False

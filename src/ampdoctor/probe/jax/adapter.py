@@ -52,6 +52,7 @@ class JaxAdapter(QueuedAdapter):
         self._jax_device: Any = None
         self._latest: Any = None  # results, or the arguments that they have become
         self._learned: tuple[Program, Any] | None = None  # the latest training call and its result
+        self._learned_from: tuple[Call, Program] | None = None  # a copy of its arguments, while following values
         self._halved_at: list[wire.Site] | None = None  # known from the first training call on
         self._owes_backward, self._finds_first = False, measuring.follows_values
         self.finiteness = wire.Finiteness(True) if measuring.follows_values else None
@@ -128,6 +129,10 @@ class JaxAdapter(QueuedAdapter):
         self._finds_first = order.deep
         return super().check_finite(order)
 
+    def time_block(self, order: wire.TimeBlock) -> wire.Steps[wire.BlockResult]:
+        self._learned_from = None
+        return super().time_block(order)
+
     def inspect(self, order: wire.Inspect) -> wire.Steps[wire.Inspection]:
         self._inspecting, self._inspection = order, None
         found = yield from super().inspect(order)
@@ -197,7 +202,7 @@ class JaxAdapter(QueuedAdapter):
         try:
             result = call.run(jitted)
         except FloatingPointError:
-            self.note_not_finite(lambda: self._inspect(kept, program, False).overflow if kept else None)
+            self.note_not_finite(lambda: self._first_cause(kept, program))
             raise
         if (self.twin or self.finiteness) and program.multiplications:
             self._look_at(jax.tree_util.tree_leaves(result), program, kept)
@@ -212,7 +217,14 @@ class JaxAdapter(QueuedAdapter):
                 self.twin.note_loss(loss)
         # With a loss scale, gradients may overflow in a sound step. Without a loss, they are all that there is.
         telling = losses + outputs or [results[index] for index in program.telling]
-        self.note_results(telling, lambda: self._inspect(kept, program, False).overflow if kept else None)
+        self.note_results(telling, lambda: self._first_cause(kept, program))
+        if program.learns:
+            self._learned_from = (kept, program) if kept else None
+
+    def _first_cause(self, kept: Call | None, program: Program) -> wire.Overflow | None:
+        """Where the call was given such values, the gradients of the one before have spoilt the weights."""
+        calls = filter(None, [kept and (kept, program), self._learned_from])
+        return next(filter(None, (self._inspect(*each, False).overflow for each in calls)), None)
 
     def _inspect(self, call: Call, program: Program, deep: bool) -> wire.Inspection:
         with jax.debug_nans(False), jax.debug_infs(False):
@@ -230,6 +242,7 @@ class JaxAdapter(QueuedAdapter):
                 for index in program.state
             }
             state = {name: Variable(leaves[index], index in program.weights) for name, index in names.items()}
+            self.twin.note_scalars([float(each) for each in leaves if _is_real_number(each)])
             changes = self.twin.before_update(state)
             self._substitutes = {id(state[name].array): (state[name].array, each) for name, each in changes.items()}
         # A function that applies the gradients is given the same weights again.
@@ -261,6 +274,10 @@ class JaxAdapter(QueuedAdapter):
     def _note_duration(self, event: str, seconds: float, **_: Any) -> None:
         if self.recording is not None and event.startswith("/jax/core/compile/"):
             self.recording.host(COMPILING, now() - seconds)
+
+
+def _is_real_number(leaf: Any) -> bool:
+    return isinstance(leaf, float) or (is_alive(leaf) and not leaf.shape and dtype_name(leaf.dtype) is not None)
 
 
 def _makers_of_half_weights(call: Call, program: Program) -> list[wire.Site]:

@@ -56,7 +56,7 @@ def _largest(values: Any) -> Any:
 
 
 def inspect(call: Call, program: Program, rewriter: Rewriter, step: int, deep: bool) -> wire.Inspection:
-    """Its overflow is the first value that is not finite, which a sound step may have too."""
+    """Its overflow is the first value that is not finite, if made from finite ones. A sound step may have one too."""
     watcher, function = _Watcher(deep), call.function
     options = {key: value for key, value in function.options.items() if key.startswith(_NEEDED_TO_TRACE)}
 
@@ -77,7 +77,7 @@ def inspect(call: Call, program: Program, rewriter: Rewriter, step: int, deep: b
         if not backward and place.op in _GROWING and largest < _limit(dtype)
     ]
     overflows = (
-        wire.Overflow(place, given if given < math.inf else None, dtype, backward)
+        wire.Overflow(place, given, dtype, backward) if given < math.inf else None
         for (place, dtype, backward), (given, largest, _) in seen
         if largest >= _limit(dtype)
     )

@@ -29,6 +29,8 @@ class Twin:
         self._undone: dict[str, Any] = {}
         self._kept: dict[str, Any] = {}  # values to go back to
         self._latest: dict[str, Any] = {}
+        self._scalars: list[float] = []
+        self._has_backed_off = False
         self._movements: dict[str, wire.Movement] = {}
         chance.seed(0)
         chance.fix_entropy(Patches(), overrides_seeds=plan.batches is not None)
@@ -52,7 +54,7 @@ class Twin:
             changes.update({name: self._kept[name] for name in state if name in self._kept})
         if self._was_skipped(self._done):
             self._kept.update({name: on_host(changes.get(name, each.array)).copy() for name, each in state.items()})
-        if self._has_scaler() and self._is_detailed and weights:
+        if self._is_detailed and weights:
             self._note_skip(*min(weights.items(), key=lambda item: math.prod(item[1].shape)))
         for name, array in weights.items() if self._plan.hold or self._is_last else ():
             moved = sketch(changes.get(name, array)) - self._start[name] + self._undone.get(name, 0)
@@ -60,6 +62,11 @@ class Twin:
             if self._plan.hold:
                 self._undone[name], changes[name] = moved, self._kept[name]
         return changes
+
+    def note_scalars(self, scalars: list[float]) -> None:
+        """A loss scale that the script keeps by itself is among them, and is halved as it skips an update."""
+        self._has_backed_off = any(before == 2 * now >= 2 for before, now in zip(self._scalars, scalars))
+        self._scalars = scalars
 
     def note_inputs(self, arrays: Iterable[Any]) -> None:
         if self._is_detailed and not self._step.inputs:
@@ -92,5 +99,6 @@ class Twin:
 
     def _note_skip(self, name: str, weight: Any) -> None:
         before, self._latest[name] = self._latest.get(name), on_host(weight).copy()
-        if self._steps and before is not None and (before == self._latest[name]).all():
+        may_skip = self._has_scaler() or self._has_backed_off
+        if may_skip and self._steps and before is not None and (before == self._latest[name]).all():
             self._steps[-1].skipped = True

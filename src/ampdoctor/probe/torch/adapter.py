@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import gc
 import math
+from collections import deque
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -41,6 +42,7 @@ from .values.stale_casts import StaleCasts
 
 _MOST_CALLS_ELSEWHERE, _FEWEST_CALLS = 0.05, 50
 _EARLY_STEPS = 6
+_LOSSES_KEPT = 16  # of a block. More would pass for a leak
 
 
 class TorchAdapter(Adapter, Listener):
@@ -55,6 +57,7 @@ class TorchAdapter(Adapter, Listener):
         self._is_dry_run = self._takes_gradients = False
         self._prompts: int | None = None
         self._calls_elsewhere = 0
+        self._scaled_losses: deque[torch.Tensor] | None = None
         self._finite: inspecting.FiniteWatch | None = None
         self._rounding: Rounding | None = None
         self._derivatives: Derivatives | None = None
@@ -187,6 +190,8 @@ class TorchAdapter(Adapter, Listener):
         self.user_timers.work_queued()
         if self._context.tap is not None:
             self._context.tap.after_backward(tensors_in(losses))
+        if self._scaled_losses is not None:  # read after the block, so that nothing waits for the device
+            self._scaled_losses += [loss.detach() for loss in tensors_in(losses) if loss.numel() == 1]
         self._queue.forget_before("backward")
         self.closed(self.loop.backward_done())
 
@@ -242,14 +247,17 @@ class TorchAdapter(Adapter, Listener):
         scaling, remedies = self.job.precision.scaling, self.runner.active
         scale, skipped, queued = scaling.scale(), scaling.skipped, self._loaders.ready_batches()
         passed_over = self.loop.finder.passed_over
+        self._scaled_losses = None if scale is None else deque(maxlen=_LOSSES_KEPT)
         self._queue.begin_block()
         result = yield from self.timer.time_block(order.steps)
+        losses, self._scaled_losses = self._scaled_losses, None
         return replace(
             self._queue.with_its_wait(replace(result, queued=(queued, self._loaders.ready_batches()))),
             peak_bytes=result.peak_bytes - self.job.precision.recasting.shadowed_bytes(),
             skipped=max(scaling.skipped - skipped, _halvings(scale, scaling.scale(), order.steps)),
             profiling=compat.is_profiling(),
             weights_finite=inspecting.are_weights_finite(self.job) and inspecting.are_statistics_finite(self.job),
+            broken_losses=inspecting.count_broken(list(losses or ())),
             passed_over=self.loop.finder.passed_over - passed_over,
             problem=self.runner.problem,
             edit_obstacles={each.name: each.edit_obstacle for each in remedies.remedies if each.edit_obstacle},

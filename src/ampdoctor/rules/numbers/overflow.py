@@ -78,13 +78,15 @@ def check(evidence: Evidence) -> Claim | None:
     if passed_over:
         claim.finding.lost_share = passed_over / (steps + passed_over)
     else:
-        claim.finding.lost_share = skipped / steps if subject.finite and not first else 1.0
+        is_occasional = subject.finite and skipped and (not first or any(each.broken_losses for each in subject.blocks))
+        claim.finding.lost_share = skipped / steps if is_occasional else 1.0
     return claim
 
 
 def _located(first: Overflow, dtype: str | None, when: str) -> str:
     operator = f"{operator_name(first.place)}{' in the backward pass' if first.backward else ''}"
     operator = f"the derivative of {first.derivative_of}" if first.derivative_of else operator
+    operator = "a batch norm's running variance" if first.in_statistics else operator
     if first.passed_over:
         what = f"A batch is not finite in {dtype}{when}, and the script goes on without learning from it."
     else:
@@ -93,6 +95,8 @@ def _located(first: Overflow, dtype: str | None, when: str) -> str:
 
 
 def _about_its_input(first: Overflow, dtype: str | None) -> list[str]:
+    if first.in_statistics:
+        return ["Training goes on as before, but evaluation divides that layer's input by the infinity."]
     if first.at_zero and first.derivative_of:
         return [f"The loss is finite, but {first.derivative_of} is given a value at which its derivative is infinite."]
     if first.at_zero:

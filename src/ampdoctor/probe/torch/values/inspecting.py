@@ -49,6 +49,9 @@ class FiniteWatch(Tap):
                 if self._deep and can_repeat(module):
                     # The script may exit as soon as it sees this output.
                     self._look_inside(module, call, (args, kwargs))
+            elif self.first is None and (norm := _with_infinite_variance(module)):
+                place = place_at(user_site(), module_paths(self._job).get(id(norm)), "batch_norm")
+                self.first = wire.Overflow(place, dtype="fp16", step=self._step, in_statistics=True)
             return output
 
         return watched
@@ -70,6 +73,15 @@ class FiniteWatch(Tap):
             if ranges.overflow:
                 self.first = replace(ranges.overflow, step=self._step)
                 self.first = replace(self.first, island=replay.island_without_overflow())
+
+
+def _with_infinite_variance(module: torch.nn.Module) -> torch.nn.Module | None:
+    """Training goes on as before with such a norm, and only evaluation suffers."""
+    for part in module.modules():
+        variance = dict(part.named_buffers(recurse=False)).get("running_var")
+        if any(values.dtype is torch.float16 and bool(values.isinf().any()) for values in values_in(variance)):
+            return part
+    return None
 
 
 class FirstStepsWatch(FiniteWatch):
@@ -115,6 +127,13 @@ def failing_if_broken(call: Function) -> Function:
         return output
 
     return checked
+
+
+def count_broken(losses: list[torch.Tensor]) -> int:
+    try:
+        return sum(not math.isfinite(loss.item()) for loss in values_in(losses))
+    except RuntimeError:  # the output of a CUDA graph that has run again since
+        return 0
 
 
 def are_weights_finite(job: Job) -> bool:
