@@ -152,7 +152,7 @@ def test_a_loss_that_is_nan_for_a_few_batches_is_found_though_the_scaler_skips_t
             def forward(self, x, mask):
                 scores = super().forward(x)
                 return (scores + mask.to(scores.dtype)).softmax(-1)
-        model, scaler = Masked(8, 4), torch.amp.GradScaler("cpu", 64)
+        model, scaler = Masked(8, 4), torch.amp.GradScaler("cpu", 64, growth_interval=20)
         optimizer = torch.optim.SGD(model.parameters(), 1e-6)
         for step in itertools.count():
             mask = torch.tensor([-1e9, -1e9, -1e9, -1e9 * (step % 29 == 28)])
