@@ -15,7 +15,7 @@ from ampdoctor.measure.timings import Timing
 from ampdoctor.measure.twin.judge import Judge
 from ampdoctor.probe import wire
 from ampdoctor.record.memory import MemoryUse
-from ampdoctor.record.numbers import Check, Numbers
+from ampdoctor.record.numbers import Check, Numbers, Overflow
 from ampdoctor.record.results import Finding, Proof, Trial
 from ampdoctor.record.run import Record
 from ampdoctor.record.setting import Setting
@@ -108,42 +108,38 @@ class Cures:
         causes = [subject.overflow] if subject and subject.overflow else []
         while True:
             setting = self._timing_of(trial).setting
-            check, step = self._stays_finite(setting, max((each.step or 0 for each in causes), default=0))
+            check, step = self._stays_finite(setting, causes[-1] if causes else None)
             if step is None or len(causes) == _MOST_CAUSES or trial.change != lead_up_in_fp32(words, causes).change:
                 return trial, check
             cause = first_cause(self.timer.pool, setting, step - 1, step, _LONGEST_FOLLOWING_S)
-            if cause is None or (wider := lead_up_in_fp32(words, causes := [*causes, cause])).change == trial.change:
+            causes += [replace(cause, passed_over=causes[0].passed_over)] if cause else []
+            if (wider := lead_up_in_fp32(words, causes)).change == trial.change:
                 return trial, check
             trial = wider
 
-    def _stays_finite(self, setting: Setting, latest_failure: int) -> tuple[Check, int | None]:
+    def _stays_finite(self, setting: Setting, fault: Overflow | None) -> tuple[Check, int | None]:
         """Also gives the step in which it does not."""
-        subject, numbers = self.record.variant(self.record.subject), self.record.numbers
-        if subject and subject.overflow:
-            reached = subject.overflow.step and latest_failure
-        else:
-            reached = numbers.trend.points[-1][0] if numbers and numbers.trend else None
+        trend = self.record.numbers.trend if self.record.numbers else None
+        reached = fault.step if fault else trend.points[-1][0] if trend else None
         if reached is None:
             return Check(False, reason=_NOT_AGAIN), None
         steps = int(_TIMES_AS_FAR * reached) + _STEPS_FURTHER
-        if subject and subject.overflow and subject.overflow.at_zero:  # more digits may only put that off
+        if fault and fault.at_zero:  # more digits may only put that off
             steps = max(steps, min(_STEPS_PAST_ZERO, int(_PAST_ZERO_S / (self.subject.step_s or _UNTIMED_STEP_S))))
         followed = follow(self.timer.pool, setting, steps, _LONGEST_FOLLOWING_S)
         reason = followed.failure and f"it failed ({followed.failure})"
-        passed_over_in = (
-            followed.passed_over_in if subject and subject.overflow and subject.overflow.passed_over else None
-        )
+        skips_in = followed.passed_over_in if fault and fault.passed_over else None
         if followed.overflow and not followed.recasts_all:
             reason = "only the model could be switched, since the code around it uses tensors in the script's dtype"
         elif followed.overflow:
             reason = f"it is not finite in step {followed.overflow.step} either"
-        elif passed_over_in:
-            reason = f"the script still passes over a batch, in step {passed_over_in:,}"
+        elif skips_in:
+            reason = f"the script still skips a batch, in step {skips_in:,}"
         elif followed.steps <= reached:
             reason = reason or f"it could not be run past step {reached:,}"
         elif 2 * followed.skipped > followed.steps:
             reason = "GradScaler still skips most updates"
-        step = followed.overflow.step if followed.overflow else passed_over_in
+        step = followed.overflow.step if followed.overflow else skips_in
         return Check(reason is None, reason=reason, finite_steps=followed.steps), step
 
     def _makes_no_infinity(self, setting: Setting) -> Check:

@@ -32,7 +32,8 @@ def inspect_values(examined: Examination) -> Examination:
         return examined
     timer.pool.options.progress(f"Inspecting the values of {subject.name}")
     overflow = None
-    if not subject.finite or examined.script.casts_weights or any(block.skipped for block in subject.blocks):
+    may_have_half_statistics = examined.script.casts_weights and examined.script.family == "torch"
+    if not subject.finite or may_have_half_statistics or any(block.skipped for block in subject.blocks):
         found = [reply.first for reply in timer.ask(subject, wire.CheckFinite(True)).replies if reply.first]
         overflow = structs.replace(saved_as(found[0], Overflow), step=None) if found else None
     replies = timer.ask(subject, wire.Inspect(errors=True)).replies if examined.script.half else []

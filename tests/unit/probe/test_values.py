@@ -52,6 +52,23 @@ def test_an_overflow_is_blamed_on_the_operator_that_makes_it_and_not_on_a_mask(d
     assert first.island.lines == [(__file__, first.place.line)]
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("operator", "blamed"), [(torch.sqrt, "sqrt"), (torch.linalg.vector_norm, None)])
+def test_a_derivative_is_blamed_only_if_its_infinity_reaches_a_weight(device, operator, blamed):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).to(device)
+
+    def step():
+        hidden = model(torch.ones(2, 4, device=device))
+        gap = hidden - hidden.detach()
+        operator(gap).sum().backward()
+
+    with running(step, "as-written") as order:
+        first = order(wire.Inspect(derivatives=True)).overflow
+    assert (first and first.derivative_of) == blamed
+    lines = [(__file__, step.__code__.co_firstlineno + offset) for offset in (2, 3)]
+    assert not first or (first.leading_lines, first.leading_modules, first.at_zero) == (lines, ["1"], True)
+
+
 def test_repeating_a_call_leaves_the_model_as_one_call_does():
     def after(errors):
         torch.manual_seed(0)
@@ -116,6 +133,8 @@ def test_an_update_with_scaled_gradients_is_found(device, fused, through_scaler)
         (lambda zeros: zeros / (zeros + 1e-12), "div", True),
         (lambda zeros: zeros * (zeros + 1e-10).log(), "log", True),
         (lambda zeros: (zeros + 300) / (zeros + 1e-3), "div", False),
+        (lambda zeros: (zeros + 1e-12).pow(-1.5), "pow", True),
+        (lambda zeros: torch.cat([zeros, zeros + 300]).pow(2), "pow", False),
     ],
 )
 def test_an_epsilon_that_is_zero_is_told_from_a_value_that_is_too_large(loss, operator, at_zero):

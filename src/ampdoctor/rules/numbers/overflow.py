@@ -96,7 +96,7 @@ def _located(first: Overflow, dtype: str | None, when: str) -> str:
 
 def _about_its_input(first: Overflow, dtype: str | None) -> list[str]:
     if first.in_statistics:
-        return ["Training goes on as before, but evaluation divides that layer's input by the infinity."]
+        return ["That does not show in training. In evaluation, the layer divides its input by the infinity."]
     if first.at_zero and first.derivative_of:
         return [f"The loss is finite, but {first.derivative_of} is given a value at which its derivative is infinite."]
     if first.at_zero:

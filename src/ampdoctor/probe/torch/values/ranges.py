@@ -40,7 +40,7 @@ class Ranges(OperatorWatch):
             self.overflow = self._negative
 
     def note_losses(self, losses: Any) -> None:
-        """So it has here, and is then the cause of whatever the backward pass made."""
+        """Minus infinity in a loss is the cause of whatever its backward pass has made."""
         if (self.overflow is None or self.overflow.backward) and extremes(losses)[0] == -math.inf:
             self.overflow = self._negative or self._log_of_zero or self.overflow
 
@@ -78,6 +78,8 @@ class Ranges(OperatorWatch):
 
 
 def meets_zero(name: str, args: Any) -> bool:
+    if name == "pow" and not (isinstance(args[1], (int, float)) and args[1] < 0):
+        return False
     return name in _SINGULAR and any(bool((values == 0).any()) for values in values_in(args[_SINGULAR[name]]))
 
 
