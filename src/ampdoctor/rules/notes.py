@@ -12,6 +12,7 @@ from ampdoctor.traces.ledger import HOST, REMAINDER
 
 # Below these, a fact changes no decision.
 _NOTABLE_SHARE, _NOTABLE_GAIN, _UNKNOWN_SHARE = 0.25, 1.2, 0.005
+_FEWEST_SKIPPED = 3
 # Throttling matters if it shows in this share of the samples, and lowers the clock to this share.
 _THROTTLED_SHARE, _LOW_CLOCK = 0.2, 0.85
 _HOW_TO_RECORD = {
@@ -32,6 +33,7 @@ def notes_on(evidence: Evidence, fired: list[Rule]) -> list[Note]:
         *_gpu(evidence),
         *_script(evidence, fired),
         *_numbers(evidence, fired),
+        *_lost_batches(evidence, fired),
         *_unexplained(evidence, fired),
         *_file(evidence),
     ]
@@ -137,6 +139,23 @@ def _numbers(evidence: Evidence, fired: list[Rule]) -> Iterator[Note]:
         yield Note("differs", f"{text} Compare longer loss curves before you trust {evidence.dtype}.")
     elif numbers.not_examined_because:
         yield Note("unexamined", f"The numbers were not compared with fp32's: {numbers.not_examined_because}.")
+
+
+def _lost_batches(evidence: Evidence, fired: list[Rule]) -> Iterator[Note]:
+    """Seen while timing, but not found again in a run from the start."""
+    subject, fp32 = evidence.subject, evidence.variants.get("fp32")
+    if subject is None or evidence.numbers.fp32_fails_too or any(rule.kind == "numbers" for rule in fired):
+        return
+    broken = sum(block.broken_losses for block in subject.blocks)
+    skipped = sum(block.passed_over for block in subject.blocks)
+    is_half_alone = fp32 is not None and fp32.blocks and not any(block.passed_over for block in fp32.blocks)
+    if broken:
+        seen = f"The loss was not finite in {broken:,} of the timed {evidence.dtype} batches"
+    elif skipped >= _FEWEST_SKIPPED and is_half_alone:
+        seen = f"No update followed {skipped:,} of the timed {evidence.dtype} batches, which never happened in fp32"
+    else:
+        return
+    yield Note("lost-batches", f"{seen}. The cause was not found. `ampdoctor watch` looks for a NaN in the real job.")
 
 
 def _unexplained(evidence: Evidence, fired: list[Rule]) -> Iterator[Note]:

@@ -3,11 +3,12 @@ import pytest
 from ampdoctor.diagnosis.claims import about_training
 from ampdoctor.record.numbers import Check, Inspection, Numbers, Overflow, Range
 from ampdoctor.record.profile import Operator, Place, Profile
-from ampdoctor.record.results import Variant
+from ampdoctor.record.results import Block, Variant
 from ampdoctor.record.run import Record
 from ampdoctor.record.script import Script
 from ampdoctor.rules import apply_rules
 from ampdoctor.rules.evidence import Evidence
+from ampdoctor.rules.notes import notes_on
 
 
 def inspection(error=0.001, **changed):
@@ -55,3 +56,28 @@ def test_underflow_is_a_guess_to_prove_where_no_operator_was_inspected(scaler, r
     profile = Profile("", True, 1, 1, {}, [Operator("mm", "matmul", ms=1, dtype="fp16")])
     findings = apply_rules(Evidence(profile, script=script, subject=Variant("fp16"), numbers=numbers), "numbers")
     assert [(each.rule, each.needs_proof) for each in findings] == [("underflow", True)] * fires
+
+
+@pytest.mark.parametrize(
+    ("in_half", "in_fp32", "said"),
+    [
+        ({"broken_losses": 1}, {}, "not finite in 1 of"),
+        ({"passed_over": 5}, {}, "No update followed 5 of"),
+        ({"passed_over": 5}, {"passed_over": 4}, None),
+        ({}, {}, None),
+    ],
+)
+def test_batches_that_half_precision_lost_are_told_of_even_without_a_cause(in_half, in_fp32, said):
+    half, fp32 = (
+        Variant(name, blocks=[Block(0, 0, 50, 1.0, **seen)]) for name, seen in [("fp16", in_half), ("fp32", in_fp32)]
+    )
+    evidence = Evidence(Profile("", True, 1, 1, {}, []), script=Script(), subject=half, variants={"fp32": fp32})
+    texts = [note.text for note in notes_on(evidence, []) if note.topic == "lost-batches"]
+    assert [said in text for text in texts] == [True] * bool(said)
+
+
+def test_only_fp32_failing_is_not_said_to_fail_too():
+    variants = {"fp32": Variant("fp32", finite=False)}
+    evidence = Evidence(Profile("", True, 1, 1, {}, []), script=Script(), subject=Variant("fp16"), variants=variants)
+    [text] = [note.text for note in notes_on(evidence, []) if note.topic == "not-finite"]
+    assert text.startswith("The fp32 variant's outputs are not finite")
