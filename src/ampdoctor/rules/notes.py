@@ -12,7 +12,8 @@ from ampdoctor.traces.ledger import HOST, REMAINDER
 
 # Below these, a fact changes no decision.
 _NOTABLE_SHARE, _NOTABLE_GAIN, _UNKNOWN_SHARE = 0.25, 1.2, 0.005
-_FEWEST_SKIPPED = 3
+# Fewer blocks with skipped batches may all be half precision's by chance, as with a validation pass in training mode.
+_FEWEST_BLOCKS = 5
 # Throttling matters if it shows in this share of the samples, and lowers the clock to this share.
 _THROTTLED_SHARE, _LOW_CLOCK = 0.2, 0.85
 _HOW_TO_RECORD = {
@@ -147,12 +148,12 @@ def _lost_batches(evidence: Evidence, fired: list[Rule]) -> Iterator[Note]:
     if subject is None or evidence.numbers.fp32_fails_too or any(rule.kind == "numbers" for rule in fired):
         return
     broken = sum(block.broken_losses for block in subject.blocks)
-    skipped = sum(block.passed_over for block in subject.blocks)
+    skipped = [block.passed_over for block in subject.blocks if block.passed_over]
     is_half_alone = fp32 is not None and fp32.blocks and not any(block.passed_over for block in fp32.blocks)
     if broken:
         seen = f"The loss was not finite in {broken:,} of the timed {evidence.dtype} batches"
-    elif skipped >= _FEWEST_SKIPPED and is_half_alone:
-        seen = f"No update followed {skipped:,} of the timed {evidence.dtype} batches, which never happened in fp32"
+    elif len(skipped) >= _FEWEST_BLOCKS and is_half_alone:
+        seen = f"No update followed {sum(skipped):,} of the timed {evidence.dtype} batches, unlike in fp32"
     else:
         return
     yield Note("lost-batches", f"{seen}. The cause was not found. `ampdoctor watch` looks for a NaN in the real job.")

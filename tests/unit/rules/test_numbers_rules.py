@@ -61,16 +61,15 @@ def test_underflow_is_a_guess_to_prove_where_no_operator_was_inspected(scaler, r
 @pytest.mark.parametrize(
     ("in_half", "in_fp32", "said"),
     [
-        ({"broken_losses": 1}, {}, "not finite in 1 of"),
-        ({"passed_over": 5}, {}, "No update followed 5 of"),
-        ({"passed_over": 5}, {"passed_over": 4}, None),
-        ({}, {}, None),
+        ([{"broken_losses": 1}], {}, "not finite in 1 of"),
+        ([{"passed_over": 2}] * 5, {}, "No update followed 10 of"),
+        ([{"passed_over": 2}] * 5, {"passed_over": 1}, None),
+        ([{"passed_over": 40}], {}, None),
     ],
 )
 def test_batches_that_half_precision_lost_are_told_of_even_without_a_cause(in_half, in_fp32, said):
-    half, fp32 = (
-        Variant(name, blocks=[Block(0, 0, 50, 1.0, **seen)]) for name, seen in [("fp16", in_half), ("fp32", in_fp32)]
-    )
+    half = Variant("fp16", blocks=[Block(0, 0, 50, 1.0, **seen) for seen in in_half])
+    fp32 = Variant("fp32", blocks=[Block(0, 0, 50, 1.0, **in_fp32)])
     evidence = Evidence(Profile("", True, 1, 1, {}, []), script=Script(), subject=half, variants={"fp32": fp32})
     texts = [note.text for note in notes_on(evidence, []) if note.topic == "lost-batches"]
     assert [said in text for text in texts] == [True] * bool(said)
