@@ -1,4 +1,4 @@
-"""max-autotune compiles its candidate kernels one by one, which takes up to half an hour for a convolutional network.
+"""max-autotune compiles its candidate kernels one by one, which takes many minutes for a convolutional network.
 
 Here threads compile them into Triton's cache just before they are asked for. The candidates, and how they are timed and
 chosen, stay torch's. Written for torch 2.11.

@@ -25,16 +25,14 @@ _MEANINGS = {
     ),
     _TWO_DTYPES: "That operator was given tensors in two dtypes. Cast one to the other's, or run it inside autocast.",
 }
+_WITH_A_SCALER = (
+    "If the script has a GradScaler, {}: the scaler overflows now and then on purpose, and skips those updates. "
+    "Otherwise, make it run on its own first."
+)
 # These stop a script at a value that is not finite, which may be a real overflow. So they explain nothing.
 _HINTS = {
-    r"Function '\w+' returned nan values": (
-        "If the script has a GradScaler, turn anomaly detection off: the scaler overflows now and then on purpose, "
-        "and skips those updates. Otherwise, make it run on its own first."
-    ),
-    r"The total norm of order .* is non-finite": (
-        "If the script has a GradScaler, leave error_if_nonfinite off: the scaler overflows now and then on purpose, "
-        "and skips those updates. Otherwise, make it run on its own first."
-    ),
+    r"Function '\w+' returned nan values": _WITH_A_SCALER.format("turn anomaly detection off"),
+    r"The total norm of order .* is non-finite": _WITH_A_SCALER.format("leave error_if_nonfinite off"),
 }
 
 

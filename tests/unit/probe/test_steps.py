@@ -7,8 +7,11 @@ from ampdoctor.probe.wire import Cycle
 
 
 def boundaries(events, optimizers=0, cycle=None):
+    return fed(StepFinder(itertools.count(0, 0.001).__next__, cycle), events, optimizers)
+
+
+def fed(steps, events, optimizers):
     """Lower-case letters are model calls, v one in validation, B a backward pass, and digits optimizers."""
-    steps = StepFinder(itertools.count(0, 0.001).__next__, cycle)
     steps.optimizers = optimizers
     marked = ""
     for event in events:
@@ -73,10 +76,5 @@ def test_in_a_later_launch_a_constructors_calls_begin_no_step(events, marked):
 )
 def test_batches_from_which_no_update_follows_are_counted(step, odd_step, count):
     steps = StepFinder(lambda: 0.0)
-    steps.optimizers = sum(map(str.isdigit, step))
-    for event in step * 4 + odd_step + step * 2:
-        if event.islower():
-            steps.model_called(event, event != "v")
-        else:
-            steps.closed(BACKWARD if event == "B" else UPDATE, event)
+    fed(steps, step * 4 + odd_step + step * 2, optimizers=sum(map(str.isdigit, step)))
     assert steps.passed_over == count

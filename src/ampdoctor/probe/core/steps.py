@@ -26,7 +26,7 @@ class StepFinder:
         self.outgrown = 0  # a level above the cycle's at which an event has turned up
         self.unanswered = 0  # the step's forward passes since the last backward pass or update
         self.passed_over = 0  # forward or backward passes beyond the step's usual ones, as after a loss of NaN
-        self._passes = 0  # backward, in this step
+        self._awaits_update = False  # a backward pass has run since the last
         self._clock, self._lowest_level = clock, lowest_level
         self._history: list[tuple[int, str]] = []
         self._tokens: list[list[str]] = [[], [], []]  # by level
@@ -64,17 +64,13 @@ class StepFinder:
 
     def closed(self, level: int, token: str) -> bool:
         """Notes a backward pass or an update. True when it ends a step that has no model call to begin with."""
-        had_no_backward = self.unanswered > 0 and not self._passes
-        self._is_setting_up, self.unanswered = False, 0
+        self._is_setting_up, unanswered, self.unanswered = False, self.unanswered, 0
         if self.cycle is None:
             self._remember(level, token)
         elif level > self.cycle.level:
             self.outgrown = level
         else:
-            # With accumulation, an epoch's last batches may join the next step or end this one.
-            if self.cycle.level == UPDATE and self.cycle.passes == 1:
-                self.passed_over += self._passes > 0 if level == BACKWARD else had_no_backward
-            self._passes = self._passes + 1 if level == BACKWARD else 0
+            self._count_left_out(self.cycle, level, unanswered)
             self._advance(self.cycle, level, token)
         if self.cycle is not None and not self.cycle.members and self._armed:
             self._armed = False
@@ -98,6 +94,14 @@ class StepFinder:
                 if period:
                     return self._cycle(level, period, end)
         return None
+
+    def _count_left_out(self, cycle: Cycle, level: int, unanswered: int) -> None:
+        lacks_update = level == BACKWARD and self._awaits_update
+        lacks_backward = level == UPDATE and unanswered > 0 and not self._awaits_update
+        self._awaits_update = level == BACKWARD
+        # With accumulation, an epoch's last batches may join the next step or end this one.
+        if cycle.level == UPDATE and cycle.passes == 1:
+            self.passed_over += lacks_update or lacks_backward
 
     def _advance(self, cycle: Cycle, level: int, token: str) -> None:
         if level != cycle.level:

@@ -14,7 +14,7 @@ from .. import compat
 from ..job import Job
 from ..tensors import DTYPE_NAMES
 from .lead_up import with_lead_up
-from .places import OperatorWatch, values_in
+from .places import OperatorWatch, not_finite, outputs_of, values_in
 from .ranges import extremes, meets_zero
 
 
@@ -36,7 +36,7 @@ class Derivatives(OperatorWatch):
         inherited, at_zero = self._origin_of((args, kwargs)), meets_zero(name, args)
         low, high = extremes((args, kwargs))
         result = operator(*args, **kwargs)
-        for values in _not_finite(args[0] if result is None and args else result):
+        for values in not_finite(outputs_of(args, result)):
             origin = inherited or self._made_here(name, max(-low, high), values.dtype, at_zero)
             self._origins[compat.storage_id(values)] = self._latest = origin
         return result
@@ -49,7 +49,7 @@ class Derivatives(OperatorWatch):
 
     def after_backward(self, losses: list[torch.Tensor]) -> None:
         self._latest = None
-        if self.cause is None and not self._is_scaled() and not _not_finite(losses):
+        if self.cause is None and not self._is_scaled() and not not_finite(losses):
             modules = self._job.registry.modules()
             self.cause = self._origin_of([weight.grad for module in modules for weight in module.parameters()])
 
@@ -60,7 +60,7 @@ class Derivatives(OperatorWatch):
 
     def _origin_of(self, value: Any) -> wire.Overflow | None:
         suspects = [values for values in values_in(value) if compat.storage_id(values) in self._origins]
-        return next((self._origins[compat.storage_id(values)] for values in _not_finite(suspects)), None)
+        return next((self._origins[compat.storage_id(values)] for values in not_finite(suspects)), None)
 
     def _made_here(self, name: str, largest: float, dtype: torch.dtype, at_zero: bool) -> wire.Overflow:
         node = compat.running_node()
@@ -74,7 +74,3 @@ class Derivatives(OperatorWatch):
             derivative_of=forward.op if forward else None,
         )
         return with_lead_up(found, self.places, [node]) if forward else found
-
-
-def _not_finite(value: Any) -> list[torch.Tensor]:
-    return [values for values in values_in(value) if not bool(values.isfinite().all())]

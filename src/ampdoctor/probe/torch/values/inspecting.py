@@ -18,7 +18,7 @@ from ..job import Job
 from ..models import Model
 from ..taps import StepContext, Tap, module_paths
 from .derivatives import Derivatives
-from .places import place_at, values_in
+from .places import not_finite, place_at, values_in
 from .ranges import Ranges, is_broken
 from .replay import Replay, can_repeat
 from .rounding import Rounding, flushed_eps
@@ -131,7 +131,7 @@ def failing_if_broken(call: Function) -> Function:
 
 def count_broken(losses: list[torch.Tensor]) -> int:
     try:
-        return sum(not math.isfinite(loss.item()) for loss in values_in(losses))
+        return len(not_finite(losses))
     except RuntimeError:  # the output of a CUDA graph that has run again since
         return 0
 

@@ -102,3 +102,13 @@ def values_in(value: Any) -> list[torch.Tensor]:
     """The floating-point tensors that have values to read."""
     floats = (tensor for tensor in tensors_in(value) if tensor.is_floating_point() and tensor.element_size() > 1)
     return [values for tensor in floats if is_plain(tensor) and (values := local(tensor)) is not None]
+
+
+def not_finite(value: Any) -> list[torch.Tensor]:
+    """Minus infinity counts, since a loss or a gradient has no use for it."""
+    return [values for values in values_in(value) if not bool(values.isfinite().all())]
+
+
+def outputs_of(args: Any, result: Any) -> list[torch.Tensor]:
+    """An operator that returns nothing has written to its first argument."""
+    return values_in(args[0] if result is None and args else result)

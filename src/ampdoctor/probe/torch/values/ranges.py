@@ -11,7 +11,7 @@ from ... import wire
 from .. import compat
 from ..tensors import DTYPE_NAMES, HALF, floats_in
 from .lead_up import with_lead_up
-from .places import OperatorWatch, values_in
+from .places import OperatorWatch, outputs_of, values_in
 
 # Their results are not computed from their inputs: memory as it was, views, and the constants of masks.
 _NOT_COMPUTED = ("empty", "new_empty", "full", "new_full", "fill", "masked_fill", "scalar_tensor", "resize", "set")
@@ -50,7 +50,7 @@ class Ranges(OperatorWatch):
         before = extremes((args, kwargs)) if compat.writes_in_place(operator) else None
         result = operator(*args, **kwargs)
         # Fused attention also returns statistics, whose padding is never written.
-        outputs = values_in(args[0] if result is None and args else result)[: 1 if "attention" in name else None]
+        outputs = outputs_of(args, result)[: 1 if "attention" in name else None]
         if not outputs:
             return result
         place, (low, high) = self.places.here(name), extremes(outputs)

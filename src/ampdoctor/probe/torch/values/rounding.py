@@ -12,7 +12,7 @@ from ...core.frames import site_of, user_frames, user_site
 from .. import compat
 from ..job import Job
 from ..tensors import HALF, ORDINARY, map_tensors, weights_of, widen
-from .places import place_at, values_in
+from .places import outputs_of, place_at, values_in
 from .ranges import Ranges
 
 _ADDS = ("add", "sub", "lerp", "addcmul", "addcdiv")
@@ -81,7 +81,7 @@ class Rounding(Ranges):
         base = name.removeprefix("_foreach_").rstrip("_")
         meant = self._meant(base, args, kwargs) if is_in_loop and is_trained and base in _ADDS else []
         result = super().run(operator, name, args, kwargs)
-        outputs = values_in(args[0] if result is None and args else result)
+        outputs = outputs_of(args, result)
         for at, before, exact in meant:
             totals = self._averages.setdefault(self.places.here(name), [0.0, 0.0])
             totals[0] += float((_sample(outputs[at]) - exact).square().sum())

@@ -18,7 +18,7 @@ from ..autocasting import own_autocast
 from ..models import named_modules, unwrapped
 from ..ranks import own_rank, rank_count
 from ..tensors import floats_in, map_tensors, tensors_in
-from ..values.places import values_in
+from ..values.places import not_finite
 from ..values.replay import can_repeat, leaving_no_trace
 from .recording import Recording
 
@@ -85,12 +85,7 @@ def _spoils_gradients(module: torch.nn.Module, output: Any, recording: Recording
     trained = [weight for weight in module.parameters() if weight.requires_grad]
     with recording:
         gradients = torch.autograd.grad(outputs, trained, list(map(torch.zeros_like, outputs)), allow_unused=True)
-    return not are_finite(gradients)
-
-
-def are_finite(gradients: Any) -> bool:
-    """Unlike an output, a gradient has no use for minus infinity."""
-    return all(bool(values.isfinite().all()) for values in values_in(gradients))
+    return bool(not_finite(gradients))
 
 
 def save(

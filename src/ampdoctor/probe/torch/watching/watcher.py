@@ -21,6 +21,7 @@ from ..runner import Listener, SettingRunner
 from ..taps import module_paths
 from ..tensors import floats_in, map_tensors, tensors_in
 from ..values.inspecting import are_weights_finite
+from ..values.places import not_finite
 from . import incident
 from .incident import Call
 from .readings import Readings
@@ -191,7 +192,7 @@ class Watcher(Listener):
         if self._job.precision.scaling.scalers or not is_last_loss_read:
             return False
         weights = (weight for module in self._job.registry.modules() for weight in module.parameters())
-        return not incident.are_finite([weight.grad for weight in weights])
+        return bool(not_finite([weight.grad for weight in weights]))
 
     def _in_backward_pass(self) -> tuple[Call, Recording] | None:
         """Of the last step whose loss was finite. Its update may be what spoilt the weights."""
