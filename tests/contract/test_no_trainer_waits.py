@@ -144,3 +144,80 @@ def test_a_small_batch_is_uploaded_without_blocking_from_a_copy(monkeypatch, tmp
 def test_another_batch_is_uploaded_as_written(batch):
     sent, blocks = remedy._upload(lambda given, _, non_blocking: (given, not non_blocking), batch, "cuda")
     assert sent is batch and blocks
+
+
+class Frozen(nn.Dropout):
+    calls = 0
+
+    def train(self, _=True):
+        self.calls += 1
+        return super().train(False)
+
+
+class Hiding(nn.Sequential):
+    def named_modules(self, *_, **__):
+        yield "", self
+
+
+def language_model():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    return GPT2LMHeadModel(GPT2Config(vocab_size=16, n_embd=8, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0))
+
+
+def replace_a_layer(model):
+    model.transformer.h[0].mlp.c_proj = nn.Sequential(nn.Linear(32, 4), nn.Linear(4, 8)).eval()
+
+
+CHANGES = {
+    "none": lambda _: None,
+    "a part is in eval mode": lambda model: model.transformer.h[1].attn.eval(),
+    "a layer is replaced": replace_a_layer,
+    "a weight is frozen": lambda model: model.transformer.ln_f.requires_grad_(False),
+    "a class has its own train": lambda model: setattr(model.transformer.h[0].mlp, "dropout", Frozen()),
+    "an object has its own train": lambda model: setattr(model.transformer.drop, "train", lambda _: torch.rand(1)),
+    "a class hides weights": lambda model: setattr(model.transformer, "ln_f", Hiding(model.transformer.ln_f)),
+}
+
+
+def fine_tune(folder, change):
+    """The model is changed after the fourth step."""
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    class Changing(TrainerCallback):
+        def on_step_end(self, _, state, *__, model, **___):
+            if state.global_step == 4:
+                change(model)
+
+    data = [{"input_ids": text, "labels": text} for text in torch.randint(16, (16, 4))]
+    options = {"max_steps": 8, "logging_steps": 1, "max_grad_norm": 0.1, "save_strategy": "no", "disable_tqdm": True}
+    arguments = TrainingArguments(str(folder), use_cpu=True, report_to=[], **options)
+    trainer = Trainer(model := language_model(), arguments, train_dataset=data, callbacks=[Changing])
+    trainer.train()
+    logs = [(entry["loss"], entry["grad_norm"]) for entry in trainer.state.log_history[:-1]]
+    parts = [(part.training, getattr(part, "calls", None)) for part in model.modules()]
+    return logs, trainer.state.total_flos, parts, [(each.tolist(), each.grad) for each in model.parameters()]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_model_that_changes_is_counted_clipped_cleared_and_set_to_train_as_written(tmp_path, change):
+    plain, applied, _ = twins(lambda: fine_tune(tmp_path, CHANGES[change]), remedies=NO_WAITS)
+    assert plain == applied
+
+
+@pytest.mark.parametrize("walk", ["named_modules", "named_children"])
+def test_later_steps_do_not_go_through_the_modules_in_torchs_way(monkeypatch, tmp_path, walk):
+    counts, original = [], getattr(nn.Module, walk)
+
+    def counted(part, *args, **kwargs):
+        counts[-1] += isinstance(part, nn.LayerNorm)
+        return original(part, *args, **kwargs)
+
+    def job():
+        counts.append(0)
+        fine_tune(tmp_path, lambda _: counts.append(0))
+        return counts[-1]
+
+    monkeypatch.setattr(nn.Module, walk, counted)
+    plain, applied, _ = twins(job, remedies=NO_WAITS)
+    assert plain - applied >= 5 * 4 * (4 if walk == "named_modules" else 1)  # norms, steps, and walks in a step

@@ -502,6 +502,27 @@ def all_parts(module: torch.nn.Module) -> list[torch.nn.Module]:
     return parts
 
 
+def parts_in_order(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """As `all_parts`, in the order of `modules()`."""
+    parts = [module]
+
+    def add(children: Any) -> None:
+        for child in children.values():
+            if child is not None:
+                parts.append(child)
+                if below := child._modules:
+                    add(below)
+
+    add(module._modules)
+    return parts
+
+
+def weights_of(parts: list[torch.nn.Module]) -> list[torch.nn.Parameter]:
+    """Each part's own, once, through `_parameters`."""
+    tables = filter(None, map(attrgetter("_parameters"), parts))
+    return list({id(each): each for table in tables for each in table.values() if each is not None}.values())
+
+
 def without_operator_watch() -> contextlib.AbstractContextManager[Any]:
     scope: contextlib.AbstractContextManager[Any] = _torch.utils._python_dispatch._disable_current_modes()
     return scope

@@ -10,7 +10,8 @@ def _suggest(workload: Workload) -> NoOptions | None:
 SPEC = Spec(
     title="the Trainer without waits for the GPU",
     does="Lets the Hugging Face Trainer prepare the next step while the GPU works. Its check for a loss that is not "
-    "finite is made on the GPU, and a small batch is uploaded from a pinned copy without blocking. A patch only sets "
+    "finite is made on the GPU, and a small batch is uploaded from a pinned copy without blocking. The model's "
+    "modules are listed more quickly, which the Trainer does several times a step. A patch only sets "
     "`logging_nan_inf_filter=False`, after which the logs show such a loss.",
     applies="The Trainer runs on a GPU.",
     numbers="The same weights and the same logs.",

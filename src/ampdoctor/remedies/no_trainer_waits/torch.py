@@ -13,6 +13,7 @@ from ...probe.torch.remedy import Obstacles, Remedy
 from ...probe.torch.tensors import is_plain
 from ..spec import NoOptions
 from .logged_loss import has_known_check, unread
+from .walks import shorten_walks
 
 DEVICES = ("cuda",)
 # A larger batch takes a notable time to copy.
@@ -44,6 +45,7 @@ class Implementation(Remedy[NoOptions]):
         for kind in _classes_with_a_step() - self._wrapped:
             if not self._wrapped:
                 undo.wrap(sys.modules.get("accelerate.data_loader"), "send_to_device", _upload)
+                shorten_walks(undo)
             self._wrapped.add(kind)
             undo.wrap(kind, "training_step", self._training_step)
 
