@@ -3,15 +3,19 @@
     python benchmarks/rivals.py SCRIPT reduce-overhead|max-autotune|liger|by-hand|by-hand-fp8
 
 By hand: bf16 weights with fp32 masters, a padded vocabulary, channels_last, the model and its loss compiled together,
-a fused optimizer, and one CUDA graph of the whole step. plain.py times it by this file's last line.
+a fused optimizer, and one CUDA graph of the whole step. That also stands in for the Trainer's loop, and decoding.py for
+`generate()`. plain.py times it by this file's last line.
 """
 
 import ast
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
+from decoding import greedy_decoder
 from torch import nn
+from torch.utils.data import default_collate
 
 _NORMS = (nn.BatchNorm2d,)  # cuDNN wants their weights in fp32
 
@@ -26,7 +30,15 @@ def run_up_to_loop(path):
 def set_up(path):
     """Gives a script's model, its device and the arguments of a step."""
     script = run_up_to_loop(path)
-    return script["model"], script["device"], (script["batch"],) if "batch" in script else (script["x"], script["y"])
+    return script["model"], script["device"], batch_of(script)
+
+
+def batch_of(script):
+    """The arguments of a step."""
+    if "data" in script:
+        samples = script["data"][: script["arguments"].per_device_train_batch_size]
+        return ({name: each.to(script["device"]) for name, each in default_collate(samples).items()},)
+    return (script["batch"],) if "batch" in script else (script["x"], script["y"])
 
 
 def loss_of(model, batch, labels=None):
@@ -46,11 +58,15 @@ def under_autocast(model, device, batch):
     return step
 
 
+def trained(model):
+    return [weight for weight in model.parameters() if weight.requires_grad]
+
+
 def in_half(model, batch, fp8):
     if hasattr(model, "lm_head"):
         model.resize_token_embeddings(pad_to_multiple_of=64, mean_resizing=False)
     model.to(memory_format=torch.channels_last)
-    masters = [weight.detach().clone() for weight in model.parameters()]
+    masters = [weight.detach().clone() for weight in trained(model)]
     for part in model.modules():
         for weight in () if isinstance(part, _NORMS) else part.parameters(recurse=False):
             weight.data = weight.data.bfloat16()
@@ -64,10 +80,10 @@ def in_half(model, batch, fp8):
     return masters, batch
 
 
-def by_hand(model, device, batch, fp8):
+def by_hand(model, device, batch, fp8, clips):
     torch.backends.cudnn.benchmark = True
     masters, batch = in_half(model, batch, fp8)
-    weights, compiled = list(model.parameters()), torch.compile(loss_of)
+    weights, compiled = trained(model), torch.compile(loss_of)
     for master in masters:
         master.grad = torch.zeros_like(master)
     optimizer = torch.optim.AdamW(masters, lr=1e-4, fused=True, capturable=device == "cuda")
@@ -76,6 +92,8 @@ def by_hand(model, device, batch, fp8):
         gradients = torch.autograd.grad(compiled(model, *batch), weights)
         with torch.no_grad():
             torch._foreach_copy_([master.grad for master in masters], gradients)
+            if clips:
+                nn.utils.clip_grad_norm_(masters, 1.0)
             optimizer.step()
             torch._foreach_copy_(weights, masters)
 
@@ -95,9 +113,14 @@ def recorded(step):
 
 
 def step_of(path, rival):
-    model, device, batch = set_up(path)
+    script = run_up_to_loop(path)
+    model, device = script["model"], script["device"]
+    if not model.training:
+        complete = partial(greedy_decoder(model, 32, 64), torch.randint(1, 50000, (32,), device=device))
+        return recorded(complete) if device == "cuda" else complete
+    batch = batch_of(script)
     if rival.startswith("by-hand"):
-        return by_hand(model, device, batch, rival.endswith("fp8"))
+        return by_hand(model, device, batch, rival.endswith("fp8"), clips="Trainer" in script)
     if rival == "liger":
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 

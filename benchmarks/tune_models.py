@@ -24,7 +24,7 @@ from shared import HERE, Plain, output_folder, timed_when_ready, tune
 RIVALS_SCRIPT = HERE / "rivals.py"
 COMPILERS = ["reduce-overhead", "max-autotune"]
 COLUMNS = ["as written", *COMPILERS, "liger", "by-hand", "by-hand-fp8", "patch", "recipe"]
-# These have no plain loop, and take a rival's name themselves.
+# Their loop is a library's, so they take these rivals' names themselves.
 OWN_RIVALS = {"lora": [*COMPILERS, "liger"], "generate": COMPILERS}
 WARM_UP = ("--ready-after=12", "--warm-up=1")  # remedies capture and compile in these steps
 UNFINISHED = "not started in time"
@@ -33,7 +33,7 @@ SIX_MODELS = ("bert", "gpt2", "mlp", "mobilenet", "resnet18", "resnet50")
 
 def rivals_of(name, fp8):
     for_llama = ["liger", *["by-hand-fp8"] * fp8] if name == "llama" else []
-    return OWN_RIVALS.get(name, [*COMPILERS, "by-hand", *for_llama])
+    return [*OWN_RIVALS.get(name, COMPILERS), "by-hand", *for_llama]
 
 
 def patched_copy(script, diff):
@@ -48,7 +48,7 @@ def start(script, recipe, name):
     is_ours = name in ("as written", "patch", "recipe")
     if name == "patch":
         script = patched_copy(script, recipe.with_suffix(".diff"))
-    if is_ours or script.stem in OWN_RIVALS:
+    if is_ours or name in OWN_RIVALS.get(script.stem, ()):
         line = next(at for at, text in enumerate(script.read_text().splitlines(), 1) if "plain.py's step" in text)
         job = [script] if is_ours else [script, name]
     else:
