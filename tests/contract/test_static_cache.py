@@ -24,7 +24,8 @@ def decoder(kind, device="cpu", **options):
 def completed(model, length, **options):
     prompts = torch.randint(1, 97, (2, length), device=model.device)
     prompts[0, :2] = 0
-    return model.generate(prompts, attention_mask=prompts.ne(0).long(), max_new_tokens=8, pad_token_id=0, **options)
+    options = {"max_new_tokens": 8, "pad_token_id": 0, **options}
+    return model.generate(prompts, attention_mask=prompts.ne(0).long(), **options)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -100,3 +101,64 @@ def test_a_change_to_the_model_is_noticed_at_the_next_token(way, replays):  # no
 def test_other_ways_of_decoding_run_as_written(kind, config, options, reason, replays):  # noqa: F811
     plain, same, said = twins(lambda: completed(decoder(kind, **config), 5, **options), remedies=["static-cache"])
     assert torch.equal(plain, same) and reason in said and not replays
+
+
+@pytest.fixture
+def prepared(monkeypatch):
+    """Holds an entry for each token that transformers' own loop has prepared."""
+    from transformers import GenerationMixin
+
+    calls, update = [], GenerationMixin._update_model_kwargs_for_generation
+    monkeypatch.setattr(
+        GenerationMixin,
+        "_update_model_kwargs_for_generation",
+        lambda *args, **named: calls.append(1) or update(*args, **named),
+    )
+    return calls
+
+
+ENDS = list(range(1, 97, 6))  # so that the rows end early, and not together
+WAYS = {
+    "greedy": ("gpt2", {}, {"eos_token_id": ENDS, "repetition_penalty": 1.5, "no_repeat_ngram_size": 2}),
+    "sampled": ("qwen2", {}, {"eos_token_id": ENDS, "do_sample": True, "top_p": 0.9, "num_return_sequences": 2}),
+    "not too short": ("llama", {"attn_implementation": "eager"}, {"eos_token_id": ENDS * 2, "min_new_tokens": 9}),
+    "to the last position": ("gpt2", {"n_positions": 25}, {"do_sample": True, "temperature": 9.0}),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("way", WAYS)
+def test_our_loop_ends_an_answer_with_the_same_tokens_and_draws(way, device, prepared):
+    kind, config, options = WAYS[way]
+
+    def job():
+        model, texts = decoder(kind, device, **config), []
+        prepared.clear()
+        for _ in range(12):
+            texts.append(completed(model, 5, max_new_tokens=20, **options).tolist())
+        return texts, torch.rand(1, device=device).item()
+
+    plain, fixed, said = twins(job, remedies=["static-cache"], device=device)
+    assert (fixed, said) == (plain, "")
+    lengths = {len(each[0]) for each in plain[0]}
+    assert len(prepared) <= 3 * 12 and max(lengths) > 10 and (len(lengths) > 2 or "eos_token_id" not in options)
+
+
+@pytest.mark.parametrize("way", ["other positions", "unknown padding", "a time limit"])
+def test_transformers_loop_goes_on_where_ours_might_differ(way, monkeypatch, prepared):
+    from transformers import GenerationMixin
+
+    update = GenerationMixin._update_model_kwargs_for_generation
+
+    def skipping(*args, **named):
+        given = update(*args, **named)
+        return {**given, "position_ids": given["position_ids"] + 1}
+
+    if way == "other positions":
+        monkeypatch.setattr(GenerationMixin, "_update_model_kwargs_for_generation", skipping)
+    options = {
+        "unknown padding": {"pad_token_id": 97, "eos_token_id": 1, "min_new_tokens": 8},
+        "a time limit": {"max_time": 1e6},
+    }.get(way, {})
+    plain, same, _ = twins(lambda: completed(decoder("llama"), 5, **options), remedies=["static-cache"])
+    assert torch.equal(plain, same) and len(prepared) == 2 * 8

@@ -83,6 +83,10 @@ class ActiveRemedies:
     def fixed_decoding(self, model: Any, args: Any, kwargs: Any) -> dict[str, Any] | None:
         return next(filter(None, (remedy.fix_decoding(model, args, kwargs) for remedy in self.remedies)), None)
 
+    def note_token(self, inputs: dict[str, Any]) -> None:
+        for remedy in self.remedies:
+            remedy.note_token(inputs)
+
     def finished(self, output: Any) -> Any:
         for remedy in self.remedies:
             output = remedy.finish(output)

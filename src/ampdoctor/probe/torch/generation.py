@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
 from ..core.patching import Function
 from . import compat
 
+if TYPE_CHECKING:
+    from .active import ActiveRemedies
+
 _LIBRARIES = ("torch.", "transformers.", "peft.")
 
 
 class _Nesting(Protocol):
     nested: Function | None
+    active: ActiveRemedies
 
 
 def prompts_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
@@ -63,6 +67,8 @@ def token_by_token(
         if module is not model:
             return call(*args, **kwargs)
         runner.nested, calls = outer, calls + 1
+        if calls > 1:
+            runner.active.note_token(kwargs)
         try:
             return run(call, calls > 1, *args, **kwargs)
         finally:

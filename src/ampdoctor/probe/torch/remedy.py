@@ -93,6 +93,9 @@ class Remedy(Generic[_Options]):
         """Other keywords for a call of `generate`, with which every token after the first has the same shapes."""
         return None
 
+    def note_token(self, inputs: dict[str, Any]) -> None:
+        """Sees the keywords of the model's call for each of those tokens."""
+
     def finish(self, output: Any) -> Any:
         """Sees what leaves a model or a traced graph."""
         return output

@@ -7,7 +7,8 @@ SPEC = Spec(
     does="Gives `generate()` a key-value cache of a fixed size, which is the next power of two, so that every new "
     "token has the same shapes. `cuda-graphs` comes with it, and replays each token's kernels with one launch. "
     "`compile` then reaches those too. Where none of your code runs between tokens, the model is checked for changes "
-    "only at the start of each answer.",
+    "only at the start of each answer, and from the fourth token a loop with less work on the host takes over from "
+    "transformers'. A patch has only the cache and transformers' own compiling.",
     applies="Greedy or sampled `generate()` of a transformers decoder is launch-bound.",
     numbers="Attention also runs over the cache's empty places, which are masked.",
     steps_aside="For beam search, assistants, streamers, hooks, sliding windows and encoder-decoder models; where the "

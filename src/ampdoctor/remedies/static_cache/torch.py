@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from ...probe.core.patching import ByIdentity
+from ...probe.core.patching import ByIdentity, Function, Patches
 from ...probe.torch import compat
-from ...probe.torch.generation import prompts_of
+from ...probe.torch.generation import prompts_of, runs_library_code_alone
 from ...probe.torch.remedy import Remedy
 from ..spec import NoOptions
+from .loop import Answer
 from .preconditions import call_obstacle, is_memory_short, model_obstacle, setting_of
 
 _SHORTEST, _LONGEST = 128, 4096
@@ -22,6 +23,28 @@ class Implementation(Remedy[NoOptions]):
     def set_up(self) -> None:
         # A recorded graph reads its cache where it lies, so each is used again.
         self._caches: ByIdentity[dict[Any, tuple[int, Any]]] = ByIdentity()
+        self._is_wrapped = False
+        self._cache_for_own_loop: Any = None
+        self._answer: Answer | None = None
+
+    def prepare(self, model: torch.nn.Module, undo: Patches) -> None:
+        if not self._is_wrapped and (library := sys.modules.get("transformers.generation.utils")):
+            undo.set(self, "_is_wrapped", True)
+            undo.wrap(library.GenerationMixin, "_sample", self._sample)
+
+    def note_token(self, inputs: dict[str, Any]) -> None:
+        if self._answer:
+            self._answer.note_call(inputs)
+
+    def _sample(self, sample: Function, *args: Any, **kwargs: Any) -> Any:
+        cache = self._cache_for_own_loop
+        if cache is None or len(args) != 2 or not any(each is cache for each in kwargs.values()):
+            return sample(*args, **kwargs)
+        self._answer, self._cache_for_own_loop = Answer(), None
+        try:
+            return self._answer.sample(sample, *args, **kwargs)
+        finally:
+            self._answer = None
 
     def fix_decoding(self, model: Any, args: Any, kwargs: Any) -> dict[str, Any] | None:
         prompts = prompts_of(args, kwargs)
@@ -35,6 +58,7 @@ class Implementation(Remedy[NoOptions]):
         cache = self._cache(model, len(prompts) * (setting_of(model, kwargs, "num_return_sequences") or 1), length)
         if cache is None:
             return None
+        self._cache_for_own_loop = cache if runs_library_code_alone(model, kwargs) else None
         name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         return {**_without_its_compiler(kwargs), name: cache}
 
