@@ -157,6 +157,25 @@ def test_a_loss_scale_of_the_scripts_own_that_skips_its_first_updates_is_not_bla
     assert not [each for each in record["findings"] if each["kind"] == "numbers"]
 
 
+def test_an_update_outside_the_jitted_gradient_that_is_skipped_at_first_is_part_of_a_sound_step(project):
+    script = """
+        import jax, jax.numpy as jnp
+        x = jax.random.normal(jax.random.key(0), (32, 16), jnp.float16)
+        def loss(weight, scale): return scale * ((x @ weight.astype(jnp.float16)).astype(jnp.float32) ** 2).mean()
+        gradient_of, shrunk = jax.jit(jax.value_and_grad(loss)), jax.jit(lambda gradient, scale: gradient / scale)
+        weight, scale = jnp.ones((16, 4)), 2.0**30
+        while True:
+            _, gradient = gradient_of(weight, scale)
+            if jnp.isfinite(gradient).all():
+                weight = weight - 1e-3 * shrunk(gradient, scale)
+            else:
+                scale /= 4
+    """
+    record = project.run(script, options=("--budget", "1")).record
+    assert "numbers" in record["examined"] and not record["numbers"].get("differs"), record["numbers"]
+    assert not record["script"].get("outside_ms")
+
+
 def test_a_nan_in_the_weights_is_traced_to_the_step_before(project):
     script = """
         import itertools, jax, jax.numpy as jnp

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import math
 import shutil
 from pathlib import Path
 from statistics import fmean
@@ -21,6 +22,7 @@ _PROFILED_S = 0.1
 _LITTLE_SPACE = 100 << 20
 _MOST_STEPS, _STEPS_WITH_NEW_SHAPES = 3, 4
 _MOST_TAKES = 3
+_MOST_COMPILING = 3  # times the timed step
 _STEPS_TO_START = 4  # in which a launch finds its step and warms up
 
 
@@ -58,11 +60,18 @@ def profile_ranks(timer: Timer, timing: Timing, on_gpu: bool, briefly: bool) -> 
 
 
 def _record_usual_steps(timer: Timer, timing: Timing, order: wire.Profile, any_shape: bool) -> Answer[wire.Trace]:
-    """Tries again where the steps met an epoch's end: its short batch, its validation or its new workers."""
+    """Tries again where the steps met an epoch's end: its short batch, its validation or its new workers.
+
+    Likewise where they compiled for longer than the timed steps can have, as for a branch that is first taken now.
+    """
+
+    def is_unusual(trace: wire.Trace) -> bool:
+        compiled_once = trace.compiling_s > _MOST_COMPILING * order.steps * (timing.step_s or math.inf)
+        return trace.interrupted or (not any_shape and (trace.new_shapes > 0 or compiled_once))
+
     kept = timer.ask(timing, order)
     for _ in range(_MOST_TAKES - 1):
-        is_unusual = any(trace.interrupted or (trace.new_shapes > 0 and not any_shape) for trace in kept.replies)
-        if not is_unusual or (again := timer.ask(timing, order)).error:
+        if not any(map(is_unusual, kept.replies)) or (again := timer.ask(timing, order)).error:
             break
         for trace in kept.replies:
             Path(trace.path).unlink(missing_ok=True)

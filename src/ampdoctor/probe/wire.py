@@ -286,6 +286,7 @@ class Trace:
     path: str
     interrupted: bool  # by an epoch's end or by validation
     new_shapes: int
+    compiling_s: float = 0.0
 
 
 @dataclass(frozen=True)

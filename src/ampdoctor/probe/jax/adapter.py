@@ -27,6 +27,7 @@ from . import devices, jitting, values
 from .devices import is_alive
 from .equations import users_line
 from .jitting import Call, is_transformed
+from .outcome import Outcome, among, real_numbers
 from .profiling import Profiler
 from .program import Program, program_of
 from .signatures import Signatures
@@ -51,7 +52,7 @@ class JaxAdapter(QueuedAdapter):
         self._programs: dict[int, tuple[str, Program]] = {}  # of the step's functions
         self._jax_device: Any = None
         self._latest: Any = None  # results, or the arguments that they have become
-        self._learned: tuple[Program, Any] | None = None  # the latest training call and its result
+        self._learned: Outcome | None = None  # of the latest training call
         self._learned_from: tuple[Call, Program] | None = None  # a copy of its arguments, while following values
         self._halved_at: list[wire.Site] | None = None  # known from the first training call on
         self._owes_backward, self._finds_first = False, measuring.follows_values
@@ -90,10 +91,7 @@ class JaxAdapter(QueuedAdapter):
         return ((self._jax_device and self._jax_device.memory_stats()) or {}).get("bytes_in_use")
 
     def telling_weights(self) -> list[Any]:
-        if self._learned is None:
-            return []
-        results = jax.tree_util.tree_leaves(self._learned[1])
-        return [leaf for index in self._learned[0].telling for leaf in results[index : index + 1] if is_alive(leaf)]
+        return self._learned.telling() if self._learned else []
 
     def is_data(self, array: Any) -> bool:
         """A script may update its weights outside any jitted function."""
@@ -149,7 +147,8 @@ class JaxAdapter(QueuedAdapter):
             self.closed(self.loop.backward_done())
         self._owes_backward = self._owes_backward or program.learns
         self._latest = (self._latest, call.args)
-        self.model_begins(number, (call.function.name, program.parameters), program.learns, program.learns)
+        if self.loop.is_in_step(number) or not self._applies_gradients(program):
+            self.model_begins(number, (call.function.name, program.parameters), program.learns, program.learns)
         only_watches = self.measuring.cycle is None and not (self.loop.step_count or self.twin or self.finiteness)
         try:
             result = call.run() if self.timer.in_foreign_call or only_watches else self._run(call, program, number)
@@ -162,10 +161,14 @@ class JaxAdapter(QueuedAdapter):
             if number not in self._programs:
                 self._jax_device = devices.device_of(jax.tree_util.tree_leaves(result))
             self._programs[number] = call.function.name, program
-            self._learned = (program, result) if program.learns else self._learned
+            self._learned = Outcome.of(call, program, result) if program.learns else self._learned
             self.loop.note_precision(self._precision_of(program))
         self.user_timers.work_queued()
         return result
+
+    def _applies_gradients(self, program: Program) -> bool:
+        """It belongs to the step, though the steps that showed the cycle may have skipped it or only accumulated."""
+        return bool(self._learned and not program.learns and program.state_shapes & self._learned.program.state_shapes)
 
     def _precision_of(self, program: Program) -> CallPrecision:
         return self.as_library_has_it(program.precision(devices.uses_tf32(self._jax_device or jax.devices()[0])))
@@ -176,10 +179,13 @@ class JaxAdapter(QueuedAdapter):
             call = remedy.steadied(call, program, history) if hasattr(remedy, "steadied") else call
         if self.timer.wants_shapes and program.multiplications:
             self.timer.note_shapes(self._signatures.shapes(call, program))
-        call, jitted = self._variants.prepared(call, program)
+        given, (call, jitted) = call, self._variants.prepared(call, program)
         if is_transformed():
             return call.run(jitted)
         if self.twin is not None:
+            if self.twin.must_skip and call is given:
+                # It then overflows too, and the script skips by itself. An update outside `jit` cannot be taken back.
+                jitted = call.function.as_written
             call = self._for_twin(call, program, number)
         if self._variants.labels_all:
             self._profiler.before_call(call, jitted)
@@ -205,19 +211,18 @@ class JaxAdapter(QueuedAdapter):
             self.note_not_finite(lambda: self._first_cause(kept, program))
             raise
         if (self.twin or self.finiteness) and program.multiplications:
-            self._look_at(jax.tree_util.tree_leaves(result), program, kept)
+            self._look_at(Outcome.of(call, program, result), kept)
         return result
 
-    def _look_at(self, results: list[Any], program: Program, kept: Call | None) -> None:
+    def _look_at(self, made: Outcome, kept: Call | None) -> None:
+        program, results = made.program, jax.tree_util.tree_leaves(made.result)
         losses = [] if program.loss is None else [results[program.loss]]
         outputs = [] if program.learns else [each for each in results if dtype_name(each.dtype)]
         if self.twin is not None:
             self.twin.note_outputs(outputs)
             for loss in losses:
                 self.twin.note_loss(loss)
-        # With a loss scale, gradients may overflow in a sound step. Without a loss, they are all that there is.
-        telling = losses + outputs or [results[index] for index in program.telling]
-        self.note_results(telling, lambda: self._first_cause(kept, program))
+        self.note_results(losses + outputs or made.telling(), lambda: self._first_cause(kept, program))
         if program.learns:
             self._learned_from = (kept, program) if kept else None
 
@@ -242,7 +247,7 @@ class JaxAdapter(QueuedAdapter):
                 for index in program.state
             }
             state = {name: Variable(leaves[index], index in program.weights) for name, index in names.items()}
-            self.twin.note_scalars([float(each) for each in leaves if _is_real_number(each)])
+            self.twin.note_scalars(real_numbers(among(leaves, program.scalars)))
             changes = self.twin.before_update(state)
             self._substitutes = {id(state[name].array): (state[name].array, each) for name, each in changes.items()}
         # A function that applies the gradients is given the same weights again.
@@ -274,10 +279,7 @@ class JaxAdapter(QueuedAdapter):
     def _note_duration(self, event: str, seconds: float, **_: Any) -> None:
         if self.recording is not None and event.startswith("/jax/core/compile/"):
             self.recording.host(COMPILING, now() - seconds)
-
-
-def _is_real_number(leaf: Any) -> bool:
-    return isinstance(leaf, float) or (is_alive(leaf) and not leaf.shape and dtype_name(leaf.dtype) is not None)
+            self.recording.compiling_s += seconds
 
 
 def _makers_of_half_weights(call: Call, program: Program) -> list[wire.Site]:

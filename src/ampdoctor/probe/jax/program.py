@@ -41,6 +41,8 @@ class Program:
     batch: list[int] = field(default_factory=list)
     loss: int | None = None
     telling: list[int] = field(default_factory=list)  # small results that are weights or their gradients
+    small_weights: list[int] = field(default_factory=list)
+    scalars: list[int] = field(default_factory=list)  # floating arguments, of which one may be a loss scale
     parameters: int = 0
     weights_dtype: str | None = None
     state_shapes: set[tuple[int, ...]] = field(default_factory=set)  # of the arrays that it takes and gives back
@@ -101,7 +103,13 @@ def _read(call: Call) -> Program:
         shapes = {leaves[index].shape for index in program.weights}
         like_weights = [number for number, (shape, dtype) in enumerate(outputs) if dtype and shape in shapes]
         program.telling = sorted(like_weights, key=lambda number: math.prod(outputs[number][0]))[:2]
+        program.small_weights = sorted(program.weights, key=lambda index: math.prod(leaves[index].shape))[:2]
+        program.scalars = [index for index, leaf in enumerate(leaves) if _is_real_number(leaf)]
     return program
+
+
+def _is_real_number(leaf: Any) -> bool:
+    return isinstance(leaf, float) or (is_array(leaf) and not leaf.shape and dtype_name(leaf.dtype) is not None)
 
 
 def _is_key(leaf: Any) -> bool:

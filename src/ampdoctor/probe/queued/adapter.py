@@ -179,7 +179,8 @@ class QueuedAdapter(Adapter):
                     recording.line(user_site())
                     yield
         path = recording.save(self.surroundings.folder, self.described_device().kind)
-        return wire.Trace(path, self.timer.interruptions > interruptions, self.timer.new_shapes_since(shapes))
+        is_interrupted = self.timer.interruptions > interruptions
+        return wire.Trace(path, is_interrupted, self.timer.new_shapes_since(shapes), recording.compiling_s)
 
     def check_finite(self, order: wire.CheckFinite) -> wire.Steps[wire.Finiteness]:
         self.finiteness = wire.Finiteness(True)

@@ -12,6 +12,7 @@ from ..core.patching import Patches
 from .arrays import as_json, dtype_name, numpy, on_host, sample, sketch
 
 _OUTPUTS_SAMPLED = 4
+_SMALLEST_BACKOFF = 1.1
 
 
 class Variable(NamedTuple):
@@ -63,9 +64,15 @@ class Twin:
                 self._undone[name], changes[name] = moved, self._kept[name]
         return changes
 
+    @property
+    def must_skip(self) -> bool:
+        return self._was_skipped(self._done)
+
     def note_scalars(self, scalars: list[float]) -> None:
-        """A loss scale that the script keeps by itself is among them, and is halved as it skips an update."""
-        self._has_backed_off = any(before == 2 * now >= 2 for before, now in zip(self._scalars, scalars))
+        """A loss scale that the script keeps by itself is among them, and falls as it skips an update."""
+        self._has_backed_off = any(
+            before >= _SMALLEST_BACKOFF * now and now >= 1 for before, now in zip(self._scalars, scalars)
+        )
         self._scalars = scalars
 
     def note_inputs(self, arrays: Iterable[Any]) -> None:
