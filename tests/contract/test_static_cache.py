@@ -8,6 +8,7 @@ from recipes import applied, twins
 from test_traced_graphs import replays  # noqa: F401
 
 from ampdoctor.probe.torch.tracing import dynamo
+from ampdoctor.probe.torch.twin.answers import with_answer
 
 pytestmark = recent
 SMALL = {"vocab_size": 97, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "eos_token_id": None}
@@ -162,3 +163,9 @@ def test_transformers_loop_goes_on_where_ours_might_differ(way, monkeypatch, pre
     }.get(way, {})
     plain, same, _ = twins(lambda: completed(decoder("llama"), 5, **options), remedies=["static-cache"])
     assert torch.equal(plain, same) and len(prepared) == 2 * 8
+
+
+def test_a_twin_run_sees_the_scores_of_every_token(prepared):
+    plain, fixed, _ = twins(lambda: with_answer(completed, decoder("llama"), 5)[1], remedies=["static-cache"])
+    assert fixed.read == plain.read and len(plain.read) == 8 and len(prepared) == 8 + 3
+    torch.testing.assert_close(fixed.scores, plain.scores, rtol=1e-3, atol=1e-3)

@@ -59,6 +59,8 @@ class _Rest:
         self._longest = max(criteria.max_length, texts.shape[1])
         self._places = torch.arange(self._longest, device=device)
         self._processors = list(map(_quicker, given["logits_processor"]))
+        # A twin run reads the scores where such a list is called. A full one would inspect each member for each token.
+        self._processors.insert(0, sys.modules["transformers"].LogitsProcessorList())
         self._pad: Any = getattr(config, "_pad_token_tensor", None)
         ends = [each.eos_token_id.to(device).flatten() for each in criteria if hasattr(each, "eos_token_id")]
         self._ends: Any = ends[0] if ends else None
