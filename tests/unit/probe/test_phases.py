@@ -27,3 +27,29 @@ def test_a_precision_that_comes_back_is_a_phase_unless_it_alternates(steps, firs
             timers.model_called()
             loop.note_precision(CallPrecision("fp32", DTYPES[call], None, (False, False)))
     assert [phase.first_call for phase in loop.phases((False, False))] == first_calls
+
+
+@pytest.mark.parametrize(
+    ("events", "phases"),
+    [
+        pytest.param("b< b< fff b< b< fff b< ff", ["bf"], id="validation with gradients"),
+        pytest.param("fb< " * 5, ["fb"], id="labels from a call before"),
+        pytest.param("bf< " * 5, ["bf"], id="a second call in the loss"),
+        pytest.param("f b< b< b<", ["b"], id="a trial call"),
+        pytest.param("f " + "b< " * 5 + "f< " * 5, ["b", "f"], id="a trial call, and two timings"),
+        pytest.param("ffff " + "b< " * 5 + "f< " * 5, ["f", "b", "f"], id="a timing of the forward pass"),
+    ],
+)
+def test_calls_without_a_backward_pass_of_their_own_are_no_phase_of_training(events, phases):
+    timers = UserTimerLog(Clocks(), Markers())
+    loop = Loop(wire.Measuring(), None, timers)
+    loop.manual = True
+    for event in events.replace(" ", ""):
+        if event == "<":
+            loop.backward_done()
+            loop.step_count += 1
+        else:
+            timers.model_called()
+            loop.note_precision(CallPrecision("fp32", DTYPES[event], None, (False, False)))
+    found = [[around for _, around, _ in phase.models] for phase in loop.phases((False, False))]
+    assert found == [[DTYPES[call] for call in phase] for phase in phases]

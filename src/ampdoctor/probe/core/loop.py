@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .. import wire
@@ -15,6 +16,8 @@ Kind = tuple[str, int]  # the class and the size of a model or an optimizer
 _MOST_PHASES = 20
 # A precision that comes back sooner than this alternates with the other, as part of the step.
 _STEPS_AWAY = 3
+# So few calls before training, in another precision, only try the model out.
+_TRIAL_CALLS = 3
 
 
 class CallPrecision(NamedTuple):
@@ -26,13 +29,19 @@ class CallPrecision(NamedTuple):
     tf32: tuple[bool, bool]  # matmul, convolution
 
 
+@dataclass
+class _Phase:
+    calls: dict[str, list[CallPrecision]] = field(default_factory=dict)  # by the token of a model call
+    passes: int = 0  # backward
+
+
 class Loop:
     def __init__(self, measuring: wire.Measuring, timer: BlockTimer, user_timers: UserTimerLog) -> None:
         self.finder = StepFinder(now, measuring.cycle, measuring.lowest_level)
         self.step_count, self.accumulation = 0, Accumulation()
         self.manual = False  # the script marks its steps itself
         self._timer, self._user_timers = timer, user_timers
-        self._phases: list[dict[str, CallPrecision]] = [{}]  # by the token of a model call
+        self._phases = [_Phase()]
         self._earlier_seen_at = 0  # the last step that ran in the precision of the phase before
         self._stand_ins: dict[tuple[int, int], int] = {}
         self._kinds: dict[tuple[int, int], Kind] = {}
@@ -41,7 +50,7 @@ class Loop:
 
     @property
     def gradients_off(self) -> bool:
-        return all(token.endswith("0") for token in self._phases[-1])
+        return all(token.endswith("0") for token in self._phases[-1].calls)
 
     def is_in_step(self, number: int) -> bool:
         cycle = None if self.manual else self.finder.cycle
@@ -63,18 +72,37 @@ class Loop:
     def note_precision(self, precision: CallPrecision) -> None:
         """Of the latest model call."""
         token, phases = self._token, self._phases
-        if phases[-1].get(token, precision) != precision and len(phases) < _MOST_PHASES:
-            is_back = any(phase.get(token) == precision for phase in phases[-2:-1])
-            if not is_back or self.step_count - self._earlier_seen_at > _STEPS_AWAY:
-                phases.append({})
+        if precision not in phases[-1].calls.get(token, (precision,)) and len(phases) < _MOST_PHASES:
+            is_back = any(precision in phase.calls.get(token, ()) for phase in phases[-2:-1])
+            if is_back and self._are_one_phase(*phases[-2:]):
+                self._join_phases()
+            elif not is_back or self.step_count - self._earlier_seen_at > _STEPS_AWAY:
+                phases.append(_Phase())
                 self._user_timers.new_phase(self._user_timers.calls - 1)
             self._earlier_seen_at = self.step_count
-        phases[-1].setdefault(token, precision)
+        if token not in phases[-1].calls:
+            phases[-1].calls[token] = [precision]
+
+    @staticmethod
+    def _are_one_phase(earlier: _Phase, later: _Phase) -> bool:
+        """One has no backward pass of its own: it is a validation, or another call in the same step."""
+        return later.passes == (0 if earlier.passes else 1)
+
+    def _join_phases(self) -> None:
+        later, earlier = self._phases.pop(), self._phases[-1]
+        self._user_timers.phase_starts.pop()
+        earlier.passes += later.passes
+        for token, precisions in later.calls.items():
+            earlier.calls[token] = list(dict.fromkeys([*earlier.calls.get(token, ()), *precisions]))
 
     def backward_done(self) -> bool:
         """True when that ends a step which has no model call to begin with."""
         token, self._first_call = self._first_call, ""
         self.accumulation.note_backward()
+        self._phases[-1].passes += 1
+        if [phase.passes for phase in self._phases[:3]] == [0, 2] and self._user_timers.phase_starts[1] <= _TRIAL_CALLS:
+            self._phases[0].calls.clear()
+            self._join_phases()
         return not self.manual and self.finder.closed(BACKWARD, token)
 
     def update_done(self, number: int, kind: Kind) -> bool:
@@ -93,10 +121,15 @@ class Loop:
         return [
             wire.Phase(
                 first_call,
-                next((call.tf32 for call in calls.values()), tf32),
-                [call[:3] for token, call in calls.items() if cycle is None or token in cycle.members],
+                next((calls[0].tf32 for calls in phase.calls.values()), tf32),
+                [
+                    call[:3]
+                    for token, calls in phase.calls.items()
+                    for call in calls
+                    if cycle is None or token in cycle.members
+                ],
             )
-            for first_call, calls in zip(self._user_timers.phase_starts, self._phases)
+            for first_call, phase in zip(self._user_timers.phase_starts, self._phases)
         ]
 
     def _number(self, level: int, number: int, kind: Kind) -> int:

@@ -75,6 +75,11 @@ class BlockTimer:
         elif self._paused_at is None:
             self._paused_at = self._settled_time()
 
+    def forget_pause(self) -> None:
+        """It was the first call of something that belongs to the step, so it does not come again."""
+        self.foreign(False)
+        self._pauses.pop(self._step, None)
+
     def leave_out(self, seconds: float) -> None:
         """For work of ampdoctor's own, during which the device had nothing to do."""
         self._own_s += seconds

@@ -147,7 +147,8 @@ class JaxAdapter(QueuedAdapter):
             self.closed(self.loop.backward_done())
         self._owes_backward = self._owes_backward or program.learns
         self._latest = (self._latest, call.args)
-        if self.loop.is_in_step(number) or not self._applies_gradients(program):
+        is_late_update = not self.loop.is_in_step(number) and self._applies_gradients(program)
+        if not is_late_update:
             self.model_begins(number, (call.function.name, program.parameters), program.learns, program.learns)
         only_watches = self.measuring.cycle is None and not (self.loop.step_count or self.twin or self.finiteness)
         try:
@@ -157,7 +158,7 @@ class JaxAdapter(QueuedAdapter):
             self._programs[number] = call.function.name, program
             raise
         self._latest = result
-        if not self.timer.in_foreign_call and (program.multiplications or program.learns):
+        if not (self.timer.in_foreign_call or is_late_update) and (program.multiplications or program.learns):
             if number not in self._programs:
                 self._jax_device = devices.device_of(jax.tree_util.tree_leaves(result))
             self._programs[number] = call.function.name, program
@@ -168,7 +169,8 @@ class JaxAdapter(QueuedAdapter):
 
     def _applies_gradients(self, program: Program) -> bool:
         """It belongs to the step, though the steps that showed the cycle may have skipped it or only accumulated."""
-        return bool(self._learned and not program.learns and program.state_shapes & self._learned.program.state_shapes)
+        shapes = self._learned.program.state_shapes if self._learned and not program.learns else set()
+        return bool(shapes & program.state_shapes) or (bool(shapes) and shapes <= program.result_shapes)
 
     def _precision_of(self, program: Program) -> CallPrecision:
         return self.as_library_has_it(program.precision(devices.uses_tf32(self._jax_device or jax.devices()[0])))

@@ -46,6 +46,7 @@ class Program:
     parameters: int = 0
     weights_dtype: str | None = None
     state_shapes: set[tuple[int, ...]] = field(default_factory=set)  # of the arrays that it takes and gives back
+    result_shapes: set[tuple[int, ...]] = field(default_factory=set)
 
     def precision(self, tf32: bool) -> CallPrecision:
         ran = max(self.multiplications, key=self.multiplications.__getitem__, default=None)
@@ -88,6 +89,7 @@ def _read(call: Call) -> Program:
             unmatched[form] -= 1
             program.state += [index] * (unmatched[form] >= 0)
     program.state_shapes = {leaves[index].shape for index in program.state}
+    program.result_shapes = {shape for shape, dtype in outputs if dtype}
     multiplied = [index for index in floating if index in numbers and walk.multiplied >> numbers[index] & 1]
     program.weights = [index for index in multiplied if index in program.state]
     program.batch = [each for each in arrays if each not in program.state and not _is_key(leaves[each])]

@@ -104,9 +104,12 @@ class TensorflowAdapter(QueuedAdapter):
         if traced.learns and self._owes_backward:
             self.closed(self.loop.backward_done())
         self._owes_backward = self._owes_backward or traced.learns
-        self.model_begins(number, (name, 0), traced.learns, traced.learns)
+        # An update belongs to the step, though the steps that showed the cycle may only have accumulated.
+        is_late_update = traced.applies_gradients and not self.loop.is_in_step(number)
+        if not is_late_update:
+            self.model_begins(number, (name, 0), traced.learns, traced.learns)
         inputs = [each for each in tf.nest.flatten((args, kwargs)) if hasattr(each, "shape")]
-        is_step = not self.timer.in_foreign_call and bool(traced.state)
+        is_step = not (self.timer.in_foreign_call or is_late_update) and bool(traced.state)
         if is_step:
             self._before_step(traced, inputs)
         traces, began, self._is_inside = function.experimental_get_tracing_count(), now(), True
@@ -116,6 +119,8 @@ class TensorflowAdapter(QueuedAdapter):
             self._is_inside = False
         if function.experimental_get_tracing_count() > traces or function not in self._traced:
             self._after_tracing(function, began)
+            if self.timer.in_foreign_call and (self._traced.get(function) or traced).applies_gradients:
+                self.timer.forget_pause()
         if is_step:
             self._models[number] = name, traced
             self._after_step(traced, result)

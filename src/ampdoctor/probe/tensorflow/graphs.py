@@ -22,6 +22,11 @@ class Traced:
     half: str | None = None  # of its products and convolutions
     weights: list[Any] = field(default_factory=list)
     state: list[Any] = field(default_factory=list)  # every floating variable
+    multiplies: bool = True
+
+    @property
+    def applies_gradients(self) -> bool:
+        return bool(self.weights) and not (self.learns or self.multiplies)
 
     @property
     def parameters(self) -> int:
@@ -38,6 +43,7 @@ def traced_from(graph: Any) -> Traced:
         next((dtype for dtype in heavy if dtype in HALF), None),
         [each for each in state if each.trainable and len(each.shape)],
         state,
+        bool(heavy),
     )
 
 
