@@ -176,6 +176,35 @@ def test_an_update_outside_the_jitted_gradient_that_is_skipped_at_first_is_part_
     assert not record["script"].get("outside_ms")
 
 
+ACCUMULATES = {
+    "jax": """
+        import itertools, jax, jax.numpy as jnp
+        weight, gradient = jnp.ones((8, 8)), jax.jit(jax.grad(lambda weight: (weight @ weight).sum()))
+        update = jax.jit(lambda weight, gradient: weight - 1e-12 * gradient @ gradient.T @ gradient)
+        for at in itertools.count(1):
+            found = gradient(weight)
+            if at % 8 == 0:
+                weight = update(weight, found)
+    """,
+    "tensorflow": """
+        import itertools, tensorflow as tf
+        weight, total = tf.Variable(tf.ones((8, 8))), tf.Variable(tf.zeros((8, 8)), trainable=False)
+        add = tf.function(lambda: total.assign_add(tf.gradients(tf.reduce_sum(weight @ weight), weight)[0]))
+        update = tf.function(lambda: weight.assign_sub(1e-12 * total))
+        for at in itertools.count(1):
+            add()
+            if at % 8 == 0:
+                update()
+    """,
+}
+
+
+@pytest.mark.parametrize("framework", ACCUMULATES)
+def test_an_update_after_several_gradients_is_not_taken_for_validation(project, framework):
+    record = project.run(ACCUMULATES[framework], options=(*QUICK, "--python", python_with(framework))).record
+    assert record["script"]["trains"] and not record["script"].get("outside_ms")
+
+
 def test_a_nan_in_the_weights_is_traced_to_the_step_before(project):
     script = """
         import itertools, jax, jax.numpy as jnp

@@ -78,3 +78,13 @@ def test_batches_from_which_no_update_follows_are_counted(step, odd_step, count)
     steps = StepFinder(lambda: 0.0)
     fed(steps, step * 4 + odd_step + step * 2, optimizers=sum(map(str.isdigit, step)))
     assert steps.passed_over == count
+
+
+@pytest.mark.parametrize(("optimizer", "last"), [("1", BOUNDARY), ("2", FOREIGN)])
+def test_a_model_that_is_left_in_eval_mode_still_makes_steps_with_the_steps_own_optimizer(optimizer, last):
+    steps = StepFinder(itertools.count(0, 0.001).__next__)
+    fed(steps, "mB1" * 4 + "vv", 1)
+    for _ in range(2):
+        event = steps.model_called("0:01", False)
+        fed(steps, f"B{optimizer}", 1)
+    assert event == last and steps.model_called("v", False) == FOREIGN

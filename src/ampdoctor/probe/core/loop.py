@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,7 +17,6 @@ Kind = tuple[str, int]  # the class and the size of a model or an optimizer
 _MOST_PHASES = 20
 # A precision that comes back sooner than this alternates with the other, as part of the step.
 _STEPS_AWAY = 3
-# So few calls before training, in another precision, only try the model out.
 _TRIAL_CALLS = 3
 
 
@@ -32,7 +32,7 @@ class CallPrecision(NamedTuple):
 @dataclass
 class _Phase:
     calls: dict[str, list[CallPrecision]] = field(default_factory=dict)  # by the token of a model call
-    passes: int = 0  # backward
+    learned: Counter[int] = field(default_factory=Counter)  # its backward passes and updates, by level
 
 
 class Loop:
@@ -74,7 +74,8 @@ class Loop:
         token, phases = self._token, self._phases
         if precision not in phases[-1].calls.get(token, (precision,)) and len(phases) < _MOST_PHASES:
             is_back = any(precision in phase.calls.get(token, ()) for phase in phases[-2:-1])
-            if is_back and self._are_one_phase(*phases[-2:]):
+            # One without an update of its own is a validation, or another call in the same step.
+            if is_back and (learned := _learned_in(phases[-2:]))[1] == (0 if learned[0] else 1):
                 self._join_phases()
             elif not is_back or self.step_count - self._earlier_seen_at > _STEPS_AWAY:
                 phases.append(_Phase())
@@ -83,15 +84,19 @@ class Loop:
         if token not in phases[-1].calls:
             phases[-1].calls[token] = [precision]
 
-    @staticmethod
-    def _are_one_phase(earlier: _Phase, later: _Phase) -> bool:
-        """One has no backward pass of its own: it is a validation, or another call in the same step."""
-        return later.passes == (0 if earlier.passes else 1)
+    def _note_learning(self, level: int) -> None:
+        phases, timers = self._phases, self._user_timers
+        phases[-1].learned[level] += 1
+        # Calls before training only try the model out, unless the script times them.
+        has_begun, calls = len(phases) == 2 and _learned_in(phases) == [0, 2], timers.phase_starts[-1]
+        if has_begun and (calls <= _TRIAL_CALLS or not timers.times_first(calls)):
+            phases[0].calls.clear()
+            self._join_phases()
 
     def _join_phases(self) -> None:
         later, earlier = self._phases.pop(), self._phases[-1]
         self._user_timers.phase_starts.pop()
-        earlier.passes += later.passes
+        earlier.learned += later.learned
         for token, precisions in later.calls.items():
             earlier.calls[token] = list(dict.fromkeys([*earlier.calls.get(token, ()), *precisions]))
 
@@ -99,15 +104,13 @@ class Loop:
         """True when that ends a step which has no model call to begin with."""
         token, self._first_call = self._first_call, ""
         self.accumulation.note_backward()
-        self._phases[-1].passes += 1
-        if [phase.passes for phase in self._phases[:3]] == [0, 2] and self._user_timers.phase_starts[1] <= _TRIAL_CALLS:
-            self._phases[0].calls.clear()
-            self._join_phases()
+        self._note_learning(BACKWARD)
         return not self.manual and self.finder.closed(BACKWARD, token)
 
     def update_done(self, number: int, kind: Kind) -> bool:
         """As `backward_done`."""
         token = str(self._number(UPDATE, number, kind))
+        self._note_learning(UPDATE)
         return not self.manual and self.finder.closed(UPDATE, token)
 
     def next_step(self) -> None:
@@ -144,3 +147,9 @@ class Loop:
                     self._timer.disturbed = True
             self._kinds[key] = kind
         return self._stand_ins.get(key, number)
+
+
+def _learned_in(phases: list[_Phase]) -> list[int]:
+    """The updates of each, or the backward passes where none has an update."""
+    level = UPDATE if any(phase.learned[UPDATE] for phase in phases) else BACKWARD
+    return [phase.learned[level] for phase in phases]

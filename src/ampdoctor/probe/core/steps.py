@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import groupby
 
 from ..wire import Cycle
@@ -32,6 +33,7 @@ class StepFinder:
         self._tokens: list[list[str]] = [[], [], []]  # by level
         self._early_calls: deque[tuple[str, float]] = deque(maxlen=_HISTORY)  # those that learn nothing, and when
         self._learners: set[str] = set()
+        self._strangers: set[str] = set()  # calls with gradients that are no members, since the last member
         self._began: float | None = None
         self._position = 0
         self._armed = cycle is not None
@@ -55,7 +57,10 @@ class StepFinder:
             self._remember(MODEL, token)
             return INSIDE
         if token not in cycle.members and (cycle.level == MODEL or not learns or self._is_setting_up):
+            if token.endswith("1") and not self._is_setting_up:
+                self._strangers.add(token)
             return FOREIGN
+        self._strangers.clear()
         begins, self._armed, self._is_setting_up = self._armed, False, False
         self.unanswered += learns and cycle.level > MODEL
         self.passed_over += learns and self.unanswered > cycle.longest_run
@@ -71,6 +76,9 @@ class StepFinder:
             self.outgrown = level
         else:
             self._count_left_out(self.cycle, level, unanswered)
+            if self._strangers and self._armed and level == self.cycle.level and token in self.cycle.closers:
+                # It has learned from these alone, as when a script leaves its model in eval mode after validating.
+                self.cycle = replace(self.cycle, members=sorted({*self.cycle.members, *self._strangers}))
             self._advance(self.cycle, level, token)
         if self.cycle is not None and not self.cycle.members and self._armed:
             self._armed = False

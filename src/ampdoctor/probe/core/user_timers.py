@@ -40,11 +40,16 @@ class UserTimerLog:
         self._clocks, self._markers = clocks, markers
         self._watching = True
         self._readings: list[tuple[Reading, Any]] = [(reading, None) for reading in clocks.early]
+        self._read_at = {0} if clocks.early else set()  # after how many model calls, for the first two
         clocks.listeners.append(self._note)
 
     def new_phase(self, first_call: int) -> None:
         self.phase_starts.append(first_call)
         self._clocks.new_phase()
+
+    def times_first(self, calls: int) -> bool:
+        """Whether the script has read a clock on both sides of one of its first model calls."""
+        return sum(at <= calls for at in self._read_at) > 1
 
     def model_called(self) -> None:
         if self._watching:
@@ -77,6 +82,8 @@ class UserTimerLog:
             return []
 
     def _note(self, reading: Reading) -> None:
+        if reading.line and len(self._read_at) < 2:
+            self._read_at.add(self.calls)
         reading.calls, reading.work, reading.watched, reading.paused = (
             self.calls,
             self.work,
