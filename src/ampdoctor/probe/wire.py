@@ -708,7 +708,7 @@ class Progress:
     step: int = 0
     phases: list[Phase] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)  # since the last event
-    changed_at: Optional[int] = None  # from this step on, a step holds another number of backward passes
+    changed_at: Optional[int] = None  # from this step on, a step holds another optimizer or number of backward passes
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,10 @@ _STEPS_TO_FIND, _STEPS_TO_FAIL = 2, 30
 _MOST_SEARCHES, _FEWEST_STEPS = 3, 3
 _WRITTEN = Configuration(AS_WRITTEN, Setting(), is_as_written=True)
 _NO_RESTART = "it needs a restart, which a job on several nodes does not allow"
-_CHANGES = "At step {:,} the number of backward passes in a step changed. The figures are for the steps before it."
+_CHANGES = (
+    "At step {:,} the script changed how it updates: its optimizer, or the number of backward passes in a step. "
+    "The figures are for the steps before it."
+)
 _NO_TURN = "Another run of ampdoctor kept this device for minutes, and may have disturbed these timings."
 
 

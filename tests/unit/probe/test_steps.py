@@ -88,3 +88,12 @@ def test_a_model_that_is_left_in_eval_mode_still_makes_steps_with_the_steps_own_
         event = steps.model_called("0:01", False)
         fed(steps, f"B{optimizer}", 1)
     assert event == last and steps.model_called("v", False) == FOREIGN
+
+
+@pytest.mark.parametrize(("later", "moves_on"), [("mB2", True), ("mB", True), ("mB" * 60 + "1", False), ("vv", False)])
+def test_steps_go_on_ending_once_the_script_has_left_its_optimizer(later, moves_on):
+    steps = StepFinder(itertools.count(0, 0.001).__next__)
+    fed(steps, "mB1" * 4, 1)
+    fed(steps, later * 300, 1)
+    assert steps.has_moved_on == moves_on
+    assert ("|" in fed(steps, later, 1)) == (later != "vv")

@@ -258,7 +258,7 @@ class Adapter(wire.Probe, ABC):
         while True:
             # The greeting carries no readings, since fetching them would empty the device's queue in mid-observation.
             readings = [] if reply is None else self.user_timers.drain()
-            progress = wire.Progress(self.loop.step_count, self.phases(), readings, self.loop.accumulation.changed_at)
+            progress = wire.Progress(self.loop.step_count, self.phases(), readings, self.loop.changed_at)
             request = channel.exchange(reply, progress)
             reply = yield from self.carry_out(request)
 

@@ -39,6 +39,7 @@ class Loop:
     def __init__(self, measuring: wire.Measuring, timer: BlockTimer, user_timers: UserTimerLog) -> None:
         self.finder = StepFinder(now, measuring.cycle, measuring.lowest_level)
         self.step_count, self.accumulation = 0, Accumulation()
+        self.changed_at: int | None = None  # the first step that holds other work
         self.manual = False  # the script marks its steps itself
         self._timer, self._user_timers = timer, user_timers
         self._phases = [_Phase()]
@@ -115,6 +116,8 @@ class Loop:
 
     def next_step(self) -> None:
         self.accumulation.step_ended(self.step_count)
+        if self.changed_at is None:
+            self.changed_at = self.step_count if self.finder.has_moved_on else self.accumulation.changed_at
         self.step_count += 1
         self._timer.next_step()
 

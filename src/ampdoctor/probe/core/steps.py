@@ -18,6 +18,8 @@ _PATIENCE_CYCLES = 50
 _LONGEST_PERIOD = 512
 _HISTORY = 20_000
 _STALL_CALLS, _STALL_STEPS = 200, 10
+# Backward passes and updates within one step. A count and no time, so that all ranks agree.
+_MOST_EVENTS = 200
 
 
 class StepFinder:
@@ -27,6 +29,8 @@ class StepFinder:
         self.outgrown = 0  # a level above the cycle's at which an event has turned up
         self.unanswered = 0  # the step's forward passes since the last backward pass or update
         self.passed_over = 0  # forward or backward passes beyond the step's usual ones, as after a loss of NaN
+        self.has_moved_on = False  # it learns on, and the cycle no longer comes round
+        self._events = 0  # since it last did
         self._awaits_update = False  # a backward pass has run since the last
         self._clock, self._lowest_level = clock, lowest_level
         self._history: list[tuple[int, str]] = []
@@ -79,7 +83,11 @@ class StepFinder:
             if self._strangers and self._armed and level == self.cycle.level and token in self.cycle.closers:
                 # It has learned from these alone, as when a script leaves its model in eval mode after validating.
                 self.cycle = replace(self.cycle, members=sorted({*self.cycle.members, *self._strangers}))
+            self._events += 1
             self._advance(self.cycle, level, token)
+            if self._events > _MOST_EVENTS + _STALL_STEPS * (self.cycle.passes + len(self.cycle.closers)):
+                # Steps must go on ending, or the order that is under way would wait for ever.
+                self.has_moved_on = self._armed = True
         if self.cycle is not None and not self.cycle.members and self._armed:
             self._armed = False
             return True
@@ -119,7 +127,7 @@ class StepFinder:
         elif token == cycle.closers[0] and self._position and cycle.closers[self._position - 1] != token:
             self._position = 1
         if self._position == len(cycle.closers):
-            self._position, self._armed = 0, True
+            self._position, self._events, self._armed = 0, 0, True
 
     def _remember(self, level: int, token: str) -> None:
         if len(self._history) > _HISTORY:
