@@ -1,6 +1,6 @@
 """Scores `ampdoctor run` on a folder of cases against its answers.toml.
 
-python benchmarks/score.py benchmarks/cases [--plain NAME,...] [--output FOLDER] [NAME ...]
+python benchmarks/score.py benchmarks/cases [--plain NAME,...] [--at-once N] [--output FOLDER] [NAME ...]
 """
 
 import argparse
@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from rows import report
@@ -54,13 +55,17 @@ def main():
     parser.add_argument("cases", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--plain", default="", help="cases to time without ampdoctor too")
+    parser.add_argument("--at-once", type=int, default=1, help="they take turns for their timings")
     parser.add_argument("--output", type=Path, help="where to keep the records and reports")
     options = parser.parse_intermixed_args()
     options.output, answers = output_folder(options.output), answers_in(options.cases, options.names)
-    right = 0
-    for name, answer in answers.items():
-        report(row := score(name, answer, options))
-        right += row["Right"]
+
+    def reported(name):
+        report(row := score(name, answers[name], options))
+        return row["Right"]
+
+    with ThreadPoolExecutor(options.at_once) as pool:
+        right = sum(pool.map(reported, answers))
     print(f"\n{right} of {len(answers)} right.")
     sys.exit(right != len(answers))
 

@@ -372,3 +372,20 @@ def test_a_set_up_with_other_models_and_a_pool_and_then_accumulation_that_grows(
     assert calls_per_step(result, "aten::addmm") == calls_per_step(result, "aten::addmm", "bf16") == 2
     assert any(note["topic"] == "changing-step" for note in result.record["notes"])
     assert "job_steps" not in script
+
+
+def test_a_validation_that_outlasts_the_timeout_ends_the_steps_and_is_no_hang(project):
+    loop = """
+        for _ in range(150):
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            optimizer.step()
+        with torch.no_grad():
+            while True:
+                model(x)
+    """
+    start = "optimizer = torch.optim.SGD(model.parameters(), lr=0.0)"
+    result = project.run(MODEL, start, loop, options=("--budget", "1", "--no-prove", "--timeout", "15"))
+    topics = [note["topic"] for note in result.record["notes"]]
+    assert "long-pause" in topics and "crash" not in topics and "hung" not in result.out
+    assert result.variant("fp32")["step_ms"] and result.variant("bf16")["step_ms"]

@@ -94,6 +94,7 @@ class Measuring:
     framework: Optional[str] = None  # the one whose step it is, where an earlier process has found that
     by_library: bool = False  # the precision is set by a library on top of it
     thread: Optional[str] = None  # the one that trains, where another calls a model before it
+    longest_pause_s: Optional[float] = None
 
 
 @dataclass(frozen=True)
@@ -719,6 +720,13 @@ class Replied:
 
 
 @dataclass(frozen=True)
+class LongPause:
+    """The script has been in calls that are no part of the step for as long as ampdoctor waits."""
+
+    step: int
+
+
+@dataclass(frozen=True)
 class Outgrown:
     """What was taken for the step has turned out to be only a prelude to training."""
 
@@ -748,7 +756,7 @@ class Finished:
     """The node that leads is done."""
 
 
-Event = Union[Replied, Outgrown, Raised, Unmeasurable, Follows, Finished]
+Event = Union[Replied, LongPause, Outgrown, Raised, Unmeasurable, Follows, Finished]
 
 
 @dataclass

@@ -21,6 +21,7 @@ class Ended(Exception):
     output: str = ""
     causes: str = ""  # the errors behind `error`, a line each
     was_busy: bool = False  # as it hung
+    is_in_pause: bool = False  # a validation or the like, too long to wait for, which counts as the script's end
 
     @property
     def status(self) -> wire.Status:

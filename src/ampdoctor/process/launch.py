@@ -177,6 +177,9 @@ class Launch:
                     return []
                 case wire.Follows():
                     raise Follower
+                case wire.LongPause(step):
+                    self._advance(wire.Progress(step))
+                    raise Ended(0, statuses=[wire.Status(progress=wire.Progress(step))], is_in_pause=True)
                 case wire.Outgrown(level, thread):
                     raise Outgrown(level, thread)
                 case wire.Unmeasurable(reason):

@@ -37,6 +37,11 @@ _CHANGES = (
     "At step {:,} the script changed how it updates: its optimizer, or the number of backward passes in a step. "
     "The figures are for the steps before it."
 )
+_PAUSE_SHARE = 0.9  # of the timeout
+_LONG_PAUSE = (
+    "At step {:,} the script spent over {:.0f} s outside its step, as in a long validation. The figures are for the "
+    "steps before it, and leave that time out."
+)
 _NO_TURN = "Another run of ampdoctor kept this device for minutes, and may have disturbed these timings."
 
 
@@ -101,7 +106,7 @@ class ProcessPool:
         )
         self.may_start_together = False
         self._process: _Process | None = None
-        self._plan = wire.Measuring()
+        self._plan = wire.Measuring(longest_pause_s=_PAUSE_SHARE * options.timeout)
         self._history = History()
         self._own_end: int | None = None  # the step boundaries that the script reaches, once known
         self._memory_end: int | None = None
@@ -109,6 +114,7 @@ class ProcessPool:
         self.mishaps: list[Mishap] = []  # under no remedy
         self.early_end: Ended | None = None  # of a script that could not be observed
         self._crash: str | None = None
+        self._pause: str | None = None
         self._doubted_step: int | None = None
         self._restarts = False  # for each precision
 
@@ -146,6 +152,7 @@ class ProcessPool:
         """By topic: the troubles that measuring went on after."""
         changes = self.changes_at and _CHANGES.format(self.changes_at)
         notes = {"turns": self.lock.gave_up and _NO_TURN, "crash": self._crash, "changing-step": changes}
+        notes["long-pause"] = self._pause
         return {topic: text for topic, text in notes.items() if text}
 
     @property
@@ -372,11 +379,16 @@ class ProcessPool:
             if not is_owners_fault:
                 self.sandbox.stop_carrying()
 
+    def _release_ended(self, ended: Ended) -> None:
+        if ended.is_in_pause:
+            self._pause = _LONG_PAUSE.format(ended.status.progress.step, self._plan.longest_pause_s)
+        self.release()
+
     def _failure(self, ended: Ended, running: Configuration, order: object, earlier_crashes: int) -> Failure:
         process, key = self._process, running.setting.key
         warm = process.warm if process else set()
         reached = ended.status.progress.step or (self.step if process else 0)
-        self.release()
+        self._release_ended(ended)
         if refusals.prepare_for(ended, self.sandbox):
             return Failure(Blame.NOTHING)
         follows_another = process is not None and process.switched_at == reached
@@ -420,7 +432,7 @@ class ProcessPool:
         """A script that ends before it is measured is started again, now that its cycle is known."""
         self.early_end = ended
         has_searched, status = bool(self._process and self._process.has_searched), ended.status
-        self.release()
+        self._release_ended(ended)
         if refusals.prepare_for(ended, self.sandbox):
             return
         if not ended.is_clean or self.launches > _MOST_SEARCHES:

@@ -22,6 +22,8 @@ from .steps import BACKWARD, MODEL
 from .timing import BlockTimer
 from .user_timers import Markers, UserTimerLog
 
+_FEWEST_STEPS = 3  # that can be measured
+
 
 @dataclass(frozen=True)
 class Surroundings:
@@ -123,6 +125,13 @@ class Adapter(wire.Probe, ABC):
             self.boundary()
         self.loop.call_begins()
         self.user_timers.model_called()
+        if self.timer.in_foreign_call and self._channel is not None:
+            self._note_long_pause(self._channel)
+
+    def _note_long_pause(self, channel: Channel) -> None:
+        longest_s = self.measuring.longest_pause_s
+        if longest_s and self.timer.pause_s > longest_s and self.loop.step_count >= _FEWEST_STEPS:
+            channel.send(wire.LongPause(self.loop.step_count))
 
     def boundary_outside_model(self) -> None:
         self.boundary()

@@ -75,6 +75,11 @@ class BlockTimer:
         elif self._paused_at is None:
             self._paused_at = self._settled_time()
 
+    @property
+    def pause_s(self) -> float:
+        """Of the one that is under way."""
+        return 0.0 if self._paused_at is None else now() - self._paused_at
+
     def forget_pause(self) -> None:
         """It was the first call of something that belongs to the step, so it does not come again."""
         self.foreign(False)
