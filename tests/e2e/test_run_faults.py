@@ -131,7 +131,7 @@ def test_a_script_that_fails_midway_in_any_precision_keeps_what_was_measured(pro
             train(); time.sleep(0.01)
         {fault}
         """,
-        options=["--timeout", "12", *QUICK],
+        options=["--timeout", "12", *QUICK, "--budget", "2"],  # enough to reach the fault
     )
     assert all(result.variant(name)["step_ms"] > 0 for name in ("fp32", "bf16", *["fp16"] * IS_RECENT))
     # A hang may fall within a timed block or within the profile.
