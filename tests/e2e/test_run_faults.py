@@ -127,11 +127,14 @@ def test_a_script_that_fails_midway_in_any_precision_keeps_what_was_measured(pro
         GRADIENTS,
         f"""
         import os, time
-        for _ in range(33):
+        dtypes = []
+        model[0].register_forward_hook(lambda _, __, output: dtypes.append(output.dtype))
+        # A fault just after a switch would be put down to what the other precision left behind.
+        while len(dtypes) < 30 or dtypes[-1] != dtypes[-2]:
             train(); time.sleep(0.01)
         {fault}
         """,
-        options=["--timeout", "12", *QUICK, "--budget", "2"],  # enough to reach the fault
+        options=["--timeout", "12", *QUICK],
     )
     assert all(result.variant(name)["step_ms"] > 0 for name in ("fp32", "bf16", *["fp16"] * IS_RECENT))
     # A hang may fall within a timed block or within the profile.
