@@ -20,6 +20,7 @@ MASKED = -6e4
 # A step's batch is fetched before it begins, and many scripts fetch one more ahead. So this many steps at the start of
 # an order may have got their batches during the one before.
 STEPS_FETCHED_AHEAD = 2
+FEWEST_STEPS = 3  # that can be measured
 SEVERAL_THREADS = (
     "The model is called from several threads, and ampdoctor can switch and time only one, so its figures would be "
     "wrong. Make every call from one thread, warm-up included, such as an executor with max_workers=1. Or give one "

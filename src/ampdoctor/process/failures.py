@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from ampdoctor.probe.wire import FEWEST_STEPS
 from ampdoctor.process.ended import Ended
 from ampdoctor.process.precision_errors import mixes_dtypes
 from ampdoctor.record.results import OUT_OF_MEMORY
 
 # Memory that ran out at some step may do so a little earlier next time.
 _SAFE_SHARE_OF_STEPS = 0.8
-_FEWEST_STEPS = 3
 
 
 class Blame(Enum):
@@ -67,9 +67,9 @@ def classify(ended: Ended, given: Circumstances) -> Failure:
     is_left_over = given.follows_another or (is_mixed and not given.was_first)
     if is_left_over and not (given.has_remedies or ended.hung or ended.is_out_of_memory):
         is_late = False
-    if is_late or (given.is_doubted_step and given.reached > _FEWEST_STEPS and not given.has_remedies):
+    if is_late or (given.is_doubted_step and given.reached > FEWEST_STEPS and not given.has_remedies):
         last = int(_SAFE_SHARE_OF_STEPS * given.reached) if ended.is_out_of_memory else given.reached
-        return Failure(Blame.THE_STEP, detail, max(_FEWEST_STEPS, last))
+        return Failure(Blame.THE_STEP, detail, max(FEWEST_STEPS, last))
     was_alone = given.was_first and not (given.began_as_written and is_mixed)
     if not (given.earlier_crashes or was_alone or given.has_remedies or (ended.hung and given.was_warm)):
         return Failure(Blame.ANOTHER_SETTING, detail, is_left_over=given.follows_another or is_mixed)

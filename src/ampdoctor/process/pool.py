@@ -30,7 +30,7 @@ ENDLESS = 1 << 60
 # Observation goes on for this long after the step is found.
 _OBSERVED_STEPS, _OBSERVED_S = 4, 0.5
 _STEPS_TO_FIND, _STEPS_TO_FAIL = 2, 30
-_MOST_SEARCHES, _FEWEST_STEPS = 3, 3
+_MOST_SEARCHES = 3
 _WRITTEN = Configuration(AS_WRITTEN, Setting(), is_as_written=True)
 _NO_RESTART = "it needs a restart, which a job on several nodes does not allow"
 _CHANGES = (
@@ -439,7 +439,7 @@ class ProcessPool:
             raise self._explain(ended)
         if status.cycle and has_searched and not status.generates:
             self._plan = replace(self._plan, cycle=status.cycle, framework=status.framework)
-        elif status.progress.step >= _FEWEST_STEPS and self._own_end is None and not status.generates:
+        elif status.progress.step >= wire.FEWEST_STEPS and self._own_end is None and not status.generates:
             self._own_end = status.progress.step
         elif status.generates and not (self._plan.repeat_generate or self._plan.any_module):
             self._plan, self._own_end = replace(self._plan, repeat_generate=True, cycle=None), None

@@ -22,8 +22,6 @@ from .steps import BACKWARD, MODEL
 from .timing import BlockTimer
 from .user_timers import Markers, UserTimerLog
 
-_FEWEST_STEPS = 3  # that can be measured
-
 
 @dataclass(frozen=True)
 class Surroundings:
@@ -130,7 +128,7 @@ class Adapter(wire.Probe, ABC):
 
     def _note_long_pause(self, channel: Channel) -> None:
         longest_s = self.measuring.longest_pause_s
-        if longest_s and self.timer.pause_s > longest_s and self.loop.step_count >= _FEWEST_STEPS:
+        if longest_s and self.timer.pause_s > longest_s and self.loop.step_count >= wire.FEWEST_STEPS:
             channel.send(wire.LongPause(self.loop.step_count))
 
     def boundary_outside_model(self) -> None:

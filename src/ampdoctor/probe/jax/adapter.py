@@ -281,7 +281,6 @@ class JaxAdapter(QueuedAdapter):
     def _note_duration(self, event: str, seconds: float, **_: Any) -> None:
         if self.recording is not None and event.startswith("/jax/core/compile/"):
             self.recording.host(COMPILING, now() - seconds)
-            self.recording.compiling_s += seconds
 
 
 def _makers_of_half_weights(call: Call, program: Program) -> list[wire.Site]:

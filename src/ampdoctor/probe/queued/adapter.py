@@ -180,7 +180,8 @@ class QueuedAdapter(Adapter):
                     yield
         path = recording.save(self.surroundings.folder, self.described_device().kind)
         is_interrupted = self.timer.interruptions > interruptions
-        return wire.Trace(path, is_interrupted, self.timer.new_shapes_since(shapes), recording.compiling_s)
+        compiling_s = sum(end - start for start, end in recording.compiling)
+        return wire.Trace(path, is_interrupted, self.timer.new_shapes_since(shapes), compiling_s)
 
     def check_finite(self, order: wire.CheckFinite) -> wire.Steps[wire.Finiteness]:
         self.finiteness = wire.Finiteness(True)

@@ -37,7 +37,6 @@ class Recording:
     def __init__(self, framework: str) -> None:
         self._framework, self._began = framework, now()
         self.compiling: list[tuple[float, float]] = []
-        self.compiling_s = 0.0
         self._events: list[dict[str, Any]] = []
         self._operators: dict[Operator, int] = {}
 

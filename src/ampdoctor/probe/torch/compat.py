@@ -495,15 +495,7 @@ def has_hooks_either_way(module: torch.nn.Module) -> bool:
 
 
 def all_parts(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """Through `_modules`, several times as fast as `modules()`. A part that is shared comes more than once."""
-    parts = [module]
-    for part in parts:
-        parts.extend(child for child in part._modules.values() if child is not None)
-    return parts
-
-
-def parts_in_order(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """As `all_parts`, in the order of `modules()`."""
+    """As `modules()`, and several times as fast through `_modules`. A part that is shared comes more than once."""
     parts = [module]
 
     def add(children: Any) -> None:
@@ -517,7 +509,7 @@ def parts_in_order(module: torch.nn.Module) -> list[torch.nn.Module]:
     return parts
 
 
-def weights_of(parts: list[torch.nn.Module]) -> list[torch.nn.Parameter]:
+def parameters_of(parts: list[torch.nn.Module]) -> list[torch.nn.Parameter]:
     """Each part's own, once, through `_parameters`."""
     tables = filter(None, map(attrgetter("_parameters"), parts))
     return list({id(each): each for table in tables for each in table.values() if each is not None}.values())

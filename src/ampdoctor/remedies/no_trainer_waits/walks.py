@@ -35,10 +35,10 @@ def _overrides(parts: list[Module], *names: str) -> bool:
 
 
 def _weights(model: Module) -> list[torch.nn.Parameter] | None:
-    parts = compat.parts_in_order(model)
+    parts = compat.all_parts(model)
     if _overrides(parts, "named_modules") or _overrides([model], "parameters", "named_parameters"):
         return None
-    return compat.weights_of(parts)
+    return compat.parameters_of(parts)
 
 
 def _train(train: Function, model: Module, mode: bool = True) -> Any:
@@ -46,7 +46,7 @@ def _train(train: Function, model: Module, mode: bool = True) -> Any:
     # A class with its own `train` is most often near the top, and calls this one again.
     if mode is not model.training or _overrides(list(model.children()), "train"):
         return train(model, mode)
-    parts = compat.parts_in_order(model)
+    parts = compat.all_parts(model)
     is_usual = not (_overrides(parts[1:], "train") or _overrides(parts, "children", "named_children"))
     return model if is_usual and set(map(attrgetter("training"), parts)) == {mode} else train(model, mode)
 
