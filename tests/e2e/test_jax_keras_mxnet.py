@@ -205,6 +205,22 @@ def test_an_update_after_several_gradients_is_not_taken_for_validation(project, 
     assert record["script"]["trains"] and not record["script"].get("outside_ms")
 
 
+def test_a_keras_model_that_is_compiled_for_a_second_stage_is_measured_on_its_first(project):
+    script = """
+        import keras, numpy as np
+        model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8), keras.layers.Dense(8)])
+        x = np.ones((256, 8), "float32")
+        for epochs, trains_all in ((3, False), (10**6, True)):
+            model.layers[0].trainable = trains_all
+            model.compile("sgd", "mse")
+            model.fit(x, x, epochs=epochs, verbose=0)
+    """
+    project.env["KERAS_BACKEND"] = "jax"
+    result = project.run(script)
+    assert "changing-step" in [note["topic"] for note in result.record["notes"]]
+    assert result.variant("as-written")["step_ms"]
+
+
 def test_a_nan_in_the_weights_is_traced_to_the_step_before(project):
     script = """
         import itertools, jax, jax.numpy as jnp

@@ -29,8 +29,8 @@ class StepFinder:
         self.outgrown = 0  # a level above the cycle's at which an event has turned up
         self.unanswered = 0  # the step's forward passes since the last backward pass or update
         self.passed_over = 0  # forward or backward passes beyond the step's usual ones, as after a loss of NaN
-        self.has_moved_on = False  # it learns on, and the cycle no longer comes round
-        self._events = 0  # since it last did
+        self.has_moved_on = False  # to another stage of training
+        self._events = 0  # since the cycle last came round
         self._awaits_update = False  # a backward pass has run since the last
         self._clock, self._lowest_level = clock, lowest_level
         self._history: list[tuple[int, str]] = []

@@ -30,6 +30,7 @@ class Keras(Library):
         self._weights: Counter[tuple[str, str]] = Counter()  # by the dtypes in which they are stored and used
         self._asked: dict[str, wire.Site | None] = {}  # half dtypes, with the line that asked
         self._model: str | None = None
+        self._stage: tuple[type, int] | None = None  # the optimizer, and how many weights it trains
         self._has_scaler = False
         patches = Patches()
         patches.wrap(keras.layers.Layer, "add_weight", self._add_weight)
@@ -78,7 +79,12 @@ class Keras(Library):
 
     def _compile(self, compile_: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._model = type(model).__name__
-        return compile_(model, *args, **kwargs)
+        result = compile_(model, *args, **kwargs)
+        # A second stage of training has the same step function to all appearances.
+        before, self._stage = self._stage, (type(model.optimizer), len(model.trainable_weights))
+        for adapter in self._surroundings.adapters if before not in (None, self._stage) else ():
+            adapter.loop.finder.has_moved_on |= adapter.loop.step_count >= wire.FEWEST_STEPS
+        return result
 
     def _make_scaler(self, construct: Function, /, *args: Any, **kwargs: Any) -> None:
         self._has_scaler = True
